@@ -1,0 +1,21 @@
+"""Split a PyTorch model into subgraphs, compile each once, and start warm ever after."""
+
+from torch_modcache.backends import register_backend
+from torch_modcache.errors import CaptureError, CompileError, ModcacheError, ModcacheWarning
+from torch_modcache.runtime.api import report, wait, warmup, wrap
+from torch_modcache.runtime.report import Report
+from torch_modcache.version import __version__
+
+__all__ = [
+    "CaptureError",
+    "CompileError",
+    "ModcacheError",
+    "ModcacheWarning",
+    "Report",
+    "__version__",
+    "register_backend",
+    "report",
+    "wait",
+    "warmup",
+    "wrap",
+]

@@ -1,0 +1,46 @@
+"""The back ends, and how to find one by name."""
+
+import pkgutil
+
+from torch_modcache.backends.protocol import Backend, Code
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.interpreter import Interpreter
+
+__all__ = ["Backend", "Code", "Graph", "Interpreter", "backend_names", "find_backend", "register_backend"]
+
+ENTRY_POINTS = "torch_modcache.backends"
+_BUILT_IN = {
+    "inductor": "torch_modcache.backends.inductor:InductorBackend",
+    "compile": "torch_modcache.backends.torch_compile:TorchCompileBackend",
+    "torchscript": "torch_modcache.backends.torchscript:TorchScriptBackend",
+    "eager": "torch_modcache.backends.eager:EagerBackend",
+}
+_backends: dict[str, Backend] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    """Makes `wrap(model, backend=backend.name)` work."""
+    if isinstance(backend, type) or not isinstance(backend, Backend):
+        raise TypeError(f"{backend!r} is not an object with the members of torch_modcache.backends.Backend")
+    if backend.name in _BUILT_IN or backend.name == "auto":
+        raise ValueError(f"the name {backend.name!r} is taken by a built-in back end")
+    _backends[backend.name] = backend
+
+
+def find_backend(name: str) -> Backend:
+    if name not in _backends:
+        location = _BUILT_IN.get(name) or _plugins().get(name)
+        if location is None:
+            raise ValueError(f"unknown back end {name!r}; choose from auto, {', '.join(backend_names())}")
+        _backends[name] = pkgutil.resolve_name(location)()
+    return _backends[name]
+
+
+def backend_names() -> list[str]:
+    return list({**_BUILT_IN, **_plugins(), **_backends})
+
+
+def _plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}

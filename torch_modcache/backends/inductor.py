@@ -1,0 +1,85 @@
+"""Native code from AOTInductor: `torch.compile`'s compiler, with a result that loads without it."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.backends import host
+from torch_modcache.backends.checks import checked_module, raising_on_invalid
+from torch_modcache.backends.protocol import Code
+from torch_modcache.cache.compiled import Function
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.symbols import SymbolicWorld
+
+OPTIONS = {
+    # Otherwise reductions keep one slot for each thread of the compiling process, and more threads overflow them.
+    "cpp.dynamic_threads": True,
+    # Round half-precision values where eager does.
+    "emulate_precision_casts": True,
+}
+_AHEAD_OF_TIME_OPTIONS = {"compile_threads": 1, "aot_inductor.embed_kernel_binary": True}
+
+
+class InductorBackend:
+    name = "inductor"
+    isolated = True
+    stored = True
+
+    def unavailable(self, device: str) -> str | None:
+        if torch.device(device).type not in ("cpu", "cuda"):
+            return f"AOTInductor is not used on {device}"
+        return host.missing_compiler()
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return host.native_target(device)
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        world = SymbolicWorld(examples)
+        module, inputs = checked_module(graph, world)
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            library = Path(folder, "subgraph.so")
+            options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, "aot_inductor.output_path": str(library)}
+            internals.aot_compile(module, tuple(inputs), options=options)
+            # Operators with no C entry point are listed beside the library, and called through the dispatcher.
+            listed = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
+            dispatched = next((listing for listing in listed if "nodes" in listing), None)
+            return Code(json.dumps(dispatched).encode() + b"\n" + library.read_bytes(), world.conditions())
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Function:
+        dispatched, _, library = data.partition(b"\n")
+        with _as_file(library, None if dispatched == b"null" else dispatched) as path:
+            if device == "cpu":
+                runner = internals.aoti.AOTIModelContainerRunnerCpu(path, 1)
+            else:
+                runner = internals.aoti.AOTIModelContainerRunnerCuda(path, 1, device)
+        return raising_on_invalid(runner.run, graph)
+
+
+@contextlib.contextmanager
+def _as_file(library: bytes, dispatched: bytes | None) -> Iterator[str]:
+    """A path to the very bytes that were verified, which also works where the cache is mounted noexec."""
+    path = None
+    if hasattr(os, "memfd_create"):
+        # Never closed: dlopen knows a library by its path, and would take the next user of this number for it.
+        descriptor = os.memfd_create("modcache")
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(library)
+        path = f"/proc/self/fd/{descriptor}"
+    if path and dispatched is None:
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="modcache-load-") as folder:
+        named = Path(folder, "subgraph.so")
+        if path:
+            named.symlink_to(path)
+        else:
+            named.write_bytes(library)
+        if dispatched is not None:
+            named.with_suffix(".json").write_bytes(dispatched)
+        yield str(named)

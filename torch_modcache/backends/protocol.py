@@ -1,0 +1,40 @@
+"""What a back end is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from torch_modcache.cache.compiled import Function
+from torch_modcache.plan.expressions import Expression
+from torch_modcache.plan.graph import Graph
+
+
+@dataclass(frozen=True)
+class Code:
+    data: bytes
+    # What the compiler assumed of the graph's symbols. Sizes that break an assumption do not get this code.
+    conditions: list[Expression] = field(default_factory=list)
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Compiles graphs, which hold no weights, into functions from a list of tensors to a list of tensors.
+
+    A function must leave its inputs as they are, and return tensors that it will not touch again.
+    """
+
+    name: str
+    isolated: bool  # True: `compile` runs in the compiler process, on an instance made there with no arguments
+    stored: bool  # True: the code goes to the disk cache
+
+    def unavailable(self, device: str) -> str | None:
+        """Why nothing can be compiled for this device here, or None. Cached code is loaded regardless."""
+
+    def target(self, device: str) -> Mapping[str, str]:
+        """The facts about this host that the code depends on. Each becomes a part of the key."""
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        """`examples` has a typical value for each of the graph's symbols."""
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Function:
+        """The function takes tensors laid out as `graph.argument_specs()` says."""

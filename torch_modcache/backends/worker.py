@@ -1,0 +1,80 @@
+"""The compiler process. It keeps compilers' crashes and global settings out of the user's process."""
+
+import contextlib
+import json
+import os
+import pkgutil
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from torch_modcache.backends.job import TIME_LIMIT_SECONDS, Job
+from torch_modcache.backends.process import TICKET
+from torch_modcache.cache.store import DiskStore
+from torch_modcache.errors import summarize
+
+_SCRATCH_PREFIX = "modcache-compiler-"
+_NICENESS = 10
+
+
+def main() -> None:
+    spool = int(sys.argv[2])
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # what compilers print must not get among the replies
+    os.nice(_NICENESS)
+    with _scratch_folder() as scratch:
+        while ticket := sys.stdin.buffer.read(TICKET.size):
+            offset, length = TICKET.unpack(ticket)
+            watchdog = threading.Timer(TIME_LIMIT_SECONDS, _give_up, [scratch])
+            watchdog.start()
+            reply, payload = _serve(json.loads(os.pread(spool, length, offset)))
+            # If the script has ended, go on: its other jobs still fill the cache.
+            with contextlib.suppress(BrokenPipeError), open(replies.fileno(), "wb", closefd=False) as pipe:
+                pipe.write(json.dumps({**reply, "length": len(payload)}).encode() + b"\n" + payload)
+            watchdog.cancel()
+            shutil.rmtree(scratch / "inductor", ignore_errors=True)
+    os._exit(0)  # tearing torch down takes a second and does nothing of use
+
+
+def _serve(message: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+    try:
+        store = message["store"] and DiskStore(Path(message["store"][0]), message["store"][1])
+        built = Job.from_json(message["job"]).run(pkgutil.resolve_name(message["backend"])(), store)
+    except Exception as error:
+        return {"error": summarize(error)}, b""
+    return {"header": built.entry.header, "compiled_here": built.compiled_here}, built.entry.payload
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Every temporary file of the compilers goes here, precompiled headers included, and none stays."""
+    _remove_abandoned_scratch()
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX) as folder, filelock.FileLock(Path(folder, "in-use")):
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder, "inductor"))
+        os.environ["TRITON_CACHE_DIR"] = str(Path(folder, "triton"))
+        yield Path(folder)
+
+
+def _remove_abandoned_scratch() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            status = folder.lstat()
+            # A very new folder may not be locked yet.
+            if status.st_uid == os.geteuid() and time.time() - status.st_mtime > 60:
+                with filelock.FileLock(folder / "in-use", timeout=0):
+                    shutil.rmtree(folder)
+
+
+def _give_up(scratch: Path) -> None:
+    print(f"after its time limit of {TIME_LIMIT_SECONDS} s", file=sys.stderr, flush=True)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # our own session: this process and its compilers

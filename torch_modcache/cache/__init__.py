@@ -1,0 +1,1 @@
+"""Keys, the compiled callables of this process, and the disk store."""

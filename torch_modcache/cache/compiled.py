@@ -1,0 +1,45 @@
+"""The compiled callables that all wrappers in the process share, and the keys of code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torch_modcache.cache.keys import Parts, changed_parts, digest_json
+from torch_modcache.cache.store import DiskStore, Entry
+
+Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+# Raise this when the same key would lead to other code.
+CODE_VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    function: Function
+    entry: Entry  # kept to fill another wrapper's cache folder
+
+
+compiled: dict[str, Compiled] = {}
+
+
+def code_parts(graph_digest: str, backend: str, device: str, target: Parts) -> dict[str, str]:
+    versions = {"code format": CODE_VERSION, "torch version": str(torch.__version__)}
+    return {"graph": graph_digest, "back end": backend, "device": device, **versions, **target}
+
+
+def code_name(parts: Parts) -> str:
+    return f"{_family(parts)}{digest_json(parts)}"
+
+
+def explain_code_miss(store: DiskStore | None, parts: Parts) -> str:
+    entries = (store.get(name, touch=False) for name in store.names(_family(parts))) if store else ()
+    differences = [changed_parts(entry.header["parts"], parts) for entry in entries if entry]
+    if not differences:
+        return "no code is cached for this graph"
+    closest = min(differences, key=len)
+    return f"changed: {'back end' if 'back end' in closest else ', '.join(closest)}"
+
+
+def _family(parts: Parts) -> str:
+    return f"code-{parts['graph'][:16]}-"

@@ -1,0 +1,91 @@
+"""Cached plans, each with the fingerprint of the call that it was made for."""
+
+import json
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torch_modcache.cache.keys import Parts, digest, digest_json
+from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.plan.plan import Plan
+
+# Raise this when capture or splitting would make another plan of the same call.
+PLAN_VERSION = "1"
+_MOST_IN_MEMORY = 512
+_MOST_COMPARED = 32
+
+_in_memory: OrderedDict[str, Entry] = OrderedDict()
+
+
+@dataclass(frozen=True)
+class Record:
+    """The header is all that a lookup needs. The plan and the digest of each value are parsed on demand."""
+
+    name: str
+    entry: Entry
+
+    @classmethod
+    def of(cls, parts: Parts, plan: Plan, value_digests: dict[str, str], **facts: Any) -> "Record":
+        header = {"parts": parts, "plan": plan.digest, "label": parts["model class"], **facts}
+        payload = f"{json.dumps(plan.to_json())}\n{json.dumps(value_digests)}".encode()
+        return cls(_key_prefix(parts) + digest_json(header)[:16], Entry(header, payload))
+
+    def __getitem__(self, fact: str) -> Any:
+        return self.entry.header[fact]
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.from_json(json.loads(self.entry.payload.partition(b"\n")[0]))
+
+    def value_digests(self) -> dict[str, str]:
+        return dict(json.loads(self.entry.payload.partition(b"\n")[2]))
+
+
+def plan_parts(model_class: str, **others: str) -> dict[str, str]:
+    return {
+        "model class": model_class,
+        "plan format": PLAN_VERSION,
+        "torch version": str(torch.__version__),
+        "Python version": str(sys.implementation.cache_tag),
+        **others,
+    }
+
+
+class PlanCache:
+    def __init__(self, store: DiskStore | None) -> None:
+        self._store = store
+
+    def matching(self, parts: Parts) -> Iterator[Record]:
+        return self._records(_key_prefix(parts))
+
+    def of_same_class(self, parts: Parts) -> Iterator[Record]:
+        return self._records(_class_prefix(parts))
+
+    def keep(self, record: Record) -> None:
+        """Stores a new record, or marks a known one as used."""
+        _in_memory.pop(record.name, None)
+        _in_memory[record.name] = record.entry
+        if len(_in_memory) > _MOST_IN_MEMORY:
+            _in_memory.popitem(last=False)
+        if self._store and not self._store.get(record.name):
+            self._store.put(record.name, record.entry)
+
+    def _records(self, prefix: str) -> Iterator[Record]:
+        known = {name: entry for name, entry in reversed(list(_in_memory.items())) if name.startswith(prefix)}
+        names = dict.fromkeys([*known, *(self._store.names(prefix) if self._store else ())])
+        for name in list(names)[:_MOST_COMPARED]:
+            if entry := known.get(name) or (self._store and self._store.get(name, touch=False)):
+                yield Record(name, entry)
+
+
+def _class_prefix(parts: Parts) -> str:
+    return f"plan-{digest(parts['model class'])[:8]}-"
+
+
+def _key_prefix(parts: Parts) -> str:
+    return f"{_class_prefix(parts)}{digest_json(parts)}-"

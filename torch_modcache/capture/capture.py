@@ -1,0 +1,76 @@
+"""From an eager call to a plan: watch it, trace it, and make sure that tracing changed nothing."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.dynamic import generalize
+from torch_modcache.capture.reads import Reads
+from torch_modcache.capture.snapshot import Snapshot
+from torch_modcache.capture.stream import Stream, can_stream, tensor_digest
+from torch_modcache.capture.watcher import TraceWatcher, Watcher
+from torch_modcache.errors import CaptureError
+from torch_modcache.plan.plan import Layouts, Plan
+from torch_modcache.plan.split import split
+
+# Torch's fake tensors share caches that are not safe across threads.
+_tracing = threading.RLock()
+
+
+@dataclass
+class Observation:
+    """An eager call, and what was seen of it."""
+
+    result: Any
+    watcher: Watcher
+    stream: Stream | None
+
+
+@dataclass
+class Captured:
+    plan: Plan
+    snapshot: Snapshot
+    constants: dict[str, torch.Tensor]
+
+
+def observe(model: torch.nn.Module, call: Call) -> Observation:
+    watcher, stream = Watcher(), Stream() if can_stream(model) else None
+    with stream or contextlib.nullcontext(), watcher.watching():
+        result = model.forward(*call.args, **call.kwargs)
+    return Observation(result, watcher, stream)
+
+
+def survey(model: torch.nn.Module, call: Call, watchers: Sequence[Watcher]) -> Snapshot:
+    """A snapshot of what the watched code can read."""
+    first = Snapshot(model, call.objects(), Reads.of(watchers))
+    reads = Reads.of(watchers, first.reached_code)
+    return first if reads == first.reads else Snapshot(model, call.objects(), reads)
+
+
+def capture(model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts]) -> Captured:
+    """Sizes that differ from the `earlier` calls' become dynamic."""
+    from torch_modcache.capture.trace import trace  # loads much of torch's compiler stack
+
+    if before.iterators:
+        raise CaptureError(f"forward can advance an iterator ({before.iterators[0]})")
+    watcher = TraceWatcher(model)
+    with _tracing:
+        try:
+            traced = trace(model, call, *generalize(call.tensors, earlier), watcher, before.seen)
+        finally:
+            written = before.guards.undo_writes()
+        if written:
+            raise CaptureError(f"forward changes Python state on every call ({written[0]})")
+
+        snapshot = survey(model, call, [watched, watcher])
+        paths = {id(tensor): path for path, tensor in snapshot.tensors.items()}
+        if any(id(tensor) not in paths for _, tensor in traced.weights):
+            raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")
+        constants = [(tensor_digest(tensor), tensor) for _, tensor in traced.constants]
+        plan = split(traced, [paths[id(tensor)] for _, tensor in traced.weights], [name for name, _ in constants])
+    return Captured(plan, snapshot, dict(constants))

@@ -1,0 +1,43 @@
+"""Decides which sizes of a call become symbols: those that have been seen to vary."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_modcache.plan.expressions import Expression
+from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.plan import Layouts
+from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
+
+
+def generalize(tensors: Sequence[torch.Tensor], earlier: Sequence[Layouts]) -> tuple[list[TensorSpec], dict[str, int]]:
+    """Specs for the inputs, and each symbol's value in this call. Sizes that have always agreed share a symbol."""
+    symbols: dict[tuple[int, ...], str] = {}
+
+    def size_or_symbol(now: int, before: list[int]) -> Expression:
+        if now < SMALLEST_DYNAMIC_SIZE or all(size == now for size in before):
+            return now
+        return symbols.setdefault((now, *before), f"s{len(symbols)}")
+
+    specs = []
+    for position, tensor in enumerate(tensors):
+        spec = TensorSpec.of(tensor)
+        history = [layouts[position] for layouts in earlier]
+        shape = [size_or_symbol(size, [old[dim] for old, _ in history]) for dim, size in enumerate(spec.shape)]
+        strides: list[Expression] = list(spec.strides)
+        # A stride that just steps over the dimensions inside it follows their sizes.
+        products: dict[int, Expression] = {1: 1}
+        for dim in sorted(range(tensor.ndim), key=lambda dim: (spec.strides[dim], spec.shape[dim])):
+            stride = spec.strides[dim]
+            if stride in products:
+                strides[dim] = products[stride]
+            elif spec.shape[dim] > 1 and any(isinstance(size, str) for size in shape):
+                strides[dim] = size_or_symbol(stride, [old[dim] for _, old in history])
+            if stride and spec.shape[dim] > 1:
+                products[stride * spec.shape[dim]] = _times(strides[dim], shape[dim])
+        specs.append(spec._replace(shape=shape, strides=strides))
+    return specs, {name: values[0] for values, name in symbols.items()}
+
+
+def _times(left: Expression, right: Expression) -> Expression:
+    return left * right if isinstance(left, int) and isinstance(right, int) else ["*", left, right]

@@ -1,0 +1,168 @@
+"""Records operators into an fx graph while a forward runs on tensors without data.
+
+Everything here is local to the thread, and the model is not touched: its real weights are swapped for fakes as they
+reach an operator.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from torch_modcache import internals
+from torch_modcache.capture.call import require_ordinary
+from torch_modcache.capture.watcher import TraceWatcher
+from torch_modcache.errors import CaptureError
+from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.plan.traced import SCOPE, VALUE
+
+aten = torch.ops.aten
+_READS_VALUES = "forward branches on a tensor's values, or reads them into Python"
+
+
+class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
+    def __init__(self, world: SymbolicWorld, watcher: TraceWatcher) -> None:
+        super().__init__()
+        self.world, self.watcher = world, watcher
+        self.graph = fx.Graph()
+        self.weights: list[tuple[fx.Node, torch.Tensor]] = []
+        self.constants: list[tuple[fx.Node, torch.Tensor]] = []
+        self.mutates = False
+        self._nodes: dict[int, fx.Node] = {}
+        self._alive: list[torch.Tensor] = []  # so that no id is used twice
+
+    def placeholder(self, spec: TensorSpec) -> fx.Node:
+        node = self.graph.placeholder(f"input{len(self._alive)}")
+        self._bind(node, self.world.tensor(spec))
+        return node
+
+    def node_of(self, tensor: torch.Tensor) -> fx.Node:
+        if id(tensor) not in self._nodes:
+            if isinstance(tensor, internals.FakeTensor):
+                raise CaptureError("forward makes a tensor in a way that no operator shows")
+            require_ordinary(tensor, "a weight")
+            node = self._nodes[id(tensor)] = self.placeholder(TensorSpec.of(tensor))
+            self.weights.append((node, tensor))
+        return self._nodes[id(tensor)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        hook = sys.getprofile()
+        sys.setprofile(None)  # nothing below is the model's code, and watching it is slow
+        try:
+            return self._dispatch(func, args, kwargs or {})
+        except internals.DataDependentOutput:
+            self.watcher.refuse(_READS_VALUES)
+        except internals.DynamicOutputShape:
+            self.watcher.refuse(f"the shape that {func} returns depends on a tensor's values")
+        except internals.UnsupportedOperator:
+            self.watcher.refuse(f"{func} has no fake implementation that gives its shapes")
+        except CaptureError as error:
+            self.watcher.refuse(str(error))
+        finally:
+            sys.setprofile(hook)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
+            return self._constant(args[0])
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) or func in _BATCH_NORMS:
+            # Autograd has taken these apart already, except in inference mode.
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+
+        node_args, node_kwargs = _map_tensors((args, kwargs), self.node_of)
+        fake_args, fake_kwargs = fx.node.map_arg((node_args, node_kwargs), lambda node: node.meta[VALUE])
+        self._refuse_hidden_effects(func, node_args, node_kwargs)
+        result = func(*fake_args, **fake_kwargs)
+        if func is aten.empty_like.default:
+            # Needs only the layout. Without the dependency, dropout's masks can be drawn ahead of the data.
+            layout = {"dtype": result.dtype, "device": result.device}
+            func, node_args, node_kwargs = aten.empty_strided.default, (result.shape, result.stride()), layout
+        if result is None or _has_tensors(result):
+            self.mutates |= internals.schema(func).is_mutable
+            self._bind(self._add(func, node_args, node_kwargs), result)
+        return result
+
+    def _refuse_hidden_effects(self, func: Any, args: Any, kwargs: Any) -> None:
+        on_source = bool(args) and isinstance(args[0], fx.Node) and args[0].op == "placeholder"
+        if on_source and (torch.Tag.inplace_view in func.tags or (func is aten.as_strided.default and len(args) > 3)):
+            raise CaptureError(f"forward changes or depends on where an input or weight lies in memory ({func})")
+        if kwargs.get("generator") is not None:
+            raise CaptureError("forward draws from a generator of its own")
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise CaptureError("forward communicates with other processes")
+
+    def _constant(self, real: torch.Tensor) -> torch.Tensor:
+        """A tensor built from Python values. A single number is a literal; anything larger is an input."""
+        with internals.no_modes():
+            kept = real.clone()
+            number = None if real.ndim else real.item()
+        fake = aten.lift_fresh.default(real)
+        if real.ndim:
+            source = self.placeholder(TensorSpec.of(kept))
+            self.constants.append((source, kept))
+            self._bind(self._add(aten.clone.default, (source,), {}), fake)
+        else:
+            self._bind(self._add(aten.full.default, ([], number), {"dtype": real.dtype, "device": real.device}), fake)
+        return fake
+
+    def _add(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(func, tuple(args), dict(kwargs))
+        node.meta[SCOPE] = self.watcher.scope
+        return node
+
+    def _bind(self, node: fx.Node, result: Any) -> None:
+        node.meta[VALUE] = result
+        if isinstance(result, torch.Tensor):
+            known = self._nodes.get(id(result))
+            # An in-place operator returns its argument, which must still be known as an input.
+            if known is None or known.op != "placeholder":
+                self._nodes[id(result)] = node
+            self._alive.append(result)
+        elif isinstance(result, list | tuple):
+            for position, item in enumerate(result):
+                if _has_tensors(item):
+                    self._bind(self._add(operator.getitem, (node, position), {}), item)
+
+
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+
+
+class RawAccessBlocker(TorchFunctionMode):
+    """Stops a forward that reaches a real weight's memory without going through an operator."""
+
+    _METHODS = frozenset(
+        {"tolist", "numpy", "data_ptr", "storage", "untyped_storage", "storage_offset", "backward", "register_hook"}
+        | {"apply_", "map_", "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
+    )
+
+    def __init__(self, watcher: TraceWatcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in self._METHODS:
+            self._watcher.refuse(f"forward reads a tensor's memory from Python ({name})")
+        if name in ("__get__", "__set__", "requires_grad_"):
+            attribute = getattr(getattr(func, "__self__", None), "__name__", "requires_grad")
+            on_weight = not isinstance(args[0], internals.FakeTensor)
+            if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
+                self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
+        return func(*args, **(kwargs or {}))
+
+
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, list | tuple) and any(map(_has_tensors, value)))
+
+
+def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    return fx.node.map_aggregate(value, lambda item: function(item) if isinstance(item, torch.Tensor) else item)

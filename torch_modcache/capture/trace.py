@@ -1,0 +1,166 @@
+"""Traces one call into a functional graph."""
+
+from collections import Counter
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache import internals
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.recorder import RawAccessBlocker, Recorder
+from torch_modcache.capture.structure import Flattened, builder, leaf_key
+from torch_modcache.capture.watcher import Refusal, TraceWatcher
+from torch_modcache.errors import CaptureError, summarize
+from torch_modcache.plan.expressions import SYMBOLIC, example
+from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.operators import is_dense
+from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.plan.traced import SCOPE, VALUE, Traced
+
+
+def trace(
+    model: torch.nn.Module,
+    call: Call,
+    specs: list[TensorSpec],
+    examples: dict[str, int],
+    watcher: TraceWatcher,
+    shared: Container[int],
+) -> Traced:
+    """Raises CaptureError with the reason if the call is not a graph. Python state that it wrote is left as it is."""
+    try:
+        traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared)
+        return _without_mutation(traced, watcher) if mutates else traced
+    except Refusal:
+        raise CaptureError(watcher.refusal) from None
+    except CaptureError:
+        raise
+    except Exception as error:
+        raise CaptureError(watcher.refusal or f"tracing failed with {summarize(error)}") from error
+
+
+@contextmanager
+def _recording(recorder: Recorder) -> Iterator[None]:
+    # Autocast's cache would hand real casts to the trace, and keep fake ones for the next real call.
+    cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with internals.enable_python_dispatcher(), recorder.world.mode, recorder:
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+        torch.clear_autocast_cache()
+        torch.set_grad_enabled(grad)
+
+
+def _run_forward(
+    model: torch.nn.Module,
+    call: Call,
+    specs: list[TensorSpec],
+    world: SymbolicWorld,
+    watcher: TraceWatcher,
+    shared: Container[int],
+) -> tuple[Traced, bool]:
+    recorder = Recorder(world, watcher)
+    inputs = [recorder.placeholder(spec) for spec in specs]
+    fakes = [node.meta[VALUE] for node in inputs]
+    args, kwargs = builder(call.parts.outline)(fakes, call.parts.leaves)
+    with _recording(recorder), RawAccessBlocker(watcher), watcher.watching():
+        returned = model.forward(*args, **kwargs)
+    if watcher.refusal:
+        raise Refusal
+    after = Flattened((args, kwargs))
+    same_leaves = list(map(leaf_key, after.leaves)) == list(map(leaf_key, call.parts.leaves))
+    if after.outline != call.parts.outline or not same_leaves or list(map(id, after.tensors)) != list(map(id, fakes)):
+        raise CaptureError("forward changes an object that it is given")
+
+    result = Flattened(returned, shared)
+    if any(tensor.grad_fn is not None for tensor in result.tensors):
+        raise CaptureError("the result needs gradients")
+    if any(tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() for tensor in result.tensors):
+        raise CaptureError("the result is a sparse tensor or a lazily conjugated view")
+    outputs = _outputs(recorder.graph, [recorder.node_of(tensor) for tensor in result.tensors])
+    numbers = {position: leaf for position, leaf in enumerate(result.leaves) if isinstance(leaf, SYMBOLIC)}
+    sources = (inputs, recorder.weights, recorder.constants)
+    traced = Traced(world, recorder.graph, specs, *sources, [], outputs, numbers, result.digest(numbers))
+    return traced, recorder.mutates
+
+
+def _storage(node: fx.Node) -> Any:
+    return internals.StorageWeakRef(node.meta[VALUE].untyped_storage())
+
+
+def _outputs(graph: fx.Graph, nodes: list[fx.Node]) -> list[tuple[fx.Node, Any]]:
+    """An output that shares memory with an input, a weight or another output is rebuilt as a view, as in eager."""
+    owners: dict[Any, fx.Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.meta[VALUE], torch.Tensor):
+            owners.setdefault(_storage(node), node)
+    sharers = Counter(map(_storage, nodes))
+    outputs: list[tuple[fx.Node, Any]] = []
+    for node in nodes:
+        tensor, owner = node.meta[VALUE], owners[_storage(node)]
+        base = owner.meta[VALUE]
+        alone = owner.op != "placeholder" and sharers[_storage(node)] == 1
+        if tensor is base:
+            outputs.append((owner, None))
+        elif alone and (is_dense(tensor) or tensor.dtype != base.dtype):
+            outputs.append((node, None))
+        elif tensor.dtype == base.dtype:
+            outputs.append((owner, (tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())))
+        else:
+            raise CaptureError("the result views an input's or another output's memory as another dtype")
+    return outputs
+
+
+def _without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
+    """Replays the graph with each in-place operator made pure. Changes to inputs and weights become updates."""
+    recorder = Recorder(raw.world, watcher)
+    sources = {
+        node: recorder.placeholder(TensorSpec.of(node.meta[VALUE], raw.world.name_of))
+        for node in raw.graph.find_nodes(op="placeholder")
+    }
+    computed = [node for node, _ in raw.outputs if node not in sources]
+
+    def replay(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        values: dict[fx.Node, Any] = dict(zip(sources, tensors, strict=True))
+        for node in raw.graph.nodes:
+            if node not in sources:
+                watcher.scope = node.meta[SCOPE]
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        watcher.scope = ()
+        return [_laid_out_like(values[node], node.meta[VALUE]) for node in computed]
+
+    with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad(), _recording(recorder):
+        results = torch.func.functionalize(replay)(*[node.meta[VALUE] for node in sources.values()])
+
+    renamed = sources | {node: recorder.node_of(result) for node, result in zip(computed, results, strict=True)}
+    updates = []
+    for node in list(recorder.graph.nodes):
+        if node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder":
+            updates.append(node.args[:2])
+            recorder.graph.erase_node(node)
+        elif isinstance(node.target, internals.OpOverload) and internals.schema(node.target).is_mutable:
+            raise CaptureError(f"{node.target} changes its input and has no pure form")
+    return Traced(
+        raw.world,
+        recorder.graph,
+        raw.input_specs,
+        [renamed[node] for node in raw.inputs],
+        [(renamed[node], tensor) for node, tensor in raw.weights],
+        [(renamed[node], tensor) for node, tensor in raw.constants],
+        updates,
+        [(renamed[node], view) for node, view in raw.outputs],
+        raw.numbers,
+        raw.result_digest,
+    )
+
+
+def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """The pure form of an operator may choose other strides than the tensor that eager changed in place."""
+    if list(map(example, tensor.stride())) == list(map(example, model.stride())):
+        return tensor
+    return torch.empty_strided(model.shape, model.stride(), dtype=model.dtype, device=model.device).copy_(tensor)

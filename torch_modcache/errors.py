@@ -1,0 +1,25 @@
+"""The errors and the warning that users can catch."""
+
+
+class ModcacheError(Exception):
+    """Base of every error of this package."""
+
+
+class CaptureError(ModcacheError):
+    """A call cannot be shown to behave like a graph. Reaches the caller only with `strict=True`."""
+
+
+class CompileError(ModcacheError):
+    """A back end could not build a subgraph. Reaches the caller only with `strict=True`."""
+
+
+class ModcacheWarning(UserWarning):
+    """Something costs speed. The answer is still right."""
+
+
+def summarize(error: BaseException) -> str:
+    """One line about an error, for a warning or a report."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # A failed C++ build starts with its command line; the cause comes later.
+    cause = next((line for line in lines if " error: " in line), lines[0] if lines else "")
+    return cause if isinstance(error, ModcacheError) else f"{type(error).__name__}: {cause[:300]}"

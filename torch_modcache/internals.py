@@ -1,0 +1,65 @@
+"""Every private name of torch that the package uses.
+
+Names are imported on first use, because some of them load Dynamo or Inductor and a warm start must not.
+"""
+
+import pkgutil
+from typing import Any
+
+NAMES = {
+    # Guards and modes
+    "dict_version": "torch:_C._dynamo.guards.dict_version",
+    "TensorGuards": "torch:_C._dynamo.guards.TensorGuards",
+    "any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
+    "DisableAutocast": "torch:_C._DisableAutocast",
+    "function_mode_count": "torch:_C._len_torch_function_stack",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "dispatch_mode_count": "torch:_C._len_torch_dispatch_stack",
+    "functorch_active": "torch:_C._are_functorch_transforms_active",
+    "jit_tracing": "torch:_C._is_tracing",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "global_forward_hooks": "torch.nn.modules.module:_global_forward_hooks",
+    "global_forward_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
+    "module_call": "torch.nn:Module._call_impl",
+    # Tracing
+    "OpOverload": "torch._ops:OpOverload",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "no_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "StorageWeakRef": "torch.multiprocessing.reductions:StorageWeakRef",
+    "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    # Inductor
+    "aot_compile": "torch._inductor:aot_compile",
+    "aoti": "torch:_C._aoti",
+}
+
+# Where nn.Module keeps its state, and the slot through which a call to it can be redirected.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CALL_OVERRIDE = "_compiled_call_impl"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    value = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    return value
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def forward_ad_level() -> int:
+    return _forward_ad._current_level
+
+
+_forward_ad = pkgutil.resolve_name("torch.autograd.forward_ad")

@@ -1,0 +1,158 @@
+"""A subgraph as plain data: operators and their arguments, and no tensor's contents."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from torch_modcache.cache.keys import digest_json
+from torch_modcache.errors import CaptureError
+from torch_modcache.plan.expressions import SYMBOLIC, Expression, evaluate, from_number
+
+GRAPH_VERSION = 1
+GETITEM = "getitem"
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    device: str
+    shape: list[Expression]
+    strides: list[Expression]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, rename: Callable[[str], str] = str) -> "TensorSpec":
+        shape = [from_number(size, rename) for size in tensor.shape]
+        strides = [from_number(stride, rename) for stride in tensor.stride()]
+        return cls(_short_name(tensor.dtype), str(tensor.device), shape, strides)
+
+    def fits(self, shape: Sequence[int], strides: Sequence[int], sizes: Mapping[str, int]) -> bool:
+        """Whether a tensor has this layout. A stride that never moves the address does not count."""
+        if list(shape) != [evaluate(size, sizes) for size in self.shape]:
+            return False
+        return 0 in shape or all(
+            size == 1 or stride == evaluate(expected, sizes)
+            for size, stride, expected in zip(shape, strides, self.strides, strict=True)
+        )
+
+
+class Node(NamedTuple):
+    operator: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A pure function of tensors. Values are numbered: the inputs first, then one for each node.
+
+    A graph with symbols takes one more tensor before its inputs, whose shape gives their values (`size_carrier`).
+    """
+
+    symbols: list[str]
+    inputs: list[TensorSpec]
+    nodes: list[Node]
+    outputs: list[int]
+    output_specs: list[TensorSpec]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_json(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": GRAPH_VERSION,
+            "symbols": self.symbols,
+            "inputs": self.inputs,
+            "nodes": self.nodes,
+            "outputs": self.outputs,
+            "output_specs": self.output_specs,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Graph":
+        return cls(
+            data["symbols"],
+            [TensorSpec(*spec) for spec in data["inputs"]],
+            [Node(*node) for node in data["nodes"]],
+            data["outputs"],
+            [TensorSpec(*spec) for spec in data["output_specs"]],
+        )
+
+    def argument_specs(self) -> list[TensorSpec]:
+        """What compiled code is called with: the size carrier, if any, and the inputs."""
+        carrier = TensorSpec("uint8", "cpu", list(self.symbols), [0] * len(self.symbols))
+        return [carrier, *self.inputs] if self.symbols else list(self.inputs)
+
+
+def size_carrier(sizes: Sequence[int]) -> torch.Tensor:
+    """A one-byte tensor of the given shape. Runtimes that accept only tensors can read sizes from it."""
+    return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")
+
+
+def operator_name(target: Any) -> str:
+    return GETITEM if target is operator.getitem else str(target)
+
+
+def find_operator(name: str) -> Any:
+    if name == GETITEM:
+        return operator.getitem
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def encode_argument(value: Any, number_of: Callable[[fx.Node], int], rename: Callable[[str], str]) -> Any:
+    if isinstance(value, fx.Node):
+        return {"value": number_of(value)}
+    if isinstance(value, list | tuple):
+        return [encode_argument(item, number_of, rename) for item in value]
+    if isinstance(value, SYMBOLIC):
+        expression = from_number(value, rename)
+        return {"size": expression} if isinstance(expression, str | list) else expression
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, complex):
+        return {"complex": repr(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"torch": _short_name(value)}
+    raise CaptureError(f"forward passes a {type(value).__name__} to an operator")
+
+
+def decode_argument(data: Any, values: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
+    if isinstance(data, list):
+        return [decode_argument(item, values, sizes) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((kind, content),) = data.items()
+    if kind == "value":
+        return values[content]
+    if kind == "size":
+        return evaluate(content, sizes)
+    return _LITERALS[kind](content)
+
+
+def values_in(data: Any) -> list[int]:
+    """The numbers of the values that an encoded argument mentions."""
+    if isinstance(data, list):
+        return [number for item in data for number in values_in(item)]
+    return [data["value"]] if isinstance(data, dict) and "value" in data else []
+
+
+def _short_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+_LITERALS: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "complex": complex,
+    "device": torch.device,
+    "torch": lambda name: getattr(torch, name),
+}

@@ -1,0 +1,82 @@
+"""A plan: the subgraphs of one call in order, and the values that each reads and writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch_modcache.cache.keys import digest_json
+from torch_modcache.plan.expressions import Expression, evaluate
+from torch_modcache.plan.graph import Graph, TensorSpec
+
+# The shape and the strides of each tensor in a call.
+Layouts = Sequence[tuple[Sequence[int], Sequence[int]]]
+
+
+class Step(NamedTuple):
+    name: str
+    graph: str  # digest, a key of Plan.graphs
+    devices: list[str]  # in order of preference
+    reads: list[int]
+    writes: list[int]
+    symbols: list[str]  # the plan's name for each symbol of the graph
+    eager_reason: str  # why no back end may compile it, or ""
+
+
+class Output(NamedTuple):
+    value: int
+    view: list[Expression] | None  # shape, strides and offset, if the output is a view of the value
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Values are numbered: the call's tensors, the weights, the constants, then what the steps write."""
+
+    inputs: list[TensorSpec]
+    weights: list[str]  # where each lives, such as "model.fc.weight"
+    constants: list[str]  # digests of tensors that forward builds from Python values
+    examples: dict[str, int]  # each symbol's value in the traced call
+    conditions: list[Expression]
+    graphs: dict[str, Graph]
+    steps: list[Step]
+    updates: list[tuple[int, int]]  # (target, source): copied once every step has succeeded
+    outputs: list[Output]
+    numbers: dict[str, Expression]  # non-tensor leaves of the result that depend on sizes, by position
+    result_digest: str  # of the rest of the result: its structure and its other leaves
+    random: bool
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_json({**self.to_json(), "examples": None})
+
+    def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
+        """The value of each symbol for a call, or None if the plan does not cover the call."""
+        sizes: dict[str, int] = {}
+        for spec, (shape, strides) in zip(self.inputs, layouts, strict=True):
+            for expected, actual in zip([*spec.shape, *spec.strides], [*shape, *strides], strict=True):
+                if isinstance(expected, str):
+                    sizes.setdefault(expected, actual)
+        fits = all(spec.fits(*layout, sizes) for spec, layout in zip(self.inputs, layouts, strict=True))
+        return sizes if fits and hold(self.conditions, sizes) else None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {**fields, "graphs": {digest: graph.to_json() for digest, graph in self.graphs.items()}}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Plan":
+        typed = {
+            "inputs": [TensorSpec(*spec) for spec in data["inputs"]],
+            "graphs": {digest: Graph.from_json(graph) for digest, graph in data["graphs"].items()},
+            "steps": [Step(*step) for step in data["steps"]],
+            "updates": [tuple(update) for update in data["updates"]],
+            "outputs": [Output(*output) for output in data["outputs"]],
+        }
+        return cls(**{**data, **typed})
+
+
+def hold(conditions: Sequence[Expression], sizes: Mapping[str, int]) -> bool:
+    try:
+        return all(evaluate(condition, sizes) for condition in conditions)
+    except ZeroDivisionError:
+        return False

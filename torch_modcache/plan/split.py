@@ -1,0 +1,111 @@
+"""Turns a traced call into a plan."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from os.path import commonprefix
+
+import torch
+from torch import fx
+
+from torch_modcache.plan.blocks import find_blocks
+from torch_modcache.plan.cut import Cutter, Piece
+from torch_modcache.plan.expressions import from_number
+from torch_modcache.plan.operators import eager_reason, is_random
+from torch_modcache.plan.plan import Output, Plan, Step
+from torch_modcache.plan.traced import SCOPE, VALUE, Traced
+
+
+def split(traced: Traced, weight_paths: list[str], constant_digests: list[str]) -> Plan:
+    cutter = Cutter(traced)
+    blocks = find_blocks(cutter)
+    sources = [*traced.inputs, *(node for node, _ in traced.weights), *(node for node, _ in traced.constants)]
+    numbers = {node: number for number, node in enumerate(sources)}
+    graphs, steps = {}, []
+    names: Counter[str] = Counter()
+    for block, nodes in groupby(cutter.nodes, key=blocks.get):
+        for members, reason in _separate_eager(list(nodes)):
+            piece = cutter.cut(members)
+            for node in piece.writes:
+                numbers[node] = len(numbers)
+            name = block[0] if block else _name(members)
+            names[name] += 1
+            graphs[piece.graph.digest] = piece.graph
+            steps.append(
+                Step(
+                    name if names[name] == 1 else f"{name} #{names[name]}",
+                    piece.graph.digest,
+                    [_home_device(piece)],
+                    [numbers[node] for node in piece.reads],
+                    [numbers[node] for node in piece.writes],
+                    piece.symbols,
+                    reason,
+                )
+            )
+
+    rename = traced.world.name_of
+    outputs = []
+    for node, view in traced.outputs:
+        layout = view and [[from_number(number, rename) for number in part] for part in view[:2]]
+        outputs.append(Output(numbers[node], [*layout, from_number(view[2], rename)] if view and layout else None))
+    return Plan(
+        inputs=traced.input_specs,
+        weights=weight_paths,
+        constants=constant_digests,
+        examples=traced.world.examples,
+        conditions=traced.world.conditions(),
+        graphs=graphs,
+        steps=steps,
+        updates=[(numbers[target], numbers[source]) for target, source in traced.updates],
+        outputs=outputs,
+        numbers={str(position): from_number(number, rename) for position, number in traced.numbers.items()},
+        result_digest=traced.result_digest,
+        random=any(map(is_random, cutter.nodes)),
+    )
+
+
+def _separate_eager(nodes: list[fx.Node]) -> list[tuple[list[fx.Node], str]]:
+    """Alternating runs of eager and compiled nodes, as few as their dependencies allow.
+
+    Eager nodes keep their order, and take the even stages. Each node goes to the earliest stage it can, so the
+    dropout masks of a block, which depend on no data, are all drawn before it.
+    """
+    stages: dict[fx.Node, int] = {}
+    last_eager = 0
+
+    def earliest(node: fx.Node) -> int:
+        # A node without a stage is a repeated view, or comes from an earlier piece.
+        sources = node.all_input_nodes
+        return max((stages[s] if s in stages else earliest(s) if s >= nodes[0] else 0 for s in sources), default=0)
+
+    for node in nodes:
+        stage = earliest(node)
+        if _feeds_only_draws(node) or eager_reason(node):
+            stage = last_eager = max(stage + stage % 2, last_eager)
+        else:
+            stage += 1 - stage % 2
+        stages[node] = stage
+    runs = [list(run) for _, run in groupby(sorted(nodes, key=stages.__getitem__), key=stages.__getitem__)]
+    return [(run, "; ".join(dict.fromkeys(filter(None, map(eager_reason, run))))) for run in runs]
+
+
+def _feeds_only_draws(node: fx.Node) -> bool:
+    return not node.all_input_nodes and bool(node.users) and all(map(is_random, node.users))
+
+
+def _name(nodes: Sequence[fx.Node]) -> str:
+    """The module that holds all the nodes, or else the first and the last module that they run in."""
+    scopes = [node.meta[SCOPE] for node in nodes if node.meta[SCOPE]]
+    if not scopes:
+        return "forward"
+    shared = len(commonprefix(scopes))
+    if shared:
+        return str(scopes[0][shared - 1][0])
+    return f"{scopes[0][0][0]} .. {scopes[-1][0][0]}"
+
+
+def _home_device(piece: Piece) -> str:
+    """Where the plain model computes the piece. CPU scalars mix freely with an accelerator's tensors."""
+    values = [node.meta[VALUE] for node in [*piece.writes, *piece.reads]]
+    devices = [value.device for value in values if isinstance(value, torch.Tensor)]
+    return str(next((device for device in devices if device.type != "cpu"), "cpu"))

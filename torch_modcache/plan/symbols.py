@@ -1,0 +1,48 @@
+"""Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.plan.expressions import Expression, evaluate, from_sympy
+from torch_modcache.plan.graph import TensorSpec
+
+# Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
+SMALLEST_DYNAMIC_SIZE = 2
+
+
+class SymbolicWorld:
+    def __init__(self, examples: Mapping[str, int]) -> None:
+        self._shapes = internals.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode = internals.FakeTensorMode(shape_env=self._shapes)
+        self.examples = dict(examples)
+        self.sizes: dict[str, Any] = {}
+        self._names: dict[str, str] = {}
+        for name, value in examples.items():
+            source = internals.ConstantSource(name)
+            symbol = self._shapes.create_symbol(value, source, dynamic_dim=internals.DimDynamic.DYNAMIC)
+            self.sizes[name] = self._shapes.create_symintnode(symbol, hint=value, source=source)
+            self._names[symbol.name] = name
+
+    def name_of(self, sympy_name: str) -> str:
+        return self._names[sympy_name]
+
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        shape = [evaluate(size, self.sizes) for size in spec.shape]
+        strides = [evaluate(stride, self.sizes) for stride in spec.strides]
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype), device=spec.device)
+
+    def conditions(self) -> list[Expression]:
+        """Everything that has been assumed of the symbols so far."""
+        found = [from_sympy(guard.expr, self.name_of) for guard in self._shapes.guards]
+        for symbol, value in self._shapes.replacements.items():
+            found.append(["==", self.name_of(symbol.name), from_sympy(value, self.name_of)])
+        for symbol, bounds in self._shapes.var_to_range.items():
+            if symbol.name in self._names:
+                found.append([">=", self.name_of(symbol.name), int(bounds.lower)])
+                if bounds.upper.is_Integer:
+                    found.append(["<=", self.name_of(symbol.name), int(bounds.upper)])
+        return list({repr(condition): condition for condition in found}.values())

@@ -1,0 +1,1 @@
+"""The wrapped module, and everything that happens when it is called."""

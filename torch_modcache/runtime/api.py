@@ -1,0 +1,62 @@
+"""`wrap`, and the controls of what it returns. They are functions so that no name of the model is shadowed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_modcache.capture.structure import tensors_in
+from torch_modcache.runtime.options import Cache, Options
+from torch_modcache.runtime.report import Report
+from torch_modcache.runtime.side_effects import rehearsal
+from torch_modcache.runtime.wrapper import Model, engine_of, make_wrapper
+
+
+def wrap(
+    model: Model,
+    *,
+    backend: str | Mapping[str, str] = "auto",
+    cache: Cache = None,
+    freeze: bool = False,
+    background: bool = True,
+    strict: bool = False,
+) -> Model:
+    """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
+
+    Args:
+        backend: "auto", the name of a back end, or a mapping from device to name.
+        cache: The cache folder. None: $TORCH_MODCACHE_DIR, else the user's cache folder. False: memory only.
+        freeze: A promise that weights change only through `load_state_dict`.
+        background: Answer eagerly while compiling. False: the call that misses waits for the compiler.
+        strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}")
+    return make_wrapper(model, Options(backend, cache, freeze, background, strict))
+
+
+def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Returns once a call like this one is compiled. Buffers, inputs and torch's random state stay as they were.
+
+    Call it in the modes that later calls will have, such as `torch.no_grad()`.
+    """
+    engine = engine_of(fast)
+    journal = engine.context.journal
+    calls = journal.compiled_calls, journal.eager_calls
+    with rehearsal(engine.model, tensors_in((args, kwargs))):
+        fast(*args, **kwargs)
+    engine.context.wait()
+    if any(slot.backend == "compile" for program in engine.context.last_used.values() for slot in program.slots):
+        with rehearsal(engine.model, tensors_in((args, kwargs))):
+            fast(*args, **kwargs)  # torch.compile does its work on the first call
+    journal.compiled_calls, journal.eager_calls = calls
+
+
+def wait(fast: torch.nn.Module) -> None:
+    """Returns once the compiles that earlier calls started are done."""
+    engine_of(fast).context.wait()
+
+
+def report(fast: torch.nn.Module) -> Report:
+    """What the wrapper has traced, compiled and run, and why."""
+    return Report.of(engine_of(fast).context)

@@ -1,0 +1,50 @@
+"""A program joined to one model's weights, and to the structure of its result."""
+
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.guards import Guards
+from torch_modcache.capture.snapshot import Snapshot
+from torch_modcache.capture.structure import Flattened, builder
+from torch_modcache.errors import CaptureError
+from torch_modcache.runtime.program import Program, SizedProgram
+
+
+class Binding:
+    def __init__(self, program: Program, snapshot: Snapshot, constants: dict[str, torch.Tensor], result: Any) -> None:
+        """`result` is that of an eager call. Its classes and leaves are reused, so no plan has to store them."""
+        plan = program.plan
+        parts = Flattened(result, snapshot.seen)
+        if parts.digest(set(map(int, plan.numbers))) != plan.result_digest:
+            raise CaptureError("the traced result differs from eager's in its structure or in a Python value")
+        self.program = program
+        self.reads = snapshot.reads
+        self._state_digest = snapshot.digest
+        self._constants = [constants[name] for name in plan.constants]
+        self._build, self._leaves = builder(parts.outline), parts.leaves
+        # A digest cannot tell these from their likes.
+        self._pinned = [item for item in (*snapshot.opaque, *parts.leaves, *parts.classes) if id(item) in snapshot.seen]
+        self.live: tuple[Guards, list[torch.Tensor]] | None = None
+        self.attach(snapshot)
+
+    def attach(self, snapshot: Snapshot) -> None:
+        """Takes the model's present tensors if the rest of its state is as it was traced, and else lets go of all."""
+        if snapshot.digest == self._state_digest and all(id(item) in snapshot.seen for item in self._pinned):
+            self.live = snapshot.guards, [snapshot.tensors[path] for path in self.program.plan.weights] + self._constants
+        else:
+            self.live = None
+
+    def compute(self, sized: SizedProgram, call: Call, state: list[torch.Tensor]) -> list[Any]:
+        if call.autocast:  # its casts are in the graph already
+            with internals.DisableAutocast():
+                return sized.compute(call.tensors, state)
+        return sized.compute(call.tensors, state)
+
+    def finish(self, sized: SizedProgram, values: list[Any]) -> Any:
+        leaves = self._leaves
+        if sized.numbers:
+            leaves = [sized.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
+        return self._build(sized.finish(values), leaves)

@@ -1,0 +1,175 @@
+"""Answers each call of one module: from a plan where one holds, and else from the module itself."""
+
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+
+from torch_modcache.capture import watcher
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.capture import observe
+from torch_modcache.errors import CaptureError, CompileError, summarize
+from torch_modcache.runtime.binding import Binding
+from torch_modcache.runtime.context import Context
+from torch_modcache.runtime.hooks import HookDetour
+from torch_modcache.runtime.planner import Planner
+from torch_modcache.runtime.program import Program, SizedProgram, StepError
+from torch_modcache.runtime.side_effects import RandomState
+from torch_modcache.runtime.variant import Variant
+
+MOST_PLANS = 16
+_NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad() or torch.inference_mode()"
+
+# A call's result, and whether compiled code made it.
+Answer = tuple[Any, bool]
+
+
+class Engine:
+    def __init__(self, model: torch.nn.Module, context: Context, name: str = "") -> None:
+        self.model, self.context, self._name = model, context, name
+        self._variants: dict[Any, Variant] = {}
+        self._misses: Counter[Any] = Counter()
+        self._detour = HookDetour(model, lambda child, path: Engine(child, context, path).answer)
+        # Held from the observed call to the end of its trace, so that no other call's writes are taken for the trace's.
+        self._lock = threading.RLock()
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        if watcher.state.watching:
+            return self.model.forward(*args, **kwargs), False
+        try:
+            call = Call(args, kwargs, self.model.training)
+        except CaptureError as error:
+            reason = str(error)
+        else:
+            variant = self._variants.get(call.signature)
+            if variant and (known := variant.sized.get(call.layouts)):
+                binding, sized = known
+                if (live := binding.live) and live[0].hold():
+                    return self._run(variant, binding, sized, call, live[1])
+            return self._answer_slowly(variant, call)
+        return self._refuse(reason, args, kwargs)
+
+    def _answer_slowly(self, variant: Variant | None, call: Call) -> Answer:
+        found = variant and variant.covering(call)
+        if not found:
+            if torch.is_grad_enabled() and _any_needs_gradient(call.tensors, self.model):
+                self.context.warn_eager(_NEEDS_GRADIENTS, self._name)
+                return self._plain(call)
+            if hooked := self._detour.hooked_modules():
+                self.context.journal.note("eager", "a hook runs here, so only the modules around it are compiled", hooked[0])
+                self.context.last_used = {}
+                return self._detour.run(call.args, call.kwargs)
+            with self._lock:
+                variant = self._variants.get(call.signature)
+                found = variant and self._recover(variant, call)
+                reason = None if found else self._obstacle(variant, call)
+                if not found and reason is None:
+                    return self._learn(call), False
+            if reason is not None:
+                return self._refuse(reason, call.args, call.kwargs)
+        assert variant and found
+        binding, sizes = found
+        live = binding.live
+        self._mark_used(binding.program)
+        if not live or not self.context.make_ready(binding.program):
+            return self._plain(call)
+        sized = SizedProgram(binding.program, sizes)
+        for slot in sized.unfit:
+            self.context.warn_eager("its code was built on assumptions that these sizes break", slot.label)
+        variant.remember(call, binding, sized)
+        return self._run(variant, binding, sized, call, live[1])
+
+    def _recover(self, variant: Variant, call: Call) -> tuple[Binding, dict[str, int]] | None:
+        if found := variant.covering(call):  # another thread has just made it
+            return found
+        for other in self._variants.values():
+            other.release_stale()
+        try:
+            variant.reattach(self.model, call)
+        except CaptureError:
+            return None  # the observed call will meet it again, and report it
+        return variant.covering(call)
+
+    def _obstacle(self, variant: Variant | None, call: Call) -> str | None:
+        if variant and variant.refused and variant.refused.stands():
+            return variant.refused.reason
+        if self._misses[_kind_of(call)] >= MOST_PLANS:
+            return f"{MOST_PLANS} calls of this kind have each needed another plan; pass values that vary as tensors"
+        return None
+
+    def _learn(self, call: Call) -> Any:
+        """Answers eagerly, and from what that shows finds or makes a plan for next time."""
+        context = self.context
+        seen = observe(self.model, call)
+        self._misses[_kind_of(call)] += 1
+        for other in self._variants.values():
+            other.release_stale()
+        variant = self._variants.setdefault(call.signature, Variant())
+        planner = Planner(self.model, call, seen, context.plans, context.program_for, context.journal)
+        try:
+            binding = planner.bind(variant.earlier)
+        except CaptureError as error:
+            variant.refuse(str(error), planner.guards)
+            if context.options.strict:
+                raise
+            context.warn_eager(str(error), self._name)
+            return seen.result
+        variant.refused = None
+        variant.earlier.append(call.layouts)
+        variant.bindings.append(binding)
+        context.journal.note("eager", "the first call of its kind runs eagerly, to find its plan", self._name or None)
+        self._mark_used(binding.program)
+        context.make_ready(binding.program, quietly=True)
+        return seen.result
+
+    def _run(self, variant: Variant, binding: Binding, sized: SizedProgram, call: Call, state: list[Any]) -> Answer:
+        program = sized.program
+        self._mark_used(program)
+        random = RandomState(slot.device for slot in program.distinct_slots) if program.plan.random else None
+        try:
+            values = binding.compute(sized, call, state)
+        except CaptureError as error:
+            slot, reason = None, str(error)
+        except StepError as error:
+            slot, reason = error.slot, f"its code failed with {summarize(error.__cause__ or error)}"
+        else:
+            return binding.finish(sized, values), True
+
+        # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
+        if random:
+            random.restore()
+        if slot is None:
+            return self._refuse(reason, call.args, call.kwargs)
+        answer = self._plain(call)
+        # The input was good, so the code is at fault.
+        slot.give_up(reason)
+        program.ready = False
+        variant.sized.clear()
+        if self.context.options.strict:
+            raise CompileError(f"{slot.label}: {reason}")
+        self.context.make_ready(program, quietly=True)
+        return answer
+
+    def _mark_used(self, program: Program) -> None:
+        if self._name:
+            self.context.last_used[self._name] = program
+        else:
+            self.context.last_used = {"": program}
+
+    def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        if self.context.options.strict:
+            raise CaptureError(reason)
+        self.context.warn_eager(reason, self._name)
+        return self.model.forward(*args, **kwargs), False
+
+    def _plain(self, call: Call) -> Answer:
+        return self.model.forward(*call.args, **call.kwargs), False
+
+
+def _kind_of(call: Call) -> Any:
+    return call.kinds, call.modes, call.signature[-1]
+
+
+def _any_needs_gradient(inputs: list[torch.Tensor], model: torch.nn.Module) -> bool:
+    return any(tensor.requires_grad for tensor in inputs) or any(weight.requires_grad for weight in model.parameters())

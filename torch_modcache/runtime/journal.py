@@ -1,0 +1,62 @@
+"""What a wrapper has done: counts, events, and the warnings that go with them."""
+
+import logging
+import sys
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from torch_modcache.errors import ModcacheWarning
+
+MOST_EVENTS = 200
+_MOST_WARNINGS = 100
+
+logger = logging.getLogger("torch_modcache")
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str  # "miss", "eager" or "cache"
+    reason: str
+    subgraph: str | None
+    time: float  # of the latest occurrence, in seconds since the epoch
+    count: int = 1
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.traces = self.compiles = self.compiled_calls = self.eager_calls = 0
+        self._events: OrderedDict[Hashable, Event] = OrderedDict()
+        self._warned: set[Hashable] = set()
+
+    def events(self) -> list[Event]:
+        return list(self._events.copy().values())
+
+    def note(self, kind: str, reason: str, subgraph: str | None = None) -> None:
+        """A repeat only raises the count, so that it cannot push other events out."""
+        key = (kind, reason, subgraph)
+        if earlier := self._events.pop(key, None):
+            self._events[key] = replace(earlier, time=time.time(), count=earlier.count + 1)
+            return
+        logger.info("%s%s: %s", kind, f" of {subgraph}" if subgraph else "", reason)
+        self._events[key] = Event(kind, reason, subgraph, time.time())
+        if len(self._events) > MOST_EVENTS:
+            self._events.popitem(last=False)
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(topic)
+            warnings.warn(message, ModcacheWarning, stacklevel=_depth_of_user())
+
+    def cache_problem(self, message: str) -> None:
+        self.note("cache", message)
+        self.warn_once("cache", message)
+
+
+def _depth_of_user() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("torch_modcache.", "torch.")):
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,0 +1,135 @@
+"""Finds the plan for an observed call in the cache, or makes one, and says why it had to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_modcache.cache.keys import changed_parts
+from torch_modcache.cache.plans import PlanCache, Record, plan_parts
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.capture import Observation, capture, survey
+from torch_modcache.capture.guards import Guards
+from torch_modcache.capture.reads import Reads
+from torch_modcache.capture.snapshot import Snapshot
+from torch_modcache.errors import CaptureError
+from torch_modcache.plan.plan import Layouts, Plan
+from torch_modcache.runtime.binding import Binding
+from torch_modcache.runtime.journal import Journal
+from torch_modcache.runtime.program import Program
+from torch_modcache.runtime.verify import verify
+
+_MOST_NAMED = 3
+
+
+class Planner:
+    """Serves one miss."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        call: Call,
+        seen: Observation,
+        plans: PlanCache,
+        program_for: Callable[[str, Plan], Program],
+        journal: Journal,
+    ) -> None:
+        self._model, self._call, self._seen = model, call, seen
+        self._plans, self._program_for, self._journal = plans, program_for, journal
+        stream = seen.stream
+        self._parts = plan_parts(type(model).__qualname__, **call.key_parts(), operators=stream.calls_digest() if stream else "")
+        self._numbers = stream.numbers_digest() if stream else None
+        self._layouts = _as_lists(call.layouts)
+        self._snapshots: dict[str, Snapshot] = {}
+        self.guards: Guards | None = None  # of the state that a failed capture saw
+
+    def bind(self, earlier: Sequence[Layouts]) -> Binding:
+        """`earlier` has the sizes of this wrapper's other calls of the same kind."""
+        if self._call.arguments_changed():
+            raise CaptureError("forward changes an object that it is given")
+        earlier = list(earlier)
+        for record in self._plans.matching(self._parts):
+            snapshot = self._snapshot_for(record)
+            if snapshot.digest == record["state"]:
+                if binding := self._reuse(record, snapshot):
+                    self._plans.keep(record)
+                    return binding
+                earlier.append(record["layouts"])
+        self._journal.note("miss", self._explain())
+        return self._trace([layouts for layouts in earlier if _as_lists(layouts) != self._layouts])
+
+    def _snapshot_for(self, record: Record) -> Snapshot:
+        reads = Reads(**record["reads"])
+        if reads.digest not in self._snapshots:
+            self._snapshots[reads.digest] = Snapshot(self._model, self._call.objects(), reads)
+        return self._snapshots[reads.digest]
+
+    def _reuse(self, record: Record, snapshot: Snapshot) -> Binding | None:
+        plan, stream = record.plan, self._seen.stream
+        constants = stream.constants() if stream and plan.constants else {}
+        same_sizes = record["layouts"] == self._layouts
+        if same_sizes and record["numbers"] != self._numbers:
+            return None
+        if plan.sizes_for(self._call.layouts) is None or not constants.keys() >= set(plan.constants):
+            return None
+        try:
+            binding = Binding(self._program_for(record["plan"], plan), snapshot, constants, self._seen.result)
+            # At other sizes the operators' constants are others too, so the stream cannot vouch for them.
+            if not (same_sizes and stream):
+                verify(self._model, binding, self._call, self._seen.result, snapshot.seen)
+        except CaptureError:
+            return None
+        return binding
+
+    def _trace(self, earlier: list[Layouts]) -> Binding:
+        model, call, seen = self._model, self._call, self._seen
+        before = survey(model, call, [seen.watcher])
+        self.guards = before.guards
+        self._journal.traces += 1
+        try:
+            captured = capture(model, call, seen.watcher, before, earlier)
+        except CaptureError as error:
+            if not earlier:
+                raise
+            self._journal.note("miss", f"sizes stay fixed, because with dynamic ones {error}")
+            return self._trace([])
+        plan, snapshot = captured.plan, captured.snapshot
+        binding = Binding(self._program_for(plan.digest, plan), snapshot, captured.constants, seen.result)
+        verify(model, binding, call, seen.result, snapshot.seen)
+        facts = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
+        self._plans.keep(Record.of(self._parts, plan, snapshot.value_digests(), layouts=self._layouts, **facts))
+        return binding
+
+    def _explain(self) -> str:
+        """Names what sets this call apart from the closest cached one."""
+        records = list(self._plans.of_same_class(self._parts))
+        if not records:
+            return f"no plan is cached for {self._parts['model class']}"
+        records.sort(key=lambda record: len(set(changed_parts(record["parts"], self._parts)) - {"operators"}))
+        differences = [self._differences(record) for record in records[:_MOST_NAMED]]
+        closest = min(filter(None, differences), key=len, default=None)
+        if closest is None:
+            return "the cached plan needs tensor constants that only a trace provides, or no longer matches eager"
+        more = f" and {len(closest) - _MOST_NAMED} more" if len(closest) > _MOST_NAMED else ""
+        return f"changed: {', '.join(closest[:_MOST_NAMED])}{more}"
+
+    def _differences(self, record: Record) -> list[str]:
+        parts = changed_parts(record["parts"], self._parts)
+        if "plan format" in parts:
+            return parts
+        found = [part for part in parts if part != "operators"]
+        snapshot = self._snapshot_for(record)
+        if snapshot.digest != record["state"]:
+            found += changed_parts(record.value_digests(), snapshot.value_digests())
+        if record["layouts"] != self._layouts:
+            found.append(f"input sizes or strides ({_shapes(record['layouts'])} to {_shapes(self._layouts)})")
+        # Any other change shows in the operators too, so they are named only when nothing else is.
+        return found or (["operators"] if parts or record["numbers"] != self._numbers else [])
+
+
+def _as_lists(layouts: Layouts) -> list[Any]:
+    return [[list(shape), list(strides)] for shape, strides in layouts]
+
+
+def _shapes(layouts: list[Any]) -> str:
+    return " ".join(str(shape) for shape, _ in layouts)

@@ -1,0 +1,73 @@
+"""All that a wrapper knows about calls of one signature."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.guards import Guards
+from torch_modcache.capture.snapshot import Snapshot
+from torch_modcache.plan.plan import Layouts
+from torch_modcache.runtime.binding import Binding
+from torch_modcache.runtime.program import SizedProgram
+
+_MOST_SIZES = 512
+_MOST_EARLIER_CALLS = 16
+_PATIENCE_GROWTH = 8
+
+
+@dataclass
+class Refused:
+    reason: str
+    guards: Guards | None
+    patience: int  # calls to let pass before trying again
+    calls: int = 0
+
+    def stands(self) -> bool:
+        """Another try needs a change of state, and ever longer pauses, since some state changes on every call."""
+        self.calls += 1
+        return self.calls <= self.patience or (self.guards is not None and self.guards.hold())
+
+
+class Variant:
+    def __init__(self) -> None:
+        self.bindings: list[Binding] = []
+        self.sized: dict[Layouts, tuple[Binding, SizedProgram]] = {}
+        self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
+        self.refused: Refused | None = None
+
+    def refuse(self, reason: str, guards: Guards | None) -> None:
+        patience = (self.refused.patience or 1) * _PATIENCE_GROWTH if self.refused else 0
+        self.refused = Refused(reason, guards, patience)
+
+    def covering(self, call: Call) -> tuple[Binding, dict[str, int]] | None:
+        """A binding whose guards hold and whose plan covers the call, with the sizes to run it at."""
+        for binding in self.bindings:
+            sizes = binding.program.plan.sizes_for(call.layouts)
+            if sizes is not None and (live := binding.live) and live[0].hold():
+                return binding, sizes
+        return None
+
+    def reattach(self, model: torch.nn.Module, call: Call) -> None:
+        """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""
+        snapshots: dict[str, Snapshot] = {}
+        for binding in self.bindings:
+            if binding.program.plan.sizes_for(call.layouts) is not None:
+                reads = binding.reads
+                if reads.digest not in snapshots:
+                    snapshots[reads.digest] = Snapshot(model, call.objects(), reads)
+                binding.attach(snapshots[reads.digest])
+
+    def release_stale(self) -> None:
+        """Lets go of weights that the model may no longer have."""
+        for binding in self.bindings:
+            if (live := binding.live) and not live[0].hold():
+                binding.live = None
+        if self.refused and self.refused.guards and not self.refused.guards.hold():
+            self.refused.guards = None
+
+    def remember(self, call: Call, binding: Binding, sized: SizedProgram) -> None:
+        if len(self.sized) >= _MOST_SIZES:
+            self.sized.clear()
+        self.sized[call.layouts] = binding, sized
