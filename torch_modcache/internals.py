@@ -35,9 +35,15 @@ NAMES = {
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "select_conv_backend": "torch:_C._select_conv_backend",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     # Inductor
     "aot_compile": "torch._inductor:aot_compile",
+    "inductor_options": "torch._inductor:list_options",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
+    "lowerings": "torch._inductor.lowering:lowerings",
+    "TensorBox": "torch._inductor.ir:TensorBox",
+    "LinearUnary": "torch._inductor.mkldnn_ir:LinearUnary",
     "aoti": "torch:_C._aoti",
 }
 
@@ -52,6 +58,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     value = globals()[name] = pkgutil.resolve_name(NAMES[name])
     return value
+
+
+def replace(name: str, value: Any) -> None:
+    """Changes what torch itself finds under the name. This module keeps the original."""
+    owner, _, attribute = NAMES[name].rpartition(".")
+    setattr(pkgutil.resolve_name(owner), attribute, value)
 
 
 def schema(operator: Any) -> Any:

@@ -1,10 +1,11 @@
 """Makes a graph safe to generate CPU code for.
 
 Eager raises on an index out of range or an integer division by zero. In a threaded kernel either would end the
-process. So each such operand is replaced by a harmless one, and the graph returns one more tensor: whether all were valid.
+process. So each such operand is replaced by a harmless one, and the graph returns one more tensor, which says whether
+all were valid.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 from torch_modcache import internals
 from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.graph import Graph
-from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.operators import named_arguments, short_name
 from torch_modcache.plan.symbols import SymbolicWorld
 
@@ -31,16 +32,19 @@ class InvalidInputError(RuntimeError):
 
 
 class _Checks:
-    def __init__(self) -> None:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
         self.valid: list[torch.Tensor] = []
 
     def call(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(operator, internals.OpOverload) and args and getattr(args[0], "is_cpu", False):
+        if isinstance(operator, internals.OpOverload) and any(getattr(arg, "is_cpu", False) for arg in args[:2]):
             self._replace_operands(operator, args, kwargs)
-        return operator(*args, **kwargs)
+        return self._call(operator, args, kwargs)
 
     def _replace_operands(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         name, source = short_name(operator), args[0]
+        if isinstance(source, torch.Tensor) and not source.is_cpu:
+            return
         if name == "embedding":
             args[1] = self._index(args[1], source.shape[0], from_end=False)
         elif name == "take":
@@ -55,7 +59,8 @@ class _Checks:
                     args[1][position] = self._index(index, source.shape[dim], from_end=True)
                 dim += index.ndim if is_mask else 1
         elif name in _DIVISIONS and _is_integer(source) and isinstance(args[1], torch.Tensor) and _is_integer(args[1]):
-            if name != "div" or named_arguments(operator, args, kwargs).get("rounding_mode"):
+            gives_integers = name != "div" or named_arguments(operator, args, kwargs).get("rounding_mode")
+            if gives_integers:
                 args[1] = self._only_where(args[1] != 0, args[1], 1)
 
     def _index(self, index: torch.Tensor, size: int, from_end: bool) -> torch.Tensor:
@@ -66,21 +71,25 @@ class _Checks:
         return torch.where(valid, operand, torch.full_like(operand, harmless))
 
 
-def _is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
+def _is_integer(operand: Any) -> bool:
+    if isinstance(operand, torch.Tensor):
+        return not (operand.is_floating_point() or operand.is_complex())
+    return isinstance(operand, int | torch.SymInt)
 
 
-def checked_module(graph: Graph, world: SymbolicWorld) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+def checked_module(
+    graph: Graph, world: SymbolicWorld, call: Callable[..., Any] = call_operator
+) -> tuple[fx.GraphModule, list[torch.Tensor]]:
     """The graph with its checks as an fx module, and inputs for it that have no data."""
     interpreter = Interpreter(graph)
 
     def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
-        checks = _Checks()
+        checks = _Checks(call)
         outputs = interpreter(arguments, checks.call)
         return [*outputs, torch.stack(checks.valid).all()] if checks.valid else outputs
 
     inputs = [world.tensor(spec) for spec in graph.argument_specs()]
-    with torch.no_grad(), world.mode:
+    with torch.no_grad(), world.any_convolution_kernel(), world.mode:
         return internals.make_fx(run, tracing_mode="symbolic")(*inputs), inputs
 
 

@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 from functools import cache
+from itertools import takewhile
 
 import torch
 
@@ -25,13 +26,23 @@ def missing_compiler() -> str | None:
 
 
 @cache
+def _processor() -> dict[str, str]:
+    if sys.platform != "linux":
+        return {}
+    with open("/proc/cpuinfo") as cpuinfo:
+        fields = [line.partition(":") for line in takewhile(str.strip, cpuinfo)]
+    return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def cpu_vendor() -> str:
+    return _processor().get("vendor_id", "")
+
+
+@cache
 def cpu_features() -> str:
-    flags = [platform.machine()]
-    if sys.platform == "linux":
-        with open("/proc/cpuinfo") as cpuinfo:
-            line = next((line for line in cpuinfo if line.startswith(("flags", "Features"))), "")
-        flags += sorted(flag for flag in line.split() if flag.startswith(_INSTRUCTION_SETS + _ARM_INSTRUCTION_SETS))
-    return f"{torch.backends.cpu.get_cpu_capability()} {digest(' '.join(flags))[:12]}"
+    flags = (_processor().get("flags") or _processor().get("Features", "")).split()
+    usable = sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_SETS + _ARM_INSTRUCTION_SETS))
+    return f"{platform.machine()} {cpu_vendor()} {torch.backends.cpu.get_cpu_capability()} {digest(str(usable))[:12]}"
 
 
 def native_target(device: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from torch_modcache import internals
-from torch_modcache.backends import host
+from torch_modcache.backends import host, tuning
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.protocol import Code
 from torch_modcache.cache.compiled import Function
@@ -23,7 +23,14 @@ OPTIONS = {
     # Round half-precision values where eager does.
     "emulate_precision_casts": True,
 }
-_AHEAD_OF_TIME_OPTIONS = {"compile_threads": 1, "aot_inductor.embed_kernel_binary": True}
+_AHEAD_OF_TIME_OPTIONS = {
+    "compile_threads": 1,
+    "aot_inductor.embed_kernel_binary": True,
+    # The rest only saves time. Precompiled headers take longer to make than the few libraries of a model gain.
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.enable_line_tables": False,
+    "cpp.vec_isa_ok": True,
+}
 
 
 class InductorBackend:
@@ -40,11 +47,19 @@ class InductorBackend:
         return host.native_target(device)
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        tuning.allow_live_weights()
         world = SymbolicWorld(examples)
-        module, inputs = checked_module(graph, world)
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        module, inputs = checked_module(graph, world, tuning.faster_equivalent)
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad(), world.any_convolution_kernel():
             library = Path(folder, "subgraph.so")
-            options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, "aot_inductor.output_path": str(library)}
+            options = {
+                **OPTIONS,
+                **_AHEAD_OF_TIME_OPTIONS,
+                **tuning.options_for(module),
+                "aot_inductor.output_path": str(library),
+            }
+            known = set(internals.inductor_options())  # they come and go between versions of torch
+            options = {name: value for name, value in options.items() if name in known}
             internals.aot_compile(module, tuple(inputs), options=options)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]

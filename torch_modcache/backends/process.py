@@ -1,5 +1,6 @@
 """The user's side of the compiler process (worker.py)."""
 
+import contextlib
 import json
 import os
 import select
@@ -54,10 +55,8 @@ class _Worker:
         offset = self._spool.seek(0, os.SEEK_END)
         self._spool.write(data)
         self._spool.flush()
-        try:
+        with contextlib.suppress(BrokenPipeError):  # it has died, and _collect will pass the job on
             self.tickets.write(TICKET.pack(offset, len(data)))
-        except BrokenPipeError:
-            pass  # it has died, and _collect will pass the job on
 
     def retire(self) -> None:
         """The worker finishes what it has, and ends."""

@@ -1,6 +1,5 @@
 """Runs a subgraph in TorchScript's interpreter, which needs no C++ compiler. The code is TorchScript source."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch_modcache.backends.protocol import Code
 from torch_modcache.cache.compiled import Function
 from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import Expression
-from torch_modcache.plan.graph import GETITEM, Graph
+from torch_modcache.plan.graph import GETITEM, Graph, runnable
 
 _INFIX = ("+", "*", "**", "/", "//", "%")
 _FUNCTIONS = {"max": "max", "min": "min", "abs": "abs", "float": "float", "trunc": "int"}
@@ -48,13 +47,15 @@ class TorchScriptBackend:
             if node.operator == GETITEM:
                 lines.append(f"v{number} = {args[0]}[{args[1]}]")
             else:
-                lines.append(f"v{number} = ops.{node.operator.rpartition('.')[0]}({', '.join(args)})")
+                lines.append(f"v{number} = torch.ops.{runnable(node.operator).rpartition('.')[0]}({', '.join(args)})")
         lines.append(f"return [{', '.join(f'v{number}' for number in graph.outputs)}]")
-        return Code("\n    ".join(["def run(arguments: List[Tensor]) -> List[Tensor]:", *lines]).encode())
+        body = "".join(f"    {line}\n" for line in lines)
+        return Code(f"def run(arguments: List[Tensor]) -> List[Tensor]:\n{body}".encode())
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            function = torch.jit.CompilationUnit(data.decode()).run
+        unit: Any = torch.jit.CompilationUnit()
+        unit.define(data.decode(), {"torch": torch}.get)
+        function = unit.run
 
         def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             # The optimizer merges equal tensors and keeps constant ones, so a caller's output could change later.

@@ -82,7 +82,9 @@ def current_modes() -> tuple[Any, ...]:
 
 
 def _autocast() -> tuple[Any, ...]:
-    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind))
+    return tuple(
+        (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    )
 
 
 def _default_device() -> torch.device:

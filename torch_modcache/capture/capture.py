@@ -52,7 +52,9 @@ def survey(model: torch.nn.Module, call: Call, watchers: Sequence[Watcher]) -> S
     return first if reads == first.reads else Snapshot(model, call.objects(), reads)
 
 
-def capture(model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts]) -> Captured:
+def capture(
+    model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts]
+) -> Captured:
     """Sizes that differ from the `earlier` calls' become dynamic."""
     from torch_modcache.capture.trace import trace  # loads much of torch's compiler stack
 

@@ -17,6 +17,7 @@ from torch_modcache import internals
 from torch_modcache.capture.call import require_ordinary
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError
+from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.symbols import SymbolicWorld
 from torch_modcache.plan.traced import SCOPE, VALUE
@@ -85,7 +86,11 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
         if func is aten.empty_like.default:
             # Needs only the layout. Without the dependency, dropout's masks can be drawn ahead of the data.
             layout = {"dtype": result.dtype, "device": result.device}
-            func, node_args, node_kwargs = aten.empty_strided.default, (result.shape, result.stride()), layout
+            func, node_args, node_kwargs = (
+                aten.empty_strided.default,
+                (list(result.shape), list(result.stride())),
+                layout,
+            )
         if result is None or _has_tensors(result):
             self.mutates |= internals.schema(func).is_mutable
             self._bind(self._add(func, node_args, node_kwargs), result)
@@ -115,7 +120,10 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
         return fake
 
     def _add(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(func, tuple(args), dict(kwargs))
+        args, kwargs = fx.node.map_aggregate(
+            (tuple(args), kwargs), lambda item: SymbolicArgument(item) if isinstance(item, SYMBOLIC) else item
+        )
+        node = self.graph.call_function(func, args, kwargs)
         node.meta[SCOPE] = self.watcher.scope
         return node
 
@@ -136,8 +144,8 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
-class RawAccessBlocker(TorchFunctionMode):
-    """Stops a forward that reaches a real weight's memory without going through an operator."""
+class MethodMonitor(TorchFunctionMode):
+    """Sees what no operator shows, such as a forward that reaches into a real weight's memory."""
 
     _METHODS = frozenset(
         {"tolist", "numpy", "data_ptr", "storage", "untyped_storage", "storage_offset", "backward", "register_hook"}
@@ -157,7 +165,12 @@ class RawAccessBlocker(TorchFunctionMode):
             on_weight = not isinstance(args[0], internals.FakeTensor)
             if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
                 self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if name == "one_hot":
+            # It checks its classes only on real tensors. This unused lookup refuses the same values.
+            classes = args[0] if args else kwargs["tensor"]
+            classes.new_zeros(result.shape[-1]).index_select(0, classes.flatten())
+        return result
 
 
 def _has_tensors(value: Any) -> bool:

@@ -42,6 +42,7 @@ _SHOWN_BY_REPR = (
     *(enum.Enum, decimal.Decimal, datetime.date, datetime.timedelta, torch.finfo, torch.iinfo),
 )
 _NEVER_ENTERED = (logging.Logger, logging.LoggerAdapter, io.IOBase, type(os.environ), threading.Thread)
+_OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
 _MODULE_MEMBERS = (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 # Python calls these without the code naming them.
@@ -64,6 +65,7 @@ class Snapshot:
         self.values: list[tuple[str, str]] = []  # path and description. Holds secrets, so only digests leave it.
         self.tensors: dict[str, torch.Tensor] = {}
         self.opaque: list[Any] = []  # objects with no contents to compare, only an identity
+        self.library_callables: list[Any] = []  # outside the digest, since lazy imports add to them
         self.seen: dict[int, tuple[str, Any]] = {}
         self.reached_code: set[int] = set()
         self.iterators: list[str] = []
@@ -79,12 +81,17 @@ class Snapshot:
         self.guards.seal([tensor for tensor in self.tensors.values() if _has_strides(tensor)])
         self.digest = digest("\n".join(map("=".join, self.values)))
 
+    def identities(self) -> set[int]:
+        return {*self.seen, *map(id, self.library_callables)}
+
     def value_digests(self) -> dict[str, str]:
         """For telling later which value differs."""
         return {path: digest(text)[:8] for path, text in self.values}
 
     def _walk(self, arguments: Sequence[Any]) -> None:
         self._visit("model", self._model)
+        for library in _OFTEN_PATCHED:
+            self._visit(library.__name__, library)
         for position, argument in enumerate(arguments):
             self._visit(f"argument {position}", argument)
         for name, names in self.reads.modules.items():
@@ -194,12 +201,10 @@ class Snapshot:
             if not library:
                 if name not in ("__file__", "__path__", "__doc__", "__spec__", "__dict__", "__annotations__"):
                     self._visit(f"{path}.{name}", value)
-            elif type(value) is types.FunctionType:
-                if not is_library(value.__globals__.get("__name__")):  # the user's patch of a library
-                    self._visit(f"{path}.{name}", value)
-            elif isinstance(value, types.ModuleType) and id(vars(value)) not in self.seen and _is_patchable(value):
-                self.seen[id(vars(value))] = ("", value)
-                self._visit_namespace(value.__name__, vars(value), library=True)
+            elif type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__")):
+                self._visit(f"{path}.{name}", value)  # the user's patch of a library
+            elif callable(value):
+                self.library_callables.append(value)
 
     def _visit_function(self, path: str, function: types.FunctionType) -> None:
         code = function.__code__
@@ -207,8 +212,8 @@ class Snapshot:
         names = self.reads.functions.get(code.co_qualname)
         if names is None or library:
             self._note(path, code.co_qualname)
-            if library and "__wrapped__" in vars(function):  # a decorator such as torch.no_grad()
-                self._visit(f"{path}.__wrapped__", vars(function)["__wrapped__"])
+            if library and "__wrapped__" in vars(function):  # a decorator such as torch.autocast(...)
+                self._visit_closure(path, function)
             return
         self._note(path, code_digest(code))
         self.reached_code.update(map(id, with_nested(code)))
@@ -216,14 +221,17 @@ class Snapshot:
         self._visit(f"{path} defaults", function.__defaults__)
         self._visit(f"{path} keyword defaults", function.__kwdefaults__)
         self._visit_namespace(path, vars(function))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        self._visit_closure(path, function)
+        self._visit_globals(function.__globals__, names)
+
+    def _visit_closure(self, path: str, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             try:
                 contents = cell.cell_contents
             except ValueError:  # never assigned
                 continue
             self.guards.cells.append((f"{name} in the closure of {path}", cell, contents))
             self._visit(f"{name} in the closure of {path}", contents)
-        self._visit_globals(function.__globals__, names)
 
     def _visit_globals(self, live: dict[str, Any], names: Sequence[str]) -> None:
         path, _, visited = self._globals.setdefault(id(live), ("global", live, set()))
@@ -248,6 +256,8 @@ class Snapshot:
             held = (value.func, value.args, value.keywords)
         elif isinstance(value, functools.cached_property | functools.partialmethod):
             held = (value.func,)
+        elif isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
+            held = (value.device, value.fast_dtype, value._enabled)
         elif isinstance(value, _LruCache):
             held = (value.__wrapped__,)
         elif isinstance(value, weakref.ref):
@@ -369,11 +379,6 @@ def _name_of(value: Any) -> str:
 
 def _has_strides(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not torch.nn.parameter.is_lazy(tensor)
-
-
-def _is_patchable(module: types.ModuleType) -> bool:
-    """The library modules below `torch` whose functions people replace."""
-    return vars(module).get("__name__") in ("torch.nn", "torch.nn.functional")
 
 
 def _instance_dict(value: Any) -> Any:

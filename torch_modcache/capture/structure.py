@@ -109,7 +109,7 @@ Builder = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 def builder(outline: Outline) -> Builder:
-    """A function of tensors and leaves that makes a fresh value of this outline. It runs no constructor of the user's."""
+    """A function of tensors and leaves that makes a fresh value of this outline. It runs no __init__."""
     return _builder(outline, iter(range(2**31)))
 
 

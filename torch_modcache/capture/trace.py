@@ -10,11 +10,11 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.capture.call import Call
-from torch_modcache.capture.recorder import RawAccessBlocker, Recorder
+from torch_modcache.capture.recorder import MethodMonitor, Recorder
 from torch_modcache.capture.structure import Flattened, builder, leaf_key
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.errors import CaptureError, summarize
-from torch_modcache.plan.expressions import SYMBOLIC, example
+from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument, example
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.operators import is_dense
 from torch_modcache.plan.symbols import SymbolicWorld
@@ -32,7 +32,10 @@ def trace(
     """Raises CaptureError with the reason if the call is not a graph. Python state that it wrote is left as it is."""
     try:
         traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared)
-        return _without_mutation(traced, watcher) if mutates else traced
+        if not mutates:
+            return traced
+        with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad():
+            return _without_mutation(traced, watcher)
     except Refusal:
         raise CaptureError(watcher.refusal) from None
     except CaptureError:
@@ -47,7 +50,12 @@ def _recording(recorder: Recorder) -> Iterator[None]:
     cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with internals.enable_python_dispatcher(), recorder.world.mode, recorder:
+        with (
+            internals.enable_python_dispatcher(),
+            recorder.world.any_convolution_kernel(),
+            recorder.world.mode,
+            recorder,
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
@@ -67,7 +75,7 @@ def _run_forward(
     inputs = [recorder.placeholder(spec) for spec in specs]
     fakes = [node.meta[VALUE] for node in inputs]
     args, kwargs = builder(call.parts.outline)(fakes, call.parts.leaves)
-    with _recording(recorder), RawAccessBlocker(watcher), watcher.watching():
+    with _recording(recorder), MethodMonitor(watcher), watcher.watching():
         returned = model.forward(*args, **kwargs)
     if watcher.refusal:
         raise Refusal
@@ -126,15 +134,21 @@ def _without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
 
     def replay(*tensors: torch.Tensor) -> list[torch.Tensor]:
         values: dict[fx.Node, Any] = dict(zip(sources, tensors, strict=True))
+
+        def resolve(item: Any) -> Any:
+            if isinstance(item, fx.Node):
+                return values[item]
+            return item.number if isinstance(item, SymbolicArgument) else item
+
         for node in raw.graph.nodes:
             if node not in sources:
                 watcher.scope = node.meta[SCOPE]
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
                 values[node] = node.target(*args, **kwargs)
         watcher.scope = ()
         return [_laid_out_like(values[node], node.meta[VALUE]) for node in computed]
 
-    with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad(), _recording(recorder):
+    with _recording(recorder):
         results = torch.func.functionalize(replay)(*[node.meta[VALUE] for node in sources.values()])
 
     renamed = sources | {node: recorder.node_of(result) for node, result in zip(computed, results, strict=True)}

@@ -37,7 +37,7 @@ def find_blocks(cutter: Cutter) -> dict[fx.Node, ModuleCall]:
             added_libraries = 1 + _gaps(cutter.nodes, proposal) - _gaps(cutter.nodes, blocks)
             saved = _work(calls[equal[0]]) * (len(equal) - 1)
             # A stack of layers is cut even when it is short: its block then serves every depth of the model.
-            is_stack = added_libraries <= 2 and 3 * saved >= _work(cutter.nodes)
+            is_stack = added_libraries <= 2 and saved >= max(2 * _SMALLEST_BLOCK, _work(cutter.nodes) / 4)
             if is_stack or saved >= _LIBRARY_COST * max(added_libraries, 1):
                 blocks = proposal
     return blocks

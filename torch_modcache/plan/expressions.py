@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -12,6 +13,13 @@ from torch_modcache.errors import CaptureError
 
 Expression = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class SymbolicArgument:
+    """Holds a symbolic number among a node's arguments, where fx wants only nodes and constants."""
+
+    number: Any
 
 
 def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

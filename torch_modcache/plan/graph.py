@@ -12,7 +12,7 @@ from torch import fx
 
 from torch_modcache.cache.keys import digest_json
 from torch_modcache.errors import CaptureError
-from torch_modcache.plan.expressions import SYMBOLIC, Expression, evaluate, from_number
+from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
@@ -98,6 +98,11 @@ def operator_name(target: Any) -> str:
     return GETITEM if target is operator.getitem else str(target)
 
 
+def runnable(name: str) -> str:
+    """An eager kernel may return other strides than were traced. In a pure graph a copy serves as well as a view."""
+    return "aten.reshape.default" if name in ("aten.view.default", "aten._unsafe_view.default") else name
+
+
 def find_operator(name: str) -> Any:
     if name == GETITEM:
         return operator.getitem
@@ -110,8 +115,8 @@ def encode_argument(value: Any, number_of: Callable[[fx.Node], int], rename: Cal
         return {"value": number_of(value)}
     if isinstance(value, list | tuple):
         return [encode_argument(item, number_of, rename) for item in value]
-    if isinstance(value, SYMBOLIC):
-        expression = from_number(value, rename)
+    if isinstance(value, SymbolicArgument):
+        expression = from_number(value.number, rename)
         return {"size": expression} if isinstance(expression, str | list) else expression
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
-from torch_modcache.plan.graph import Graph, decode_argument, find_operator, values_in
+from torch_modcache.plan.graph import Graph, decode_argument, find_operator, runnable, values_in
 
 
-def _call(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def call_operator(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return operator(*args, **kwargs)
 
 
 class Interpreter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._operators = [find_operator(node.operator) for node in graph.nodes]
+        self._operators = [find_operator(runnable(node.operator)) for node in graph.nodes]
         last_use = {
             value: position
             for position, node in enumerate(graph.nodes)
@@ -26,7 +26,9 @@ class Interpreter:
             if value not in graph.outputs:
                 self._dead_after[position].append(value)
 
-    def __call__(self, arguments: Sequence[torch.Tensor], call: Callable[..., Any] = _call) -> list[torch.Tensor]:
+    def __call__(
+        self, arguments: Sequence[torch.Tensor], call: Callable[..., Any] = call_operator
+    ) -> list[torch.Tensor]:
         graph = self._graph
         values: list[Any] = list(arguments)
         sizes = dict(zip(graph.symbols, values.pop(0).shape, strict=True)) if graph.symbols else {}

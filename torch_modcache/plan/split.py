@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from os.path import commonprefix
 
 import torch
 from torch import fx
@@ -98,9 +97,9 @@ def _name(nodes: Sequence[fx.Node]) -> str:
     scopes = [node.meta[SCOPE] for node in nodes if node.meta[SCOPE]]
     if not scopes:
         return "forward"
-    shared = len(commonprefix(scopes))
+    shared = [calls[0] for calls in zip(*scopes, strict=False) if len(set(calls)) == 1]
     if shared:
-        return str(scopes[0][shared - 1][0])
+        return str(shared[-1][0])
     return f"{scopes[0][0][0]} .. {scopes[-1][0][0]}"
 
 

@@ -1,6 +1,7 @@
 """Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,6 +35,23 @@ class SymbolicWorld:
         strides = [evaluate(stride, self.sizes) for stride in spec.strides]
         with self.mode:
             return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype), device=spec.device)
+
+    @contextmanager
+    def any_convolution_kernel(self) -> Iterator[None]:
+        """Torch picks a convolution kernel by size, batches of 16 and up for one. The choice is made afresh at run
+        time, so it must not become a condition of the plan."""
+        select = internals.select_conv_backend
+
+        def select_without_conditions(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            ours = getattr(tensor, "fake_mode", None) is self.mode
+            with self._shapes.suppress_guards() if ours else nullcontext():
+                return select(tensor, *args, **kwargs)
+
+        internals.replace("select_conv_backend", select_without_conditions)
+        try:
+            yield
+        finally:
+            internals.replace("select_conv_backend", select)
 
     def conditions(self) -> list[Expression]:
         """Everything that has been assumed of the symbols so far."""

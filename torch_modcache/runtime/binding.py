@@ -27,13 +27,17 @@ class Binding:
         self._build, self._leaves = builder(parts.outline), parts.leaves
         # A digest cannot tell these from their likes.
         self._pinned = [item for item in (*snapshot.opaque, *parts.leaves, *parts.classes) if id(item) in snapshot.seen]
+        self._pinned += snapshot.library_callables
         self.live: tuple[Guards, list[torch.Tensor]] | None = None
         self.attach(snapshot)
 
     def attach(self, snapshot: Snapshot) -> None:
         """Takes the model's present tensors if the rest of its state is as it was traced, and else lets go of all."""
-        if snapshot.digest == self._state_digest and all(id(item) in snapshot.seen for item in self._pinned):
-            self.live = snapshot.guards, [snapshot.tensors[path] for path in self.program.plan.weights] + self._constants
+        if snapshot.digest == self._state_digest and snapshot.identities().issuperset(map(id, self._pinned)):
+            self.live = (
+                snapshot.guards,
+                [snapshot.tensors[path] for path in self.program.plan.weights] + self._constants,
+            )
         else:
             self.live = None
 

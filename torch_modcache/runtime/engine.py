@@ -57,7 +57,9 @@ class Engine:
                 self.context.warn_eager(_NEEDS_GRADIENTS, self._name)
                 return self._plain(call)
             if hooked := self._detour.hooked_modules():
-                self.context.journal.note("eager", "a hook runs here, so only the modules around it are compiled", hooked[0])
+                self.context.journal.note(
+                    "eager", "a hook runs here, so only the modules around it are compiled", hooked[0]
+                )
                 self.context.last_used = {}
                 return self._detour.run(call.args, call.kwargs)
             with self._lock:

@@ -37,7 +37,9 @@ class Planner:
         self._model, self._call, self._seen = model, call, seen
         self._plans, self._program_for, self._journal = plans, program_for, journal
         stream = seen.stream
-        self._parts = plan_parts(type(model).__qualname__, **call.key_parts(), operators=stream.calls_digest() if stream else "")
+        self._parts = plan_parts(
+            type(model).__qualname__, **call.key_parts(), operators=stream.calls_digest() if stream else ""
+        )
         self._numbers = stream.numbers_digest() if stream else None
         self._layouts = _as_lists(call.layouts)
         self._snapshots: dict[str, Snapshot] = {}

@@ -112,7 +112,9 @@ class SizedProgram:
         for target, source in self._updates:
             values[target].copy_(values[source])
         return [
-            values[value].as_strided(view[0], view[1], values[value].storage_offset() + view[2]) if view else values[value]
+            values[value].as_strided(view[0], view[1], values[value].storage_offset() + view[2])
+            if view
+            else values[value]
             for value, view in self._outputs
         ]
 
@@ -129,7 +131,9 @@ def _layout(value: int, spec: TensorSpec, sizes: dict[str, int]) -> _Layout:
     return _Layout(value, getattr(torch, spec.dtype), _numbers(spec.shape, sizes), _numbers(spec.strides, sizes))
 
 
-def _conform(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+def _conform(
+    tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
     """Compiled code trusts the layout of its inputs, so what a step returns must be exactly as planned."""
     if tensor.shape != shape or tensor.dtype is not dtype:
         raise ValueError(f"it returned {tensor.dtype}{list(tensor.shape)} in place of {dtype}{list(shape)}")
@@ -141,5 +145,7 @@ def _conform(tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], s
 def _require_own_memory(targets: list[int], sources: list[torch.Tensor]) -> None:
     """In eager, a change to one of two overlapping tensors shows in the other at once."""
     addresses = [tensor.untyped_storage().data_ptr() for tensor in sources]
-    if len(set(addresses)) < len(addresses) and any(addresses.count(addresses[t]) > 1 and addresses[t] for t in targets):
+    if len(set(addresses)) < len(addresses) and any(
+        addresses.count(addresses[t]) > 1 and addresses[t] for t in targets
+    ):
         raise CaptureError("forward changes a tensor that shares memory with another input or weight")

@@ -60,7 +60,9 @@ class Report:
             (
                 part.name,
                 part.operators,
-                part.device if part.device == part.preferred_device else f"{part.device} (prefers {part.preferred_device})",
+                part.device
+                if part.device == part.preferred_device
+                else f"{part.device} (prefers {part.preferred_device})",
                 part.backend,
                 part.key[-8:],
                 part.origin,

@@ -38,7 +38,9 @@ def tensors_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 def rehearsal(model: torch.nn.Module, inputs: list[torch.Tensor]) -> Iterator[None]:
     """Around a call that must leave the model's buffers, its inputs and the random state as they were."""
     tables = [table for module in model.modules() for table in (vars(module)[internals.BUFFERS], vars(module))]
-    held = [(table, name, value) for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)]
+    held = [
+        (table, name, value) for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)
+    ]
     random = RandomState(tensor.device for tensor in [*inputs, *model.parameters()])
     try:
         with tensors_restored([*inputs, *(tensor for _, _, tensor in held)]):

@@ -58,6 +58,8 @@ def _agree(left: tuple[str, list[torch.Tensor]], right: tuple[str, list[torch.Te
 def _close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
         return False
+    if expected.is_contiguous() and not actual.is_contiguous():  # the caller's .view() would fail
+        return False
     if torch.equal(actual, expected):
         return True
     if not (expected.is_floating_point() or expected.is_complex()):

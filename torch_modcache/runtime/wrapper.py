@@ -78,7 +78,9 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
         return restore_wrapper, (engine.model, vars(engine.context.options))
 
     def copier(copy_model: Any) -> Any:
-        return lambda self, *memo: make_wrapper(copy_model(engine_of(self).model, *memo), engine_of(self).context.options)
+        return lambda self, *memo: make_wrapper(
+            copy_model(engine_of(self).model, *memo), engine_of(self).context.options
+        )
 
     members = {
         "__slots__": (_ENGINE, _OWN_FORWARD),

@@ -1,0 +1,28 @@
+"""The models, and the tables that the run ends with. A column named "vs ..." is a ratio: above 1 we are faster."""
+
+from collections import defaultdict
+
+# Name, and tokens for a text model. Batch 1, fp32.
+MODELS = {
+    "MiniLM-L6": ("sentence-transformers/all-MiniLM-L6-v2", 32),
+    "ResNet-50": ("microsoft/resnet-50", 0),
+    "BERT-base": ("google-bert/bert-base-uncased", 64),
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+}
+
+FIGURES = defaultdict(lambda: defaultdict(dict))
+
+
+class Clock:
+    """Moves only when it is told of a sample."""
+
+    now = 0.0
+
+    def read(self):
+        return self.now
+
+    def advance(self, seconds):
+        self.now += seconds
+
+
+CLOCK = Clock()

@@ -1,0 +1,89 @@
+"""What a call costs besides its compiled code, and what the wrapper costs in memory."""
+
+import ctypes
+import gc
+import os
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from figures import FIGURES, MODELS
+from torch import nn
+
+import torch_modcache as modcache
+from torch_modcache.demo.examples import load_example
+from torch_modcache.demo.timing import seconds
+from torch_modcache.runtime.wrapper import engine_of
+
+
+def example(name):
+    if name in MODELS:
+        return load_example(*MODELS[name])
+    layers = [nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)]
+    return nn.Sequential(*layers).eval(), {"input": torch.randn(1, 64)}
+
+
+def warmed_up(model, inputs):
+    fast = modcache.wrap(model, strict=True)
+    modcache.warmup(fast, **inputs)
+    fast(**inputs)
+    return fast
+
+
+@pytest.mark.parametrize("name", ["three-layer MLP", "BERT-base"])
+def test_guards_and_dispatch(record, name):
+    model, inputs = example(name)
+    fast = warmed_up(model, inputs)
+    inside, results = [], {}
+
+    def timed(slot, function):
+        def run(arguments):
+            start = time.perf_counter()
+            results[slot] = function(arguments)
+            inside.append(time.perf_counter() - start)
+            return results[slot]
+
+        return run
+
+    slots = engine_of(fast).context.last_used[""].distinct_slots
+    for slot in slots:
+        slot.function = timed(slot, slot.function)
+    in_real_calls = []
+    for _ in range(40 if name in MODELS else 5000):
+        inside.clear()
+        in_real_calls.append(seconds(lambda: fast(**inputs)) - sum(inside))
+
+    for slot in slots:
+        slot.function = lambda arguments, result=results[slot]: result
+    alone = record("guards and dispatch", [seconds(lambda: fast(**inputs)) for _ in range(5000)])
+    assert modcache.report(fast).eager_calls == 0
+    FIGURES["Guards and dispatch"][name] = {
+        "code stubbed out (µs)": alone * 1e6,
+        "within real calls (µs)": statistics.median(in_real_calls) * 1e6,
+    }
+
+
+def private_megabytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+@pytest.mark.parametrize(("name", "calls"), [("three-layer MLP", 100_000), ("BERT-base", 100)])
+def test_memory(record, name, calls):
+    model, inputs = example(name)
+    model(**inputs)
+    plain = private_megabytes()
+    fast = warmed_up(model, inputs)
+    wrapped = private_megabytes()
+    record("calls in a row", [seconds(lambda: all(fast(**inputs) is not None for _ in range(calls)))])
+    assert modcache.report(fast).compiled_calls == calls + 1
+    FIGURES["Memory"][name] = {
+        "weights (MB)": sum(weight.nbytes for weight in model.parameters()) / 1e6,
+        "added by wrap (MB)": wrapped - plain,
+        "calls": calls,
+        "growth over them (MB)": private_megabytes() - wrapped,
+    }

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from helpers import forget_process_state
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test starts as a new process with an empty cache would, and runs without gradients."""
+    monkeypatch.setenv("TORCH_MODCACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCH_MODCACHE_MAX_SIZE", raising=False)
+    forget_process_state()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,111 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_modcache as modcache
+from torch_modcache.cache import compiled, plans
+
+TESTS = Path(__file__).parent
+
+
+def forget_process_state():
+    """Leaves only the disk cache, as a restart would."""
+    compiled.compiled.clear()
+    plans._in_memory.clear()
+
+
+def wrap(model, **options):
+    """The whole pipeline on the back end that costs nothing to build."""
+    return modcache.wrap(model, **{"backend": "eager", "background": False, **options})
+
+
+class Forward(nn.Module):
+    """A module made of a function, which gets the module as its first argument."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class Block(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(torch.relu(self.up(self.norm(x))))
+
+
+def mlp(width=8):
+    return nn.Sequential(nn.Linear(width, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
+
+
+def stack(depth=4, width=8):
+    return nn.Sequential(nn.Linear(width, width), *[Block(width) for _ in range(depth)], nn.Linear(width, 3)).eval()
+
+
+def compiled_call(fast, *args, **kwargs):
+    """One call, which must be served by compiled code."""
+    before = modcache.report(fast).compiled_calls
+    result = fast(*args, **kwargs)
+    assert modcache.report(fast).compiled_calls == before + 1, modcache.report(fast)
+    return result
+
+
+def check(fast, model, *args, **kwargs):
+    """The next call is right however it runs, and the one after is right and compiled."""
+    expected = model(*args, **kwargs)
+    torch.testing.assert_close(fast(*args, **kwargs), expected, equal_nan=True)
+    torch.testing.assert_close(compiled_call(fast, *args, **kwargs), expected, equal_nan=True)
+
+
+def reasons(fast, kind):
+    return [event.reason for event in modcache.report(fast).events if event.kind == kind]
+
+
+def counts(fast):
+    report = modcache.report(fast)
+    return report.traces, report.compiles
+
+
+PREAMBLE = """\
+import json, os, sys, torch
+from torch import nn
+import torch_modcache as modcache
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+def finish(fast, model, *args, **extra):
+    for _ in range(2):
+        torch.testing.assert_close(fast(*args), model(*args))
+    print(json.dumps({**modcache.report(fast).to_dict(), **extra}))
+"""
+
+
+def start_script(path, source, env=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(PREAMBLE + textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTHONDONTWRITEBYTECODE": "1", **(env or {})}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, str(path)], env=environment, **pipes, **options)
+
+
+def result_of(process):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return {**json.loads(output.splitlines()[-1]), "stderr": errors}
+
+
+def run_script(path, source, env=None, **options):
+    """Runs the source in a new process, and returns what it passed to `finish`."""
+    return result_of(start_script(path, source, env, **options))

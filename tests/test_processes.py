@@ -1,0 +1,142 @@
+"""Real restarts, and the compiler process."""
+
+import os
+import signal
+import time
+
+import plugins
+import pytest
+import torch
+from helpers import check, compiled_call, mlp, reasons, result_of, run_script, stack, start_script, wrap
+
+import torch_modcache as modcache
+from torch_modcache.backends import process
+from torch_modcache.cache.compiled import compiled
+
+X = torch.linspace(-1, 1, 24).reshape(3, 8)
+
+SCRIPT = """
+import extras
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+    def forward(self, x):
+        return extras.finish(self.layer(x)) * float(os.environ["GAIN"])
+model = Net()
+finish(modcache.wrap(model, backend="eager"), model, torch.ones(4))
+"""
+
+
+def test_between_runs_only_what_matters_misses(tmp_path):
+    def run(folder, helper, gain="2", comment=""):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "extras.py").write_text(f"{comment}\ndef finish(x):\n    {comment}\n    return {helper}")
+        environment = {"GAIN": gain, "HOME": str(tmp_path / folder), "PYTHONHASHSEED": "random"}
+        report = run_script(tmp_path / folder / f"{folder}.py", comment + SCRIPT, environment, cwd=tmp_path / folder)
+        assert report["compiled_calls"] == 1
+        return [event["reason"] for event in report["events"] if event["kind"] == "miss" and not event["subgraph"]]
+
+    assert run("first", "x + 1") == ["no plan is cached for Net"]
+    assert run("second", "x + 1", comment="# a remark\n") == []
+    assert run("second", "x + 2") == ["changed: extras.finish"]
+    assert run("second", "x + 2", gain="3") == ["changed: environment variable GAIN"]
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    monkeypatch.setenv("GATE", str(tmp_path))
+    modcache.register_backend(plugins.Gated())
+    process._forget_worker()  # a running one has another test's environment
+    (tmp_path / "log").touch()
+    yield tmp_path
+    (tmp_path / "open").touch()
+
+
+def compiles_begun(gate, at_least):
+    deadline = time.monotonic() + 90
+    while len(lines := (gate / "log").read_text().splitlines()) < at_least:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return [line.split() for line in lines]
+
+
+def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
+    fast = wrap(model := stack(), backend="gated", background=True)
+    for _ in range(3):
+        torch.testing.assert_close(fast(X), model(X))
+    report = modcache.report(fast)
+    assert (report.eager_calls, report.subgraphs[0].origin) == (3, "pending")
+    assert "code is still compiling" in reasons(fast, "eager")
+    (gate / "open").touch()
+    modcache.wait(fast)
+    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    assert modcache.report(fast).compiles == 3
+
+
+def test_compiler_is_another_process_of_low_priority_and_shows_progress(monkeypatch, capsys):
+    modcache.register_backend(plugins.Isolated())
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    process._forget_worker()
+    check(fast := wrap(model := mlp(), backend="isolated", cache=False), model, X)
+    pid, niceness = map(int, compiled[modcache.report(fast).subgraphs[0].key].entry.payload.split())
+    assert pid != os.getpid() and niceness > os.nice(0)
+    assert "compiling" in capsys.readouterr().err
+
+
+def test_deterministic_mode_switches_at_the_second_call():
+    modcache.register_backend(plugins.Isolated())
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(wrap(model := mlp(), backend="isolated", background=True), model, X)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_crash_of_the_compiler_costs_one_subgraph():
+    modcache.register_backend(plugins.CrashesOnBlocks())
+    with pytest.warns(modcache.ModcacheWarning, match="status 9") as caught:
+        check(fast := wrap(model := stack(), backend="crashes"), model, X)
+    assert len(caught) == 1
+    assert [subgraph.origin for subgraph in modcache.report(fast).subgraphs] == ["compiled", *["eager"] * 4, "compiled"]
+
+
+GATED = """
+import helpers, plugins
+modcache.register_backend(plugins.Gated())
+model, x = helpers.stack(), torch.ones(3, 8)
+fast = modcache.wrap(model, backend="gated", background=%s)
+"""
+WAITS = GATED % False + "finish(fast, model, x)"
+
+
+def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
+    victim = start_script(gate / "victim.py", WAITS)
+    ((compiler, interrupted),) = compiles_begun(gate, 1)
+    others = [start_script(gate / f"{number}.py", WAITS) for number in range(3)]
+    victim.kill()
+    os.kill(int(compiler), signal.SIGKILL)
+    victim.communicate()
+    compiles_begun(gate, 2)
+    (gate / "open").touch()
+    reports = [result_of(other) for other in others]
+    assert [report["compiled_calls"] for report in reports] == [1, 1, 1]
+    finished = [graph for _, graph in compiles_begun(gate, 4)[1:]]
+    assert len(finished) == len(set(finished)) == sum(report["compiles"] for report in reports) == 3
+    assert interrupted in finished
+
+
+@pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
+def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, cache, ending):
+    script = start_script(gate / "short.py", GATED % (ending == "exit") + "fast(x)", start_new_session=True)
+    ((compiler, _),) = compiles_begun(gate, 1)
+    if ending == "ctrl-c":
+        os.killpg(script.pid, signal.SIGINT)
+    _, errors = script.communicate(timeout=60)  # the gate is still shut
+    assert ("KeyboardInterrupt" in errors) == (ending == "ctrl-c")
+    (gate / "open").touch()
+    deadline = time.monotonic() + 60
+    while os.path.exists(f"/proc/{compiler}/fd/0"):
+        assert time.monotonic() < deadline, "the compiler process should end by itself"
+        time.sleep(0.05)
+    assert len(list(cache.glob("code-*"))) == 3

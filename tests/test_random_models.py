@@ -1,0 +1,93 @@
+"""Random small models, split and run, against eager."""
+
+import copy
+import random
+
+import pytest
+import torch
+from helpers import Forward, wrap
+from torch import nn
+
+import torch_modcache as modcache
+from torch_modcache.backends import find_backend
+
+WIDTH = 6
+
+
+def scales_a_column(self, x):
+    y = x + 1
+    y[..., 0] *= 2
+    return y
+
+
+def attends(self, x):
+    heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+    return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
+
+
+LAYERS = [
+    lambda: nn.Linear(WIDTH, WIDTH),
+    lambda: nn.LayerNorm(WIDTH),
+    lambda: nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GLU()),
+    lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.ReLU(inplace=True)),
+    lambda: nn.Dropout(0.3),
+    lambda: nn.Softmax(1),
+    lambda: Forward(scales_a_column),
+    lambda: Forward(attends),
+    lambda: Forward(lambda self, x: torch.cat(x.chunk(2, -1)[::-1], -1)),
+    lambda: Forward(lambda self, x: x.roll(1, 1) + torch.arange(x.shape[1])[:, None] / x.shape[1]),
+    lambda: Forward(lambda self, x: x.mean(1, keepdim=True).expand_as(x)),
+    lambda: Forward(lambda self, x: x.transpose(0, 1).contiguous().transpose(0, 1)),
+    lambda: Forward(lambda self, x: torch.where(x > 0, x, x.sort(-1).values)),
+    lambda: Forward(lambda self, x: x + self.seen.add_(x.mean()), seen=nn.Buffer(torch.zeros(1))),
+    lambda: Forward(lambda self, x: self.conv(x.mT).mT, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)),
+    lambda: Forward(lambda self, x: self.norm(x.mT).mT, norm=nn.BatchNorm1d(WIDTH)),
+]
+
+
+def random_module(rng, depth):
+    kind = rng.choice(["layer", "chain", "residual", "repeat"]) if depth else "layer"
+    if kind == "layer":
+        return rng.choice(LAYERS)()
+    body = nn.Sequential(*[random_module(rng, depth - 1) for _ in range(rng.randint(1, 3))])
+    if kind == "residual":
+        return Forward(lambda self, x: x + self.body(x).tanh(), body=body)
+    return nn.Sequential(*[copy.deepcopy(body) for _ in range(3)]) if kind == "repeat" else body
+
+
+def with_skips(self, x):
+    early = self.first(x)
+    late = x
+    for block in self.blocks:
+        late = block(late, early)
+    return {"late": late, "first row": late[0], "early": early}
+
+
+def random_model(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    body = nn.Sequential(nn.LayerNorm(WIDTH), random_module(rng, 2), nn.Linear(WIDTH, WIDTH), nn.Tanh())
+    block = Forward(lambda self, x, skip: self.body(x) + skip, body=body)
+    blocks = nn.ModuleList(copy.deepcopy(block) for _ in range(rng.randint(4, 6)))
+    for weight in blocks.parameters():
+        weight.add_(torch.randn_like(weight) / 10)
+    return Forward(with_skips, first=random_module(rng, 1), blocks=blocks).train(rng.random() < 0.4)
+
+
+def compare(seed, backend, shapes):
+    plain = random_model(seed)
+    fast = wrap(copy.deepcopy(plain), backend=backend, strict=True)
+    for call, shape in enumerate(shape for shape in shapes for _ in range(2)):
+        x, outcomes = torch.randn(*shape, WIDTH), []
+        for module in (fast, plain):
+            torch.manual_seed(call)
+            outcomes.append((module(x), module.state_dict(), torch.rand(1)))
+        torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
+    report = modcache.report(fast)
+    assert report.compiled_calls >= len(shapes) and len(report.subgraphs) > 1
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_model_matches_eager(seed):
+    backend = "torchscript" if seed % 2 and not find_backend("torchscript").unavailable("cpu") else "eager"
+    compare(seed, backend, [(2, 3), (4, 5), (3, 7)])

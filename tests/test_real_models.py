@@ -1,0 +1,78 @@
+"""Hugging Face models. All go through capture and the cache; MiniLM also through the C++ compiler."""
+
+import pytest
+import torch
+import transformers
+from helpers import compiled_call, counts, forget_process_state, wrap
+
+import torch_modcache as modcache
+from torch_modcache.capture.structure import tensors_in
+from torch_modcache.demo.examples import load_example
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected) and list(actual) == list(expected)
+    torch.testing.assert_close(tensors_in(actual), tensors_in(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "backend", "subgraphs", "distinct"),
+    [
+        pytest.param(MINILM, "inductor", 8, 3, marks=pytest.mark.native),
+        ("microsoft/resnet-50", "eager", 1, 1),
+        ("google-bert/bert-base-uncased", "eager", 14, 3),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "eager", 32, 3),
+        ("google/vit-base-patch16-224", "eager", 14, 3),
+        ("openai/whisper-tiny", "eager", 6, 3),
+    ],
+)
+def test_runs_compiled_and_starts_warm(name, backend, subgraphs, distinct):
+    model, inputs = load_example(name)
+    expected = model(**inputs)
+    for work in [(1, distinct), (0, 0)]:
+        forget_process_state()
+        fast = wrap(model, backend=backend, strict=True)
+        assert_same(fast(**inputs), expected)
+        assert_same(compiled_call(fast, **inputs), expected)
+        assert counts(fast) == work
+        assert [subgraph.backend for subgraph in modcache.report(fast).subgraphs] == [backend] * subgraphs
+    if "attention_mask" in inputs:  # eager skips a mask of ones, and the plan must not
+        inputs["attention_mask"][:, -5:] = 0
+        assert_same(compiled_call(fast, **inputs), model(**inputs))
+
+
+SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+
+
+def test_key_value_cache_comes_back_whole_and_can_be_used():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).eval()
+    ids = torch.randint(50, (1, 6))
+    for _ in range(2):
+        forget_process_state()
+        fast = wrap(model, strict=True)
+        fast(ids)
+        result, expected = compiled_call(fast, ids), model(ids)
+        assert_same(result, expected)
+        assert_same(*(model(ids[:, :1], past_key_values=output.past_key_values) for output in (result, expected)))
+    assert counts(fast) == (0, 0)
+
+
+def test_generate_gives_the_plain_models_tokens():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).eval()
+    fast, options = wrap(model), {"inputs": torch.randint(50, (1, 4)), "max_new_tokens": 6, "do_sample": False}
+    with pytest.warns(modcache.ModcacheWarning, match="changes an object") as caught:
+        assert torch.equal(fast.generate(**options), model.generate(**options))
+    assert len(caught) == 1
+
+
+def test_hidden_states_config_changes_and_saving(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
+    fast, ids = wrap(model, strict=True), torch.randint(50, (2, 6))
+    for model.config.output_hidden_states in (False, True, False):
+        fast(ids)
+        assert_same(compiled_call(fast, ids), model(ids))
+    fast.save_pretrained(tmp_path / "saved")
+    assert_same(transformers.AutoModel.from_pretrained(tmp_path / "saved")(ids), model(ids))
