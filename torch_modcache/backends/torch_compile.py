@@ -1,6 +1,7 @@
 """Hands a subgraph to `torch.compile`. It serves the devices that AOTInductor does not, and lives in memory only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -41,4 +42,4 @@ class TorchCompileBackend:
         return raising_on_invalid(run, graph)
 
 
-_callables: dict[str, torch.nn.Module] = {}
+_callables: dict[str, Callable[..., Any]] = {}

@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _READS_VALUES = "forward branches on a tensor's values, or reads them into Python"
 
 
-class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
+class Recorder(internals.TorchDispatchMode):
     def __init__(self, world: SymbolicWorld, watcher: TraceWatcher) -> None:
         super().__init__()
         self.world, self.watcher = world, watcher
@@ -79,7 +79,11 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
             if result is not NotImplemented:
                 return result
 
-        node_args, node_kwargs = _map_tensors((args, kwargs), self.node_of)
+        if func in _DECOMPOSED_BATCH_NORMS and args[0].is_cpu and args[0].ndim < 4:
+            with self:  # the real kernel returns a contiguous tensor, where the fake one keeps the input's strides
+                args = (args[0].contiguous(), *args[1:])
+
+        node_args, node_kwargs = _map_instances((args, kwargs), torch.Tensor, self.node_of)
         fake_args, fake_kwargs = fx.node.map_arg((node_args, node_kwargs), lambda node: node.meta[VALUE])
         self._refuse_hidden_effects(func, node_args, node_kwargs)
         result = func(*fake_args, **fake_kwargs)
@@ -120,9 +124,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
         return fake
 
     def _add(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
-        args, kwargs = fx.node.map_aggregate(
-            (tuple(args), kwargs), lambda item: SymbolicArgument(item) if isinstance(item, SYMBOLIC) else item
-        )
+        args, kwargs = _map_instances((tuple(args), kwargs), SYMBOLIC, SymbolicArgument)
         node = self.graph.call_function(func, args, kwargs)
         node.meta[SCOPE] = self.watcher.scope
         return node
@@ -141,6 +143,11 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[name-defined]
                     self._bind(self._add(operator.getitem, (node, position), {}), item)
 
 
+_DECOMPOSED_BATCH_NORMS = (
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_no_training.default,
+)
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 
 
@@ -177,5 +184,5 @@ def _has_tensors(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (isinstance(value, list | tuple) and any(map(_has_tensors, value)))
 
 
-def _map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    return fx.node.map_aggregate(value, lambda item: function(item) if isinstance(item, torch.Tensor) else item)
+def _map_instances(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(value, lambda item: function(item) if isinstance(item, kind) else item)

@@ -4,11 +4,13 @@ One walk gives three things: a digest that is the same in every process, the ten
 """
 
 import contextvars
+import dataclasses
 import datetime
 import decimal
 import enum
 import functools
 import gc
+import inspect
 import io
 import json
 import logging
@@ -101,7 +103,7 @@ class Snapshot:
         for name in self.reads.environment:
             self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
         if "random" in self._names and "numpy.random" in sys.modules:
-            self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())
+            self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
         self.guards.dicts += [WatchedDict(path, live, names) for path, live, names in self._globals.values()]
 
     def _note(self, path: str, text: str) -> None:
@@ -258,6 +260,10 @@ class Snapshot:
             held = (value.func,)
         elif isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
             held = (value.device, value.fast_dtype, value._enabled)
+        elif isinstance(value, dataclasses.Field):
+            held = (value.name,)
+        elif isinstance(value, inspect.Signature):  # cannot change, so its many slots need no guard
+            held = tuple((name, parameter.default) for name, parameter in value.parameters.items())
         elif isinstance(value, _LruCache):
             held = (value.__wrapped__,)
         elif isinstance(value, weakref.ref):
@@ -319,9 +325,12 @@ class Snapshot:
         return True
 
     def _visit_items(self, path: str, items: Collection[Any]) -> None:
-        ordered = sorted(items, key=describe) if isinstance(items, set | frozenset) else list(items)
+        is_set = isinstance(items, set | frozenset)
+        ordered = sorted(items, key=describe) if is_set else list(items)
         if all(type(item) in PLAIN for item in ordered):
             self._note(path, f"{type(items).__name__}{ordered!r}")
+        elif is_set and all(isinstance(item, type) for item in ordered):  # a registry, only ever asked what it holds
+            self._note(path, describe(tuple(ordered)))
         else:
             self._note(path, f"{type(items).__name__} of {len(ordered)}")
             for position, item in enumerate(ordered):

@@ -48,7 +48,7 @@ class Flattened:
         return digest(describe((self.outline, fixed)))
 
     def _visit(self, value: Any, depth: int) -> Outline:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, torch.Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
@@ -124,7 +124,7 @@ def _builder(outline: Outline, leaf_positions: Iterator[int]) -> Builder:
     kind = outline[1]
     if tag == SEQUENCE:
         parts = [_builder(part, leaf_positions) for part in outline[2]]
-        make = getattr(kind, "_make", kind)
+        make: Any = getattr(kind, "_make", kind)
         return lambda tensors, leaves: make([part(tensors, leaves) for part in parts])
 
     items, attributes = ([(key, _builder(part, leaf_positions)) for key, part in pairs] for pairs in outline[2:])

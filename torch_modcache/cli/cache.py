@@ -53,7 +53,7 @@ def _list(options: argparse.Namespace) -> None:
     rows = []
     for listing in store.listings():
         entry = store.get(listing.name, touch=False)
-        header = entry.header if entry else {"label": "(unreadable)", "parts": {}}
+        header: dict[str, Any] = entry.header if entry else {"label": "(unreadable)", "parts": {}}
         rows.append(
             {
                 "key": listing.name,

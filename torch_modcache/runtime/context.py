@@ -84,6 +84,7 @@ def _wait_for(slots: Sequence[Slot]) -> None:
         while pending:
             futures = [future for slot in pending if (future := slot.future)]
             concurrent.futures.wait(futures, _REDRAW_SECONDS, concurrent.futures.FIRST_COMPLETED)
-            pending = [slot for slot in pending if not slot.poll()]
-            bar.n = bar.total - len(pending)
+            done = [slot for slot in pending if slot.poll()]
+            pending = [slot for slot in pending if slot not in done]
+            bar.update(len(done))
             bar.refresh()

@@ -70,7 +70,7 @@ class Report:
             for part in self.subgraphs
         ]
         events = [(event.kind, event.count, event.subgraph, event.reason) for event in self.events]
-        tables = [
+        tables: list[tuple[list[Any], tuple[str, ...]]] = [
             (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin")),
             (events, ("event", "times", "subgraph", "reason")),
         ]
