@@ -4,6 +4,9 @@ import collections
 import copy
 import dataclasses
 import itertools
+import logging
+import math
+import os
 import random
 import sys
 import threading
@@ -503,3 +506,72 @@ def test_four_threads_make_the_first_call_while_a_fifth_runs_another_model():
     done.set()
     threads[0].join()
     assert wrong == [False] * 12 and counts(fast) == (1, 3) and modcache.report(fast).compiled_calls == 11
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x * torch.tensor([self.gain, self.gain]).sum(),
+        lambda self, x: x * torch.Tensor([self.gain]),
+        lambda self, x: x[:, [self.column]],
+    ],
+)
+def test_weight_inside_a_list_is_not_frozen(function):
+    fast = wrap(model := Forward(function, gain=nn.Parameter(torch.tensor(2.0)), column=torch.tensor(0)))
+    with runs_eagerly("values"):
+        for _ in range(3):
+            torch.testing.assert_close(fast(X), model(X))
+            model.gain += 1
+            model.column += 1
+
+
+def test_size_turned_into_text_stays_fixed():
+    fast = wrap(model := Forward(lambda self, x: x * self.gains.get(f"{x.shape[0]}", 1), gains={"5": 2}))
+    for size in (2, 3, 5):
+        check(fast, model, torch.ones(size))
+
+
+def test_len_and_sqrt_leave_a_size_dynamic():
+    fast = wrap(model := Forward(lambda self, x: x.view(len(x), -1) / math.sqrt(x.shape[0])))
+    for size in range(2, 9):
+        check(fast, model, torch.ones(size, 2, 2))
+    assert modcache.report(fast).traces == 2 and "len" not in globals()
+
+
+def test_value_that_settles_after_many_changes_is_compiled_in_the_end():
+    fast = wrap(Forward(lambda self, x, gain: x * gain))
+    with runs_eagerly("as tensors"):
+        for gain in [*range(20), *[99] * 40]:
+            fast(X, gain)
+    compiled_call(fast, X, 99)
+
+
+@pytest.mark.parametrize(
+    ("function", "read"),
+    [
+        (lambda self, x: lambda: x + 1, lambda result: result()),
+        (lambda self, x: x + torch.from_numpy(self.array).add_(1), lambda result: result),
+        (lambda self, x: self.weight.detach(), lambda result: result.requires_grad),
+        (lambda self, x: x * int(dict(os.environ).get("MODCACHE_TEST_UNSET", 1)), lambda result: result),
+    ],
+)
+def test_what_a_graph_cannot_express(function, read):
+    plain = Forward(function, array=numpy.ones(8), weight=nn.Parameter(torch.ones(2)))
+    fast = wrap(copy.deepcopy(plain))
+    with runs_eagerly("eagerly"):
+        for step in range(3):
+            torch.testing.assert_close(read(fast(X + step)), read(plain(X + step)))
+
+
+def test_logging_that_is_switched_on_later(caplog):
+    logger = logging.getLogger("model")
+    check(fast := wrap(model := Forward(lambda self, x: logger.info("called") or x * 2)), model, X)
+    with caplog.at_level(logging.INFO, "model"), runs_eagerly("clock"):
+        fast(X), fast(X)
+    assert caplog.messages == ["called", "called"]
+
+
+def test_fused_attention_gives_a_contiguous_result():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    model = Forward(lambda self, x: self.attention(x, x, x)[0].view(-1, 8), attention=attention)
+    check(wrap(model), model, torch.randn(2, 3, 8))

@@ -111,7 +111,7 @@ def test_autocast_and_random_draws():
         result = compiled_call(fast, x)
         torch.manual_seed(1)
         torch.testing.assert_close(result, model(x), rtol=2e-2, atol=1e-2)
-    assert [subgraph.backend for subgraph in modcache.report(fast).subgraphs] == ["eager", "inductor"]
+    assert backends(fast) == {"eager", "inductor"}
 
 
 def test_broken_compiler_costs_only_speed(monkeypatch):

@@ -171,3 +171,12 @@ def test_private_name_of_torch_still_exists(name):
 def test_module_keeps_its_state_where_we_look():
     names = {internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN, *internals.FORWARD_HOOKS}
     assert names <= vars(nn.Module()).keys() and hasattr(nn.Module, internals.CALL_OVERRIDE)
+
+
+def test_change_of_class_reaches_the_model():
+    fast = wrap(model := nn.LazyLinear(2))
+    fast(X)
+    check(fast, model, X)
+    nn.utils.parametrizations.weight_norm(fast)
+    check(fast, model, X)
+    assert isinstance(fast, type(model)) and torch.equal(fast.weight, model.weight)

@@ -1,10 +1,11 @@
 """Hands a subgraph to `torch.compile`. It serves the devices that AOTInductor does not, and lives in memory only."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import uuid
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.inductor import OPTIONS
@@ -28,18 +29,20 @@ class TorchCompileBackend:
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         world = SymbolicWorld(examples)
         module, _ = checked_module(graph, world)
-        # Torch compiles on the first call, so the code is only a name for the callable that will.
-        _callables[graph.digest] = torch.compile(module, fullgraph=True, dynamic=bool(examples), options=dict(OPTIONS))
-        return Code(graph.digest.encode(), world.conditions())
-
-    def load(self, data: bytes, graph: Graph, device: str) -> Function:
-        compiled = _callables.pop(data.decode())
+        compiled = torch.compile(module, fullgraph=True, dynamic=bool(examples), options=dict(OPTIONS))
 
         def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             # Parameters and plain tensors would each get a compile of their own.
-            return compiled(*[argument.detach() for argument in arguments])
+            return list(compiled(*[argument.detach() for argument in arguments]))
 
-        return raising_on_invalid(run, graph)
+        with internals.DisableAutocast():
+            run([spec.zeros(examples) for spec in graph.argument_specs()])  # torch compiles on the first call
+        ticket = uuid.uuid4().bytes
+        _unclaimed[ticket] = run
+        return Code(ticket, world.conditions())
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Function:
+        return raising_on_invalid(_unclaimed.pop(data), graph)
 
 
-_callables: dict[str, Callable[..., Any]] = {}
+_unclaimed: dict[bytes, Function] = {}

@@ -25,6 +25,8 @@ class Call:
         self.tensors = parts.tensors
         for tensor in parts.tensors:
             require_ordinary(tensor, "an input")
+            if tensor.__dict__ and not all(name.startswith("_") for name in tensor.__dict__):
+                raise CaptureError("an input tensor carries attributes of its own")
         self.kinds = tuple([(t.dtype, t.device, t.ndim, t.requires_grad) for t in parts.tensors])
         self.layouts = tuple([(t.shape, t.stride()) for t in parts.tensors])
         self.signature = (parts.outline, tuple(map(leaf_key, parts.leaves)), self.kinds, self.modes, training)

@@ -11,6 +11,7 @@ import torch
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.dynamic import generalize
 from torch_modcache.capture.reads import Reads
+from torch_modcache.capture.size_functions import sizes_kept_symbolic
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.stream import Stream, can_stream, tensor_digest
 from torch_modcache.capture.watcher import TraceWatcher, Watcher
@@ -60,10 +61,12 @@ def capture(
 
     if before.iterators:
         raise CaptureError(f"forward can advance an iterator ({before.iterators[0]})")
-    watcher = TraceWatcher(model)
+    watcher = TraceWatcher(model, watched)
+    specs, examples = generalize(call.tensors, earlier)
     with _tracing:
         try:
-            traced = trace(model, call, *generalize(call.tensors, earlier), watcher, before.seen)
+            with sizes_kept_symbolic(watched) if examples else contextlib.nullcontext():
+                traced = trace(model, call, specs, examples, watcher, before.seen)
         finally:
             written = before.guards.undo_writes()
         if written:

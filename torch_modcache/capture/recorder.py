@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_modcache import internals
 from torch_modcache.capture.call import require_ordinary
+from torch_modcache.capture.stream import CONSTRUCTORS, INDEXING
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
@@ -34,6 +35,7 @@ class Recorder(internals.TorchDispatchMode):
         self.weights: list[tuple[fx.Node, torch.Tensor]] = []
         self.constants: list[tuple[fx.Node, torch.Tensor]] = []
         self.mutates = False
+        self._borrowed: set[Any] = set()  # the memory of tensors made from NumPy arrays
         self._nodes: dict[int, fx.Node] = {}
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
 
@@ -104,6 +106,9 @@ class Recorder(internals.TorchDispatchMode):
         on_source = bool(args) and isinstance(args[0], fx.Node) and args[0].op == "placeholder"
         if on_source and (torch.Tag.inplace_view in func.tags or (func is aten.as_strided.default and len(args) > 3)):
             raise CaptureError(f"forward changes or depends on where an input or weight lies in memory ({func})")
+        changes_first = internals.schema(func).is_mutable and self._borrowed and isinstance(args[0], fx.Node)
+        if changes_first and internals.StorageWeakRef(args[0].meta[VALUE].untyped_storage()) in self._borrowed:
+            raise CaptureError("forward changes a NumPy array through a tensor")
         if kwargs.get("generator") is not None:
             raise CaptureError("forward draws from a generator of its own")
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -114,7 +119,10 @@ class Recorder(internals.TorchDispatchMode):
         with internals.no_modes():
             kept = real.clone()
             number = None if real.ndim else real.item()
+            is_borrowed = not real.untyped_storage().resizable()
         fake = aten.lift_fresh.default(real)
+        if is_borrowed:
+            self._borrowed.add(internals.StorageWeakRef(fake.untyped_storage()))
         if real.ndim:
             source = self.placeholder(TensorSpec.of(kept))
             self.constants.append((source, kept))
@@ -167,6 +175,8 @@ class MethodMonitor(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in self._METHODS:
             self._watcher.refuse(f"forward reads a tensor's memory from Python ({name})")
+        if _reads_weight_as_number(name, args):
+            self._watcher.refuse(_READS_VALUES)
         if name in ("__get__", "__set__", "requires_grad_"):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "requires_grad")
             on_weight = not isinstance(args[0], internals.FakeTensor)
@@ -177,7 +187,25 @@ class MethodMonitor(TorchFunctionMode):
             # It checks its classes only on real tensors. This unused lookup refuses the same values.
             classes = args[0] if args else kwargs["tensor"]
             classes.new_zeros(result.shape[-1]).index_select(0, classes.flatten())
+        elif name == "multi_head_attention_forward" and self._watcher.fused_attention:
+            # Eager took the fused path, which no mode can follow. Its result is contiguous with the batch first.
+            result = result[0].transpose(0, 1).contiguous().transpose(0, 1), result[1]
         return result
+
+
+def _reads_weight_as_number(name: str, args: Any) -> bool:
+    """Torch's C++ reads the tensors in a list such as `torch.tensor([a, b])` with every mode switched off."""
+    if name in ("__float__", "__int__", "__index__", "__complex__"):
+        return _is_real(args[0])
+    indices = args[1] if name in INDEXING and type(args[1]) is tuple else args[1:2] if name in INDEXING else ()
+    lists = args if name in CONSTRUCTORS else indices
+    return any(_is_real(item) for item in lists if isinstance(item, list | tuple))
+
+
+def _is_real(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_real, value))
+    return isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)
 
 
 def _has_tensors(value: Any) -> bool:

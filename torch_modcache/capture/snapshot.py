@@ -43,7 +43,7 @@ _SHOWN_BY_REPR = (
     *(int, float, str, bytes, slice, numpy.generic, numpy.dtype, re.Pattern, pathlib.PurePath),
     *(enum.Enum, decimal.Decimal, datetime.date, datetime.timedelta, torch.finfo, torch.iinfo),
 )
-_NEVER_ENTERED = (logging.Logger, logging.LoggerAdapter, io.IOBase, type(os.environ), threading.Thread)
+_NEVER_ENTERED = (io.IOBase, type(os.environ), threading.Thread)
 _OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
 _MODULE_MEMBERS = (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
@@ -143,6 +143,8 @@ class Snapshot:
             self._visit_namespace(_name_of(value), vars(value), is_library(value.__name__))
         elif issubclass(kind, _SHOWN_BY_REPR):
             self._note(path, repr(value))
+        elif issubclass(kind, logging.Logger):  # a message that was not worth printing may become so
+            self._probe(Probe(f"level of {path}", value.getEffectiveLevel))
         elif issubclass(kind, _NEVER_ENTERED):
             self._note(path, kind.__qualname__)
         elif not self._visit_wrapper(path, value):
@@ -205,7 +207,7 @@ class Snapshot:
                     self._visit(f"{path}.{name}", value)
             elif type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__")):
                 self._visit(f"{path}.{name}", value)  # the user's patch of a library
-            elif callable(value):
+            elif callable(value) and not name.startswith("__"):  # Dynamo replaces Module.__init__
                 self.library_callables.append(value)
 
     def _visit_function(self, path: str, function: types.FunctionType) -> None:

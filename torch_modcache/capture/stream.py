@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch_modcache.cache.keys import digest
 from torch_modcache.capture.structure import PLAIN
 
-_MAKE_CONSTANTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-_INDEX = frozenset({"__getitem__", "__setitem__"})
+CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+INDEXING = frozenset({"__getitem__", "__setitem__"})
 _LEAVE_THEIR_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
 
 
@@ -44,9 +44,9 @@ class Stream(TorchFunctionMode):
             self._calls.extend(kwargs)
             self._add(kwargs.values())
         result = func(*args, **(kwargs or {}))
-        if name in _MAKE_CONSTANTS and result.ndim and not isinstance(args[-1] if args else None, torch.Tensor):
+        if name in CONSTRUCTORS and result.ndim and not isinstance(args[-1] if args else None, torch.Tensor):
             self._constants.append(result.detach().clone())
-        elif name in _INDEX:
+        elif name in INDEXING:
             for index in args[1] if type(args[1]) is tuple else args[1:2]:
                 if type(index) is list and index and all(type(item) is int for item in index):
                     self._constants.append(torch.tensor(index))

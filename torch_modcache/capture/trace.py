@@ -85,6 +85,8 @@ def _run_forward(
         raise CaptureError("forward changes an object that it is given")
 
     result = Flattened(returned, shared)
+    if any(callable(leaf) and not isinstance(leaf, type) and id(leaf) not in shared for leaf in result.leaves):
+        raise CaptureError("the result holds a function or module that forward has just made")
     if any(tensor.grad_fn is not None for tensor in result.tensors):
         raise CaptureError("the result needs gradients")
     if any(tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() for tensor in result.tensors):

@@ -20,6 +20,12 @@ _MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.ex
 # A custom operator's body runs on every call of a plan too, so it needs no guard.
 _OPERATOR_BODIES = ("torch._ops", "torch._library")
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
+_UNTRACEABLE = {
+    id(torch.SymInt.__repr__.__code__): "turns a size into text",
+    id(torch.SymFloat.__repr__.__code__): "turns a size into text",
+    id(type(os.environ).__iter__.__code__): "reads the whole environment",
+    id(type(os.environ).copy.__code__): "reads the whole environment",
+}
 
 
 class _State(threading.local):
@@ -79,8 +85,9 @@ class TraceWatcher(Watcher):
 
     _skipped = _MACHINERY
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, eager: Watcher) -> None:
         super().__init__()
+        self.fused_attention = id(torch.nn.functional.multi_head_attention_forward.__code__) not in eager.ran
         self.scope: Scope = ()
         self.refusal: str | None = None
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -95,9 +102,13 @@ class TraceWatcher(Watcher):
             if event == "c_call":
                 if effect := effect_of(argument, not is_library(frame.f_globals.get("__name__"))):
                     self.refuse(f"forward {effect}")
+            elif event == "call" and (reason := _UNTRACEABLE.get(id(frame.f_code))):
+                self.refuse(f"forward {reason}")
             elif frame.f_code is internals.module_call.__code__:
                 if event == "call":
                     module = frame.f_locals["self"]
+                    if self._names.get(id(module)) == "":  # its hooks are not guarded
+                        self.refuse("forward calls the model itself")
                     self._calls += 1
                     self.scope += ((self._names.get(id(module), type(module).__name__), self._calls),)
                 elif event == "return":

@@ -30,6 +30,10 @@ class TensorSpec(NamedTuple):
         strides = [from_number(stride, rename) for stride in tensor.stride()]
         return cls(_short_name(tensor.dtype), str(tensor.device), shape, strides)
 
+    def zeros(self, sizes: Mapping[str, int]) -> torch.Tensor:
+        shape, strides = ([evaluate(number, sizes) for number in part] for part in (self.shape, self.strides))
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, self.dtype), device=self.device).zero_()
+
     def fits(self, shape: Sequence[int], strides: Sequence[int], sizes: Mapping[str, int]) -> bool:
         """Whether a tensor has this layout. A stride that never moves the address does not count."""
         if list(shape) != [evaluate(size, sizes) for size in self.shape]:

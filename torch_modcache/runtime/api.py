@@ -46,9 +46,6 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
     with rehearsal(engine.model, tensors_in((args, kwargs))):
         fast(*args, **kwargs)
     engine.context.wait()
-    if any(slot.backend == "compile" for program in engine.context.last_used.values() for slot in program.slots):
-        with rehearsal(engine.model, tensors_in((args, kwargs))):
-            fast(*args, **kwargs)  # torch.compile does its work on the first call
     journal.compiled_calls, journal.eager_calls = calls
 
 

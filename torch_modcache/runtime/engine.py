@@ -19,6 +19,7 @@ from torch_modcache.runtime.side_effects import RandomState
 from torch_modcache.runtime.variant import Variant
 
 MOST_PLANS = 16
+_FIRST_PAUSE = 32
 _NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad() or torch.inference_mode()"
 
 # A call's result, and whether compiled code made it.
@@ -30,6 +31,7 @@ class Engine:
         self.model, self.context, self._name = model, context, name
         self._variants: dict[Any, Variant] = {}
         self._misses: Counter[Any] = Counter()
+        self._passed_over: Counter[Any] = Counter()
         self._detour = HookDetour(model, lambda child, path: Engine(child, context, path).answer)
         # Held from the observed call to the end of its trace, so that no other call's writes are taken for the trace's.
         self._lock = threading.RLock()
@@ -96,7 +98,12 @@ class Engine:
     def _obstacle(self, variant: Variant | None, call: Call) -> str | None:
         if variant and variant.refused and variant.refused.stands():
             return variant.refused.reason
-        if self._misses[_kind_of(call)] >= MOST_PLANS:
+        kind = _kind_of(call)
+        if (excess := self._misses[kind] - MOST_PLANS) >= 0:
+            # What varied may settle, so try again after ever longer pauses.
+            self._passed_over[kind] += 1
+            if self._passed_over[kind] > _FIRST_PAUSE << excess:
+                return None
             return f"{MOST_PLANS} calls of this kind have each needed another plan; pass values that vary as tensors"
         return None
 

@@ -30,8 +30,9 @@ def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: A
         try:
             with tensors_restored(changed):
                 parts = Flattened(run(), shared)
+                flags = tuple((tensor.requires_grad, tuple(vars(tensor))) for tensor in parts.tensors)
                 tensors = [tensor.clone() for tensor in (*parts.tensors, *changed)] if changed else parts.tensors
-                return describe((parts.outline, tuple(parts.leaves))), tensors
+                return describe((parts.outline, tuple(parts.leaves), flags)), tensors
         except CaptureError:
             raise
         except Exception as error:

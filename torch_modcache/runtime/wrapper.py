@@ -13,25 +13,55 @@ from torch_modcache.runtime.options import Options
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-# Slots, because everything in __dict__ is shared with the model.
-_ENGINE, _OWN_FORWARD = "_modcache_engine", "_modcache_forward"
+
+class Wrapper(torch.nn.Module):
+    # Slots, because everything in __dict__ is shared with the model.
+    __slots__ = ("_modcache_engine", "_modcache_forward")
+    _modcache_engine: Engine
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Sequential's slices and from_pretrained call type(self)(...), and should get a plain module."""
+        return cls.__bases__[-1](*args, **kwargs)
+
+    @property
+    def __class__(self) -> Any:
+        return type(self._modcache_engine.model)
+
+    @__class__.setter
+    def __class__(self, kind: Any) -> None:
+        """Lazy modules and parametrizations change their module's class."""
+        self._modcache_engine.model.__class__ = kind
+        vars(object)["__class__"].__set__(self, _wrapper_class(kind))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        engine = self._modcache_engine
+        return restore_wrapper, (engine.model, vars(engine.context.options))
+
+    def __copy__(self) -> Any:
+        engine = self._modcache_engine
+        return make_wrapper(copy.copy(engine.model), engine.context.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        engine = self._modcache_engine
+        return make_wrapper(copy.deepcopy(engine.model, memo), engine.context.options)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self._modcache_engine.model._replicate_for_data_parallel()
 
 
 def make_wrapper(model: Model, options: Options) -> Model:
-    if hasattr(type(model), _ENGINE):
-        model = engine_of(model).model  # type: ignore[assignment]
-    wrapper: Model = object.__new__(_wrapper_class(type(model)))
-    object.__setattr__(wrapper, "__dict__", vars(model))
-    object.__setattr__(wrapper, _ENGINE, Engine(model, Context(options)))
-    object.__setattr__(wrapper, _OWN_FORWARD, None)
+    plain = model._modcache_engine.model if isinstance(model, Wrapper) else model
+    wrapper: Model = object.__new__(_wrapper_class(type(plain)))
+    object.__setattr__(wrapper, "__dict__", vars(plain))
+    object.__setattr__(wrapper, "_modcache_engine", Engine(plain, Context(options)))
+    object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper
 
 
 def engine_of(wrapper: torch.nn.Module) -> Engine:
-    if not hasattr(type(wrapper), _ENGINE):
+    if not isinstance(wrapper, Wrapper):
         raise TypeError(f"expected what torch_modcache.wrap returned, not a plain {type(wrapper).__name__}")
-    engine: Engine = getattr(wrapper, _ENGINE)
-    return engine
+    return wrapper._modcache_engine
 
 
 def restore_wrapper(model: Model, options: dict[str, Any]) -> Model:
@@ -62,7 +92,7 @@ class _Forward:
 
     def __set__(self, wrapper: Any, forward: Any) -> None:
         # Such a forward usually calls the one it replaces. In the shared __dict__ it would call itself.
-        object.__setattr__(wrapper, _OWN_FORWARD, forward)
+        object.__setattr__(wrapper, "_modcache_forward", forward)
 
     def __delete__(self, wrapper: Any) -> None:
         self.__set__(wrapper, None)
@@ -70,29 +100,13 @@ class _Forward:
 
 def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
-        if _ENGINE in vars(known):
+        if known.__bases__ == (Wrapper, base):
             return known
-
-    def reduce(self: Any, protocol: int) -> Any:
-        engine = engine_of(self)
-        return restore_wrapper, (engine.model, vars(engine.context.options))
-
-    def copier(copy_model: Any) -> Any:
-        return lambda self, *memo: make_wrapper(
-            copy_model(engine_of(self).model, *memo), engine_of(self).context.options
-        )
-
     members = {
-        "__slots__": (_ENGINE, _OWN_FORWARD),
+        "__slots__": (),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        # Sequential's slices and from_pretrained call type(self)(...), and should get a plain module.
-        "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs),
-        "__reduce_ex__": reduce,
-        "__copy__": copier(copy.copy),
-        "__deepcopy__": copier(copy.deepcopy),
-        "_replicate_for_data_parallel": lambda self: engine_of(self).model._replicate_for_data_parallel(),
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
     }
-    return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
+    return types.new_class(base.__name__, (Wrapper, base), exec_body=lambda namespace: namespace.update(members))
