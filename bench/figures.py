@@ -1,6 +1,10 @@
 """The models, and the tables that the run ends with. A column named "vs ..." is a ratio: above 1 we are faster."""
 
+import ctypes
+import gc
+import os
 from collections import defaultdict
+from pathlib import Path
 
 # Name, and tokens for a text model. Batch 1, fp32.
 MODELS = {
@@ -26,3 +30,10 @@ class Clock:
 
 
 CLOCK = Clock()
+
+
+def private_megabytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6

@@ -1,15 +1,11 @@
 """What a call costs besides its compiled code, and what the wrapper costs in memory."""
 
-import ctypes
-import gc
-import os
 import statistics
 import time
-from pathlib import Path
 
 import pytest
 import torch
-from figures import FIGURES, MODELS
+from figures import FIGURES, MODELS, private_megabytes
 from torch import nn
 
 import torch_modcache as modcache
@@ -38,38 +34,30 @@ def test_guards_and_dispatch(record, name):
     fast = warmed_up(model, inputs)
     inside, results = [], {}
 
-    def timed(slot, function):
+    def timed(position, function):
         def run(arguments):
             start = time.perf_counter()
-            results[slot] = function(arguments)
+            result = function(arguments)
             inside.append(time.perf_counter() - start)
-            return results[slot]
+            results.setdefault(position, result)
+            return result
 
         return run
 
-    slots = engine_of(fast).context.last_used[""].distinct_slots
-    for slot in slots:
-        slot.function = timed(slot, slot.function)
+    legs = engine_of(fast).context.last_used[""][1].itinerary.legs
+    legs[:] = [leg._replace(function=timed(position, leg.function)) for position, leg in enumerate(legs)]
     in_real_calls = []
     for _ in range(40 if name in MODELS else 5000):
         inside.clear()
         in_real_calls.append(seconds(lambda: fast(**inputs)) - sum(inside))
 
-    for slot in slots:
-        slot.function = lambda arguments, result=results[slot]: result
+    legs[:] = [leg._replace(function=lambda _, result=results[n]: result) for n, leg in enumerate(legs)]
     alone = record("guards and dispatch", [seconds(lambda: fast(**inputs)) for _ in range(5000)])
     assert modcache.report(fast).eager_calls == 0
     FIGURES["Guards and dispatch"][name] = {
         "code stubbed out (µs)": alone * 1e6,
         "within real calls (µs)": statistics.median(in_real_calls) * 1e6,
     }
-
-
-def private_megabytes():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 @pytest.mark.parametrize(("name", "calls"), [("three-layer MLP", 100_000), ("BERT-base", 100)])

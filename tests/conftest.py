@@ -2,6 +2,8 @@ import pytest
 import torch
 from helpers import forget_process_state
 
+from torch_modcache.testing import SimulatedDevice
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
@@ -17,6 +19,12 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def npu():
+    with SimulatedDevice("npu-a") as device:
+        yield device
 
 
 def pytest_runtest_setup(item):

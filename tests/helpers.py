@@ -74,6 +74,10 @@ def reasons(fast, kind):
     return [event.reason for event in modcache.report(fast).events if event.kind == kind]
 
 
+def placed(fast):
+    return [subgraph.device for subgraph in modcache.report(fast).subgraphs]
+
+
 def counts(fast):
     report = modcache.report(fast)
     return report.traces, report.compiles

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from torch_modcache.backends import Code, Interpreter
+from torch_modcache.devices import Device
 
 
 class Isolated:
@@ -47,3 +48,8 @@ class CrashesOnBlocks(Isolated):
         if any("layer_norm" in node.operator for node in graph.nodes):
             os._exit(9)
         return Code(b"")
+
+
+class Card(Device):
+    name = "card"
+    backends = ("eager",)

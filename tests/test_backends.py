@@ -60,18 +60,24 @@ def test_outputs_with_other_strides_are_put_right():
     assert fast(X).is_contiguous()
 
 
-def test_code_is_not_used_for_sizes_that_it_did_not_allow_for():
-    sizes = []
+def test_sizes_that_the_code_did_not_allow_for_get_code_of_their_own():
+    ran = []
+
+    def build(self, graph, device, examples):
+        conditions = [["<" if size < 5 else ">=", name, 5] for name, size in examples.items()]
+        return Code(str(conditions).encode(), conditions)
 
     def load(self, data, graph, device):
-        return lambda arguments: sizes.append(len(arguments[-1])) or Interpreter(graph)(arguments)
+        return lambda arguments: ran.append((len(arguments[-1]), data)) or Interpreter(graph)(arguments)
 
-    backend = registered(load=load, compile=lambda _, graph, *rest: Code(b"", [["<", s, 5] for s in graph.symbols]))
-    fast = wrap(model := Forward(lambda self, x: x * 2), backend=backend)
-    with pytest.warns(modcache.ModcacheWarning, match="assumptions"):
-        for size in (2, 3, 9, 4):
+    model = Forward(lambda self, x: x * 2)
+    for work in [(2, 3), (0, 0)]:
+        forget_process_state()
+        fast = wrap(model, backend=registered(load=load, compile=build))
+        for size in (2, 3, 9, 4, 20):
             check(fast, model, torch.ones(size))
-    assert set(sizes) == {2, 3, 4}
+        assert counts(fast) == work
+    assert all((b">=" in data) == (size >= 5) for size, data in ran) and {9, 20} <= dict(ran).keys()
 
 
 def test_back_end_by_device_and_by_entry_point(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, run_script, stack, wrap
+from helpers import Forward, compiled_call, run_script, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -121,12 +121,3 @@ def test_broken_compiler_costs_only_speed(monkeypatch):
         for _ in range(2):
             torch.testing.assert_close(fast(x), model(x))
     assert len(caught) == 1 and modcache.report(fast).compiled_calls == 0
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("backend", ["inductor", "compile", "torchscript"])
-def test_on_a_gpu(backend):
-    fast = native(model := stack().cuda(), backend=backend)
-    for batch in (2, 3, 9):
-        check(fast, model, torch.randn(batch, 8, device="cuda"))
-    assert backends(fast) == {backend}

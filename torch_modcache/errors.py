@@ -13,6 +13,10 @@ class CompileError(ModcacheError):
     """A back end could not build a subgraph. Reaches the caller only with `strict=True`."""
 
 
+class NoDeviceError(ModcacheError):
+    """No device is left that can run a subgraph, or one took the only copy of the weights or inputs with it."""
+
+
 class ModcacheWarning(UserWarning):
     """Something costs speed. The answer is still right."""
 

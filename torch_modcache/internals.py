@@ -70,6 +70,11 @@ def schema(operator: Any) -> Any:
     return operator._schema
 
 
+def version(tensor: Any) -> int:
+    """Rises with each change in place."""
+    return int(tensor._version)
+
+
 def forward_ad_level() -> int:
     return _forward_ad._current_level
 

@@ -5,6 +5,7 @@ import pkgutil
 from torch_modcache.backends.protocol import Backend, Code
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.plugins import load_plugin, plugin_names
 
 __all__ = ["Backend", "Code", "Graph", "Interpreter", "backend_names", "find_backend", "register_backend"]
 
@@ -14,6 +15,8 @@ _BUILT_IN = {
     "compile": "torch_modcache.backends.torch_compile:TorchCompileBackend",
     "torchscript": "torch_modcache.backends.torchscript:TorchScriptBackend",
     "eager": "torch_modcache.backends.eager:EagerBackend",
+    "openvino": "torch_modcache.backends.openvino:OpenVINOBackend",
+    "tensorrt": "torch_modcache.backends.tensorrt:TensorRTBackend",
 }
 _backends: dict[str, Backend] = {}
 
@@ -29,18 +32,12 @@ def register_backend(backend: Backend) -> None:
 
 def find_backend(name: str) -> Backend:
     if name not in _backends:
-        location = _BUILT_IN.get(name) or _plugins().get(name)
-        if location is None:
+        backend = pkgutil.resolve_name(_BUILT_IN[name])() if name in _BUILT_IN else load_plugin(ENTRY_POINTS, name)
+        if backend is None:
             raise ValueError(f"unknown back end {name!r}; choose from auto, {', '.join(backend_names())}")
-        _backends[name] = pkgutil.resolve_name(location)()
+        _backends[name] = backend
     return _backends[name]
 
 
 def backend_names() -> list[str]:
-    return list({**_BUILT_IN, **_plugins(), **_backends})
-
-
-def _plugins() -> dict[str, str]:
-    from importlib.metadata import entry_points
-
-    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    return list(dict.fromkeys([*_BUILT_IN, *plugin_names(ENTRY_POINTS), *_backends]))

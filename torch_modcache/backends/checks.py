@@ -12,10 +12,11 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter, call_operator
-from torch_modcache.plan.operators import named_arguments, short_name
+from torch_modcache.plan.operators import DIVISIONS, named_arguments, short_name
 from torch_modcache.plan.symbols import SymbolicWorld
 
 # These take (self, dim, index). The value says whether eager counts a negative index from the end.
@@ -24,7 +25,6 @@ _ALONG_A_DIMENSION = {
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), False),
     "index_fill": True,
 }
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
 class InvalidInputError(RuntimeError):
@@ -58,7 +58,7 @@ class _Checks:
                 if index is not None and not is_mask:
                     args[1][position] = self._index(index, source.shape[dim], from_end=True)
                 dim += index.ndim if is_mask else 1
-        elif name in _DIVISIONS and _is_integer(source) and isinstance(args[1], torch.Tensor) and _is_integer(args[1]):
+        elif name in DIVISIONS and _is_integer(source) and isinstance(args[1], torch.Tensor) and _is_integer(args[1]):
             gives_integers = name != "div" or named_arguments(operator, args, kwargs).get("rounding_mode")
             if gives_integers:
                 args[1] = self._only_where(args[1] != 0, args[1], 1)
@@ -83,19 +83,17 @@ def checked_module(
     """The graph with its checks as an fx module, and inputs for it that have no data."""
     interpreter = Interpreter(graph)
 
-    def run(*arguments: torch.Tensor) -> list[torch.Tensor]:
+    def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         checks = _Checks(call)
         outputs = interpreter(arguments, checks.call)
         return [*outputs, torch.stack(checks.valid).all()] if checks.valid else outputs
 
-    inputs = [world.tensor(spec) for spec in graph.argument_specs()]
-    with torch.no_grad(), world.any_convolution_kernel(), world.mode:
-        return internals.make_fx(run, tracing_mode="symbolic")(*inputs), inputs
+    return traced_module(graph, world, run)
 
 
 def raising_on_invalid(function: Function, graph: Graph) -> Function:
     """Turns the extra output of a checked module into an exception."""
-    risky = {"embedding", "take", "index", "index_put", "_index_put_impl", *_ALONG_A_DIMENSION, *_DIVISIONS}
+    risky = {"embedding", "take", "index", "index_put", "_index_put_impl", *_ALONG_A_DIMENSION, *DIVISIONS}
     if not any(node.operator.split(".")[1] in risky for node in graph.nodes if "." in node.operator):
         return function
     count = len(graph.outputs)

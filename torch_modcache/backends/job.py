@@ -23,6 +23,7 @@ class Job:
     label: str
     parts: dict[str, str]
     graph: Graph
+    device: str
     examples: dict[str, int]
 
     @property
@@ -48,5 +49,5 @@ class Job:
         return Built(entry, True)
 
     def _compile(self, backend: Backend) -> Entry:
-        code = backend.compile(self.graph, self.parts["device"], self.examples)
+        code = backend.compile(self.graph, self.device, self.examples)
         return Entry({"label": self.label, "parts": self.parts, "conditions": code.conditions}, code.data)

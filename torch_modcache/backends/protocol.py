@@ -1,8 +1,11 @@
 """What a back end is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
+
+import torch
+from torch import fx
 
 from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.expressions import Expression
@@ -36,5 +39,23 @@ class Backend(Protocol):
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         """`examples` has a typical value for each of the graph's symbols."""
 
-    def load(self, data: bytes, graph: Graph, device: str) -> Function:
-        """The function takes tensors laid out as `graph.argument_specs()` says."""
+    def load(self, data: bytes, graph: Graph, device: str) -> Any:
+        """Returns the function, which takes tensors laid out as `graph.argument_specs()` says."""
+
+
+# Builds weights into code. It takes them by their position among the arguments, and the value of each symbol.
+Binder = Callable[[Mapping[int, torch.Tensor], Mapping[str, int]], Function]
+
+
+class EmbeddingBackend(Backend, Protocol):
+    """A back end whose runnable code holds the weights. Its `load` returns a `Binder`, which runs in the background."""
+
+    def serves(self, device: str) -> bool: ...
+
+    def supports(self, node: fx.Node) -> bool: ...
+
+    def needs_fixed_sizes(self, device: str) -> bool: ...
+
+
+def embeds_weights(backend: Backend) -> TypeGuard[EmbeddingBackend]:
+    return hasattr(backend, "needs_fixed_sizes")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ CODE_VERSION = "1"
 
 @dataclass(frozen=True)
 class Compiled:
-    function: Function
+    function: Any  # what the back end's `load` returned
     entry: Entry  # kept to fill another wrapper's cache folder
 
 

@@ -1,7 +1,6 @@
 """From an eager call to a plan: watch it, trace it, and make sure that tracing changed nothing."""
 
 import contextlib
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +15,10 @@ from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.stream import Stream, can_stream, tensor_digest
 from torch_modcache.capture.watcher import TraceWatcher, Watcher
 from torch_modcache.errors import CaptureError
+from torch_modcache.plan.place import Wishes
 from torch_modcache.plan.plan import Layouts, Plan
 from torch_modcache.plan.split import split
-
-# Torch's fake tensors share caches that are not safe across threads.
-_tracing = threading.RLock()
+from torch_modcache.plan.symbols import tracing_lock
 
 
 @dataclass
@@ -54,7 +52,7 @@ def survey(model: torch.nn.Module, call: Call, watchers: Sequence[Watcher]) -> S
 
 
 def capture(
-    model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts]
+    model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts], wishes: Wishes
 ) -> Captured:
     """Sizes that differ from the `earlier` calls' become dynamic."""
     from torch_modcache.capture.trace import trace  # loads much of torch's compiler stack
@@ -63,7 +61,7 @@ def capture(
         raise CaptureError(f"forward can advance an iterator ({before.iterators[0]})")
     watcher = TraceWatcher(model, watched)
     specs, examples = generalize(call.tensors, earlier)
-    with _tracing:
+    with tracing_lock:
         try:
             with sizes_kept_symbolic(watched) if examples else contextlib.nullcontext():
                 traced = trace(model, call, specs, examples, watcher, before.seen)
@@ -77,5 +75,7 @@ def capture(
         if any(id(tensor) not in paths for _, tensor in traced.weights):
             raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")
         constants = [(tensor_digest(tensor), tensor) for _, tensor in traced.constants]
-        plan = split(traced, [paths[id(tensor)] for _, tensor in traced.weights], [name for name, _ in constants])
+        plan = split(
+            traced, [paths[id(tensor)] for _, tensor in traced.weights], [name for name, _ in constants], wishes
+        )
     return Captured(plan, snapshot, dict(constants))

@@ -74,21 +74,34 @@ class Recorder(internals.TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             return self._constant(args[0])
-        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) or func in _BATCH_NORMS:
+        if (
+            func is aten.native_dropout.default
+            and args[0].is_cpu
+            and args[0].is_contiguous()
+            and args[2]
+            and 0 < args[1] < 1
+        ):
+            with self:  # as eager does it there, which lets the draw be cut apart from the product
+                noise = torch.empty_like(args[0]).bernoulli_(1 - args[1])
+                return args[0] * (noise / (1 - args[1])), noise != 0
+        if func is aten.cudnn_batch_norm.default:  # it hides its changes to the statistics, and runs only on CUDA
+            with self:
+                return (*aten.native_batch_norm(*args), args[0].new_zeros(0, dtype=torch.uint8))
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) or func is _BATCH_NORM:
             # Autograd has taken these apart already, except in inference mode.
             with self:
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
 
-        if func in _DECOMPOSED_BATCH_NORMS and args[0].is_cpu and args[0].ndim < 4:
-            with self:  # the real kernel returns a contiguous tensor, where the fake one keeps the input's strides
-                args = (args[0].contiguous(), *args[1:])
-
         node_args, node_kwargs = _map_instances((args, kwargs), torch.Tensor, self.node_of)
         fake_args, fake_kwargs = fx.node.map_arg((node_args, node_kwargs), lambda node: node.meta[VALUE])
         self._refuse_hidden_effects(func, node_args, node_kwargs)
         result = func(*fake_args, **fake_kwargs)
+        if func is aten.detach.default and _is_fresh(node_args[0]):
+            # Torch detaches what a factory returns if anyone else holds it, as this recorder does.
+            self._bind(node_args[0], result)
+            return result
         if func is aten.empty_like.default:
             # Needs only the layout. Without the dependency, dropout's masks can be drawn ahead of the data.
             layout = {"dtype": result.dtype, "device": result.device}
@@ -100,6 +113,9 @@ class Recorder(internals.TorchDispatchMode):
         if result is None or _has_tensors(result):
             self.mutates |= internals.schema(func).is_mutable
             self._bind(self._add(func, node_args, node_kwargs), result)
+        if func in _DECOMPOSED_BATCH_NORMS and args[0].is_cpu and args[0].ndim < 4:
+            with self:  # the real kernel returns a contiguous tensor, where the fake one keeps the input's strides
+                return result[0].contiguous(), *result[1:]
         return result
 
     def _refuse_hidden_effects(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -156,7 +172,7 @@ _DECOMPOSED_BATCH_NORMS = (
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_no_training.default,
 )
-_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_BATCH_NORM = aten.native_batch_norm.default
 
 
 class MethodMonitor(TorchFunctionMode):
@@ -206,6 +222,10 @@ def _is_real(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_real, value))
     return isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)
+
+
+def _is_fresh(node: fx.Node) -> bool:
+    return node.op == "call_function" and not node.all_input_nodes and not node.users and node.next.op == "root"
 
 
 def _has_tensors(value: Any) -> bool:

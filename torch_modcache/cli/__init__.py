@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_modcache.cli import cache
+from torch_modcache.cli import cache, devices
 from torch_modcache.errors import ModcacheError
 from torch_modcache.version import __version__
 
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument("--backend", default="auto", help="default: auto")
     demo.set_defaults(run=_demo)
     cache.add_commands(commands)
+    devices.add_commands(commands)
 
     options = parser.parse_args(arguments)
     try:

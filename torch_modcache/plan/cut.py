@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_modcache.plan.graph import Graph, Node, TensorSpec, encode_argument, operator_name
-from torch_modcache.plan.operators import is_dense, is_view
+from torch_modcache.plan.operators import is_dense, is_removable, is_view
 from torch_modcache.plan.traced import VALUE, Traced
 
 
@@ -23,6 +23,9 @@ class Cutter:
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
         self._results = {node for node, _ in traced.outputs} | {source for _, source in traced.updates}
+        for node in reversed(traced.graph.nodes):
+            if node.op == "call_function" and not node.users and node not in self._results and is_removable(node):
+                traced.graph.erase_node(node)
         # A view costs nothing, so each piece repeats the ones that it needs. Weights then arrive whole,
         # and what passes between pieces is dense.
         self._repeated: set[fx.Node] = set()

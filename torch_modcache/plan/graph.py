@@ -87,6 +87,24 @@ class Graph:
             [TensorSpec(*spec) for spec in data["output_specs"]],
         )
 
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Graph":
+        """The same graph with no symbols."""
+
+        def spec(old: TensorSpec) -> TensorSpec:
+            shape, strides = ([evaluate(number, sizes) for number in part] for part in (old.shape, old.strides))
+            return old._replace(shape=shape, strides=strides)
+
+        def argument(old: Any) -> Any:
+            if isinstance(old, list):
+                return list(map(argument, old))
+            return evaluate(old["size"], sizes) if isinstance(old, dict) and "size" in old else old
+
+        nodes = [
+            Node(node.operator, argument(node.args), {name: argument(value) for name, value in node.kwargs.items()})
+            for node in self.nodes
+        ]
+        return Graph([], list(map(spec, self.inputs)), nodes, self.outputs, list(map(spec, self.output_specs)))
+
     def argument_specs(self) -> list[TensorSpec]:
         """What compiled code is called with: the size carrier, if any, and the inputs."""
         carrier = TensorSpec("uint8", "cpu", list(self.symbols), [0] * len(self.symbols))

@@ -14,7 +14,7 @@ def call_operator(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any
 
 class Interpreter:
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self.graph = graph
         self._operators = [find_operator(runnable(node.operator)) for node in graph.nodes]
         last_use = {
             value: position
@@ -29,7 +29,7 @@ class Interpreter:
     def __call__(
         self, arguments: Sequence[torch.Tensor], call: Callable[..., Any] = call_operator
     ) -> list[torch.Tensor]:
-        graph = self._graph
+        graph = self.graph
         values: list[Any] = list(arguments)
         sizes = dict(zip(graph.symbols, values.pop(0).shape, strict=True)) if graph.symbols else {}
         for node, operator, dead in zip(graph.nodes, self._operators, self._dead_after, strict=True):

@@ -28,6 +28,7 @@ _CHECK_THEIR_VALUES = frozenset(
         "searchsorted",
     }
 )
+DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 
 def short_name(target: Any) -> str:
@@ -52,6 +53,16 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def is_removable(node: fx.Node) -> bool:
+    """Whether leaving it out is unnoticeable when nothing reads it. Others can raise, or advance the generator."""
+    if node.target is operator.getitem or is_view(node):
+        return True
+    if eager_reason(node):
+        return False
+    tags = getattr(node.target, "tags", ())
+    return not node.all_input_nodes or (torch.Tag.pointwise in tags and short_name(node.target) not in DIVISIONS)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -16,11 +16,16 @@ Layouts = Sequence[tuple[Sequence[int], Sequence[int]]]
 class Step(NamedTuple):
     name: str
     graph: str  # digest, a key of Plan.graphs
+    home: str  # where the plain model computes it, and the device that its graph names
     devices: list[str]  # in order of preference
     reads: list[int]
     writes: list[int]
     symbols: list[str]  # the plan's name for each symbol of the graph
     eager_reason: str  # why no back end may compile it, or ""
+
+    def own_sizes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The plan's sizes under the names that the graph has for them."""
+        return {f"s{number}": sizes[name] for number, name in enumerate(self.symbols)}
 
 
 class Output(NamedTuple):
@@ -48,6 +53,24 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         return digest_json({**self.to_json(), "examples": None})
+
+    @property
+    def source_count(self) -> int:
+        return len(self.inputs) + len(self.weights) + len(self.constants)
+
+    @cached_property
+    def results(self) -> set[int]:
+        return {output.value for output in self.outputs} | {source for _, source in self.updates}
+
+    @cached_property
+    def dead_after(self) -> list[list[int]]:
+        """For each step, the values that nothing needs once it has run."""
+        last_use = {value: position for position, step in enumerate(self.steps) for value in step.reads}
+        dead: list[list[int]] = [[] for _ in self.steps]
+        for value, position in last_use.items():
+            if value >= self.source_count and value not in self.results:
+                dead[position].append(value)
+        return dead
 
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
         """The value of each symbol for a call, or None if the plan does not cover the call."""

@@ -1,5 +1,6 @@
 """Turns a traced call into a plan."""
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -8,25 +9,37 @@ import torch
 from torch import fx
 
 from torch_modcache.plan.blocks import find_blocks
-from torch_modcache.plan.cut import Cutter, Piece
+from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import from_number
 from torch_modcache.plan.operators import eager_reason, is_random
+from torch_modcache.plan.place import HOME, Wishes, place
 from torch_modcache.plan.plan import Output, Plan, Step
 from torch_modcache.plan.traced import SCOPE, VALUE, Traced
 
 
-def split(traced: Traced, weight_paths: list[str], constant_digests: list[str]) -> Plan:
+def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], wishes: Wishes) -> Plan:
     cutter = Cutter(traced)
     blocks = find_blocks(cutter)
+    placed = place(traced, cutter, blocks, wishes)
+    reasons: dict[fx.Node, str] = {}
+    for node in cutter.nodes:
+        if node.target is operator.getitem:
+            reasons[node] = reasons.get(node.all_input_nodes[0], "")
+        else:
+            reasons[node] = eager_reason(node) or wishes.declines(node, placed[node][0] or _home_device([node]))
     sources = [*traced.inputs, *(node for node, _ in traced.weights), *(node for node, _ in traced.constants)]
     numbers = {node: number for number, node in enumerate(sources)}
     graphs, steps = {}, []
     names: Counter[str] = Counter()
-    for block, nodes in groupby(cutter.nodes, key=blocks.get):
-        for members, reason in _separate_eager(list(nodes)):
+    for (block, _), nodes in groupby(cutter.nodes, key=lambda node: (blocks.get(node), placed[node][0])):
+        for members, reason in _separate_eager(list(nodes), reasons):
             piece = cutter.cut(members)
             for node in piece.writes:
                 numbers[node] = len(numbers)
+            home = _home_device([*piece.writes, *piece.reads])
+            # Random draws and custom operators stay where the plain model has them.
+            shared = [device for device in placed[members[0]] if all(device in placed[node] for node in members)]
+            choices = [HOME, "cpu"] if any(map(eager_reason, members)) else shared
             name = block[0] if block else _name(members)
             names[name] += 1
             graphs[piece.graph.digest] = piece.graph
@@ -34,7 +47,8 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str]) 
                 Step(
                     name if names[name] == 1 else f"{name} #{names[name]}",
                     piece.graph.digest,
-                    [_home_device(piece)],
+                    home,
+                    list(dict.fromkeys(home if device == HOME else device for device in choices)),
                     [numbers[node] for node in piece.reads],
                     [numbers[node] for node in piece.writes],
                     piece.symbols,
@@ -63,7 +77,7 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str]) 
     )
 
 
-def _separate_eager(nodes: list[fx.Node]) -> list[tuple[list[fx.Node], str]]:
+def _separate_eager(nodes: list[fx.Node], reasons: dict[fx.Node, str]) -> list[tuple[list[fx.Node], str]]:
     """Alternating runs of eager and compiled nodes, as few as their dependencies allow.
 
     Eager nodes keep their order, and take the even stages. Each node goes to the earliest stage it can, so the
@@ -79,13 +93,13 @@ def _separate_eager(nodes: list[fx.Node]) -> list[tuple[list[fx.Node], str]]:
 
     for node in nodes:
         stage = earliest(node)
-        if _feeds_only_draws(node) or eager_reason(node):
+        if _feeds_only_draws(node) or reasons[node]:
             stage = last_eager = max(stage + stage % 2, last_eager)
         else:
             stage += 1 - stage % 2
         stages[node] = stage
     runs = [list(run) for _, run in groupby(sorted(nodes, key=stages.__getitem__), key=stages.__getitem__)]
-    return [(run, "; ".join(dict.fromkeys(filter(None, map(eager_reason, run))))) for run in runs]
+    return [(run, "; ".join(dict.fromkeys(filter(None, map(reasons.get, run))))) for run in runs]
 
 
 def _feeds_only_draws(node: fx.Node) -> bool:
@@ -103,8 +117,8 @@ def _name(nodes: Sequence[fx.Node]) -> str:
     return f"{scopes[0][0][0]} .. {scopes[-1][0][0]}"
 
 
-def _home_device(piece: Piece) -> str:
-    """Where the plain model computes the piece. CPU scalars mix freely with an accelerator's tensors."""
-    values = [node.meta[VALUE] for node in [*piece.writes, *piece.reads]]
+def _home_device(nodes: Sequence[fx.Node]) -> str:
+    """Where the plain model has these values. CPU scalars mix freely with an accelerator's tensors."""
+    values = [node.meta[VALUE] for node in nodes]
     devices = [value.device for value in values if isinstance(value, torch.Tensor)]
     return str(next((device for device in devices if device.type != "cpu"), "cpu"))

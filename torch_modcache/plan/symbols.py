@@ -1,5 +1,6 @@
 """Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,9 @@ from torch_modcache.plan.graph import TensorSpec
 
 # Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
 SMALLEST_DYNAMIC_SIZE = 2
+
+# Torch's fake tensors share caches that are not safe across threads.
+tracing_lock = threading.RLock()
 
 
 class SymbolicWorld:

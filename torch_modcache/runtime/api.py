@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from torch_modcache.capture.structure import tensors_in
-from torch_modcache.runtime.options import Cache, Options
+from torch_modcache.runtime.options import Cache, Devices, Options
+from torch_modcache.runtime.placement import require_matching_patterns
 from torch_modcache.runtime.report import Report
 from torch_modcache.runtime.side_effects import rehearsal
 from torch_modcache.runtime.wrapper import Model, engine_of, make_wrapper
@@ -14,25 +15,33 @@ from torch_modcache.runtime.wrapper import Model, engine_of, make_wrapper
 
 def wrap(
     model: Model,
-    *,
+    devices: Devices = None,
+    placement: Mapping[str, str | torch.device] | None = None,
     backend: str | Mapping[str, str] = "auto",
     cache: Cache = None,
     freeze: bool = False,
     background: bool = True,
     strict: bool = False,
+    *,
+    memory: Mapping[str, int | str] | None = None,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
     Args:
+        devices: In order of preference. None: where the weights are now, then the CPU. "auto": the best present.
+        placement: Pins modules to devices by name, as in {"encoder.layer.*": "cuda:0"}.
         backend: "auto", the name of a back end, or a mapping from device to name.
         cache: The cache folder. None: $TORCH_MODCACHE_DIR, else the user's cache folder. False: memory only.
         freeze: A promise that weights change only through `load_state_dict`.
         background: Answer eagerly while compiling. False: the call that misses waits for the compiler.
         strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
+        memory: How many bytes of weights each device may hold, as in {"cuda:0": "4GB"}.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}")
-    return make_wrapper(model, Options(backend, cache, freeze, background, strict))
+    options = Options(backend, cache, freeze, background, strict, devices, placement, memory)
+    require_matching_patterns(options, model)
+    return make_wrapper(model, options)
 
 
 def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -50,7 +59,7 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
 
 
 def wait(fast: torch.nn.Module) -> None:
-    """Returns once the compiles that earlier calls started are done."""
+    """Returns once pending compiles and moves are done. Failed devices are probed first."""
     engine_of(fast).context.wait()
 
 

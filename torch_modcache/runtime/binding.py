@@ -10,17 +10,18 @@ from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.structure import Flattened, builder
 from torch_modcache.errors import CaptureError
-from torch_modcache.runtime.program import Program, SizedProgram
+from torch_modcache.runtime.program import Program
+from torch_modcache.runtime.router import Itinerary, Router
 
 
 class Binding:
-    def __init__(self, program: Program, snapshot: Snapshot, constants: dict[str, torch.Tensor], result: Any) -> None:
+    def __init__(self, router: Router, snapshot: Snapshot, constants: dict[str, torch.Tensor], result: Any) -> None:
         """`result` is that of an eager call. Its classes and leaves are reused, so no plan has to store them."""
-        plan = program.plan
+        plan = router.plan
         parts = Flattened(result, snapshot.seen)
         if parts.digest(set(map(int, plan.numbers))) != plan.result_digest:
             raise CaptureError("the traced result differs from eager's in its structure or in a Python value")
-        self.program = program
+        self.router = router
         self.reads = snapshot.reads
         self._state_digest = snapshot.digest
         self._constants = [constants[name] for name in plan.constants]
@@ -36,19 +37,19 @@ class Binding:
         if snapshot.digest == self._state_digest and snapshot.identities().issuperset(map(id, self._pinned)):
             self.live = (
                 snapshot.guards,
-                [snapshot.tensors[path] for path in self.program.plan.weights] + self._constants,
+                [snapshot.tensors[path] for path in self.router.plan.weights] + self._constants,
             )
         else:
             self.live = None
 
-    def compute(self, sized: SizedProgram, call: Call, state: list[torch.Tensor]) -> list[Any]:
+    def compute(self, program: Program, itinerary: Itinerary, call: Call, state: list[torch.Tensor]) -> list[Any]:
         if call.autocast:  # its casts are in the graph already
             with internals.DisableAutocast():
-                return sized.compute(call.tensors, state)
-        return sized.compute(call.tensors, state)
+                return program.compute(itinerary, call.tensors, state)
+        return program.compute(itinerary, call.tensors, state)
 
-    def finish(self, sized: SizedProgram, values: list[Any]) -> Any:
+    def finish(self, program: Program, values: list[Any]) -> Any:
         leaves = self._leaves
-        if sized.numbers:
-            leaves = [sized.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return self._build(sized.finish(values), leaves)
+        if program.numbers:
+            leaves = [program.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
+        return self._build(program.finish(values), leaves)

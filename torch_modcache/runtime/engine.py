@@ -9,13 +9,14 @@ import torch
 from torch_modcache.capture import watcher
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.capture import observe
-from torch_modcache.errors import CaptureError, CompileError, summarize
+from torch_modcache.devices.health import epoch
+from torch_modcache.errors import CaptureError
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
 from torch_modcache.runtime.hooks import HookDetour
+from torch_modcache.runtime.placement import require_a_device
 from torch_modcache.runtime.planner import Planner
-from torch_modcache.runtime.program import Program, SizedProgram, StepError
-from torch_modcache.runtime.side_effects import RandomState
+from torch_modcache.runtime.program import InputRefused, Program
 from torch_modcache.runtime.variant import Variant
 
 MOST_PLANS = 16
@@ -45,10 +46,10 @@ class Engine:
             reason = str(error)
         else:
             variant = self._variants.get(call.signature)
-            if variant and (known := variant.sized.get(call.layouts)):
-                binding, sized = known
+            if variant and (known := variant.programs.get(call.layouts)):
+                binding, program = known
                 if (live := binding.live) and live[0].hold():
-                    return self._run(variant, binding, sized, call, live[1])
+                    return self._run(binding, program, call, live[1])
             return self._answer_slowly(variant, call)
         return self._refuse(reason, args, kwargs)
 
@@ -74,15 +75,10 @@ class Engine:
                 return self._refuse(reason, call.args, call.kwargs)
         assert variant and found
         binding, sizes = found
+        program = Program(binding.router, sizes)
+        variant.remember(call, binding, program)
         live = binding.live
-        self._mark_used(binding.program)
-        if not live or not self.context.make_ready(binding.program):
-            return self._plain(call)
-        sized = SizedProgram(binding.program, sizes)
-        for slot in sized.unfit:
-            self.context.warn_eager("its code was built on assumptions that these sizes break", slot.label)
-        variant.remember(call, binding, sized)
-        return self._run(variant, binding, sized, call, live[1])
+        return self._run(binding, program, call, live[1]) if live else self._plain(call)
 
     def _recover(self, variant: Variant, call: Call) -> tuple[Binding, dict[str, int]] | None:
         if found := variant.covering(call):  # another thread has just made it
@@ -110,12 +106,13 @@ class Engine:
     def _learn(self, call: Call) -> Any:
         """Answers eagerly, and from what that shows finds or makes a plan for next time."""
         context = self.context
+        require_a_device(context.options)
         seen = observe(self.model, call)
         self._misses[_kind_of(call)] += 1
         for other in self._variants.values():
             other.release_stale()
         variant = self._variants.setdefault(call.signature, Variant())
-        planner = Planner(self.model, call, seen, context.plans, context.program_for, context.journal)
+        planner = Planner(self.model, self._name, call, seen, context)
         try:
             binding = planner.bind(variant.earlier)
         except CaptureError as error:
@@ -128,43 +125,42 @@ class Engine:
         variant.earlier.append(call.layouts)
         variant.bindings.append(binding)
         context.journal.note("eager", "the first call of its kind runs eagerly, to find its plan", self._name or None)
-        self._mark_used(binding.program)
-        context.make_ready(binding.program, quietly=True)
+        program = Program(binding.router, binding.router.plan.sizes_for(call.layouts) or {})
+        variant.remember(call, binding, program)
+        self._mark_used(binding, program)
+        if live := binding.live:
+            context.prepare(binding, program, live[1])
         return seen.result
 
-    def _run(self, variant: Variant, binding: Binding, sized: SizedProgram, call: Call, state: list[Any]) -> Answer:
-        program = sized.program
-        self._mark_used(program)
-        random = RandomState(slot.device for slot in program.distinct_slots) if program.plan.random else None
+    def _run(self, binding: Binding, program: Program, call: Call, state: list[Any]) -> Answer:
+        self._mark_used(binding, program)
+        itinerary = program.itinerary
+        if itinerary.epoch != epoch.value:
+            itinerary = self.context.prepare(binding, program, state)
+        elif itinerary.failures:
+            self.context.announce_failures(itinerary)
+        if not itinerary.useful:
+            if itinerary.awaited:
+                self.context.journal.note("eager", "code is still compiling")
+            return self._plain(call)
         try:
-            values = binding.compute(sized, call, state)
+            values = binding.compute(program, itinerary, call, state)
         except CaptureError as error:
-            slot, reason = None, str(error)
-        except StepError as error:
-            slot, reason = error.slot, f"its code failed with {summarize(error.__cause__ or error)}"
+            reason = str(error)
+        except InputRefused:
+            reason = None
         else:
-            return binding.finish(sized, values), True
-
+            if program.itinerary is not itinerary:  # something failed on the way
+                self.context.announce_failures(program.itinerary)
+            return binding.finish(program, values), True
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
-        if random:
-            random.restore()
-        if slot is None:
-            return self._refuse(reason, call.args, call.kwargs)
-        answer = self._plain(call)
-        # The input was good, so the code is at fault.
-        slot.give_up(reason)
-        program.ready = False
-        variant.sized.clear()
-        if self.context.options.strict:
-            raise CompileError(f"{slot.label}: {reason}")
-        self.context.make_ready(program, quietly=True)
-        return answer
+        return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call)
 
-    def _mark_used(self, program: Program) -> None:
+    def _mark_used(self, binding: Binding, program: Program) -> None:
         if self._name:
-            self.context.last_used[self._name] = program
+            self.context.last_used[self._name] = binding, program
         else:
-            self.context.last_used = {"": program}
+            self.context.last_used = {"": (binding, program)}
 
     def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         if self.context.options.strict:

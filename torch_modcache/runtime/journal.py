@@ -18,7 +18,7 @@ logger = logging.getLogger("torch_modcache")
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # "miss", "eager" or "cache"
+    kind: str  # "miss", "eager", "move" or "cache"
     reason: str
     subgraph: str | None
     time: float  # of the latest occurrence, in seconds since the epoch
@@ -40,10 +40,19 @@ class Journal:
         if earlier := self._events.pop(key, None):
             self._events[key] = replace(earlier, time=time.time(), count=earlier.count + 1)
             return
-        logger.info("%s%s: %s", kind, f" of {subgraph}" if subgraph else "", reason)
+        if kind != "move":
+            logger.info("%s%s: %s", kind, f" of {subgraph}" if subgraph else "", reason)
         self._events[key] = Event(kind, reason, subgraph, time.time())
         if len(self._events) > MOST_EVENTS:
             self._events.popitem(last=False)
+
+    def moved(self, subgraphs: list[str], source: str, destination: str, cause: str) -> None:
+        reason = f"{source} to {destination}: {cause}"
+        logger.warning(
+            "%s from %s", f"{subgraphs[0]} moves" if len(subgraphs) == 1 else f"{len(subgraphs)} subgraphs move", reason
+        )
+        for name in subgraphs:
+            self.note("move", reason, name)
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         if topic not in self._warned and len(self._warned) < _MOST_WARNINGS:

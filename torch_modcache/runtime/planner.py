@@ -1,22 +1,22 @@
 """Finds the plan for an observed call in the cache, or makes one, and says why it had to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_modcache.cache.keys import changed_parts
-from torch_modcache.cache.plans import PlanCache, Record, plan_parts
+from torch_modcache.cache.plans import Record, plan_parts
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.capture import Observation, capture, survey
 from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.reads import Reads
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.errors import CaptureError
-from torch_modcache.plan.plan import Layouts, Plan
+from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
-from torch_modcache.runtime.journal import Journal
-from torch_modcache.runtime.program import Program
+from torch_modcache.runtime.context import Context
+from torch_modcache.runtime.placement import wishes_for
 from torch_modcache.runtime.verify import verify
 
 _MOST_NAMED = 3
@@ -25,20 +25,16 @@ _MOST_NAMED = 3
 class Planner:
     """Serves one miss."""
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        call: Call,
-        seen: Observation,
-        plans: PlanCache,
-        program_for: Callable[[str, Plan], Program],
-        journal: Journal,
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, name: str, call: Call, seen: Observation, context: Context) -> None:
         self._model, self._call, self._seen = model, call, seen
-        self._plans, self._program_for, self._journal = plans, program_for, journal
+        self._plans, self._router_for, self._journal = context.plans, context.router_for, context.journal
+        self._wishes, placement = wishes_for(context.options, name)
         stream = seen.stream
         self._parts = plan_parts(
-            type(model).__qualname__, **call.key_parts(), operators=stream.calls_digest() if stream else ""
+            type(model).__qualname__,
+            **call.key_parts(),
+            placement=placement,
+            operators=stream.calls_digest() if stream else "",
         )
         self._numbers = stream.numbers_digest() if stream else None
         self._layouts = _as_lists(call.layouts)
@@ -75,7 +71,7 @@ class Planner:
         if plan.sizes_for(self._call.layouts) is None or not constants.keys() >= set(plan.constants):
             return None
         try:
-            binding = Binding(self._program_for(record["plan"], plan), snapshot, constants, self._seen.result)
+            binding = Binding(self._router_for(record["plan"], plan), snapshot, constants, self._seen.result)
             # At other sizes the operators' constants are others too, so the stream cannot vouch for them.
             if not (same_sizes and stream):
                 verify(self._model, binding, self._call, self._seen.result, snapshot.seen)
@@ -89,14 +85,14 @@ class Planner:
         self.guards = before.guards
         self._journal.traces += 1
         try:
-            captured = capture(model, call, seen.watcher, before, earlier)
+            captured = capture(model, call, seen.watcher, before, earlier, self._wishes)
         except CaptureError as error:
             if not earlier:
                 raise
             self._journal.note("miss", f"sizes stay fixed, because with dynamic ones {error}")
             return self._trace([])
         plan, snapshot = captured.plan, captured.snapshot
-        binding = Binding(self._program_for(plan.digest, plan), snapshot, captured.constants, seen.result)
+        binding = Binding(self._router_for(plan.digest, plan), snapshot, captured.constants, seen.result)
         verify(model, binding, call, seen.result, snapshot.seen)
         facts = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
         self._plans.keep(Record.of(self._parts, plan, snapshot.value_digests(), layouts=self._layouts, **facts))

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache.devices import find_device
+from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.plan import Plan, Step, hold
-from torch_modcache.runtime.slots import Slot
+from torch_modcache.runtime.faults import Failure, Unavailable, blame_device
+from torch_modcache.runtime.router import Itinerary, Leg, Router
+from torch_modcache.runtime.side_effects import RandomState
+from torch_modcache.runtime.transfers import transfer
+
+_TRIES_PER_ROUTE = 4
 
 
-class StepError(Exception):
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
+class InputRefused(Exception):
+    """Eager kernels refuse the call too. The plain model should answer it, which mostly means raising."""
 
 
 class _Layout(NamedTuple):
@@ -27,96 +32,171 @@ class _Layout(NamedTuple):
 
 
 class _SizedStep(NamedTuple):
-    slot: Slot
-    interpreter: Interpreter | None  # in place of the slot's code
     carrier: list[torch.Tensor]
     read: Callable[[list[Any]], Sequence[torch.Tensor]]
     writes: list[_Layout]
     dead: list[int]
 
 
+# Within one call: the copies that have been made of each value, by device.
+Copies = dict[int, dict[torch.device, torch.Tensor]]
+
+
 class Program:
-    """A plan with a slot for each of its steps. Equal steps share a slot."""
+    """A plan for one set of sizes, with all that follows from them worked out."""
 
-    def __init__(self, plan: Plan, slot_for: Callable[[Plan, Step], Slot]) -> None:
-        self.plan = plan
-        self.slots = [slot_for(plan, step) for step in plan.steps]
-        self.distinct_slots = list(dict.fromkeys(self.slots))
-        self.ready = False
-        self.source_count = len(plan.inputs) + len(plan.weights) + len(plan.constants)
-        kept = {output.value for output in plan.outputs} | {source for _, source in plan.updates}
-        last_use = {value: position for position, step in enumerate(plan.steps) for value in step.reads}
-        self.dead_after: list[list[int]] = [[] for _ in plan.steps]
-        for value, position in last_use.items():
-            if value >= self.source_count and value not in kept:
-                self.dead_after[position].append(value)
-
-    def poll(self) -> bool:
-        """Whether every slot has its code."""
-        return all([slot.poll() for slot in self.distinct_slots])  # noqa: C419  (each must be polled)
-
-
-class SizedProgram:
-    """A program for one set of sizes, with all that follows from them worked out."""
-
-    def __init__(self, program: Program, sizes: dict[str, int], interpret: bool = False) -> None:
-        self.program = program
-        plan = program.plan
+    def __init__(self, router: Router, sizes: dict[str, int]) -> None:
+        self.router, self.sizes = router, sizes
+        self.itinerary = Itinerary([], -1, [], False, [], False)
+        plan = router.plan
         self.numbers = {int(position): evaluate(number, sizes) for position, number in plan.numbers.items()}
-        self.unfit: list[Slot] = []  # those whose code assumed other sizes
         self._steps = []
-        for step, slot, dead in zip(plan.steps, program.slots, program.dead_after, strict=True):
-            graph = plan.graphs[step.graph]
-            own = {symbol: sizes[name] for symbol, name in zip(graph.symbols, step.symbols, strict=True)}
-            fits = not interpret and hold(slot.conditions, own)
-            if not fits and not interpret:
-                self.unfit.append(slot)
+        self._results: list[tuple[int, torch.device]] = []  # and where the plain model has them
+        for step, dead in zip(plan.steps, plan.dead_after, strict=True):
+            own = step.own_sizes(sizes)
+            written = list(zip(step.writes, plan.graphs[step.graph].output_specs, strict=True))
+            self._results += [(value, torch.device(spec.device)) for value, spec in written if value in plan.results]
             self._steps.append(
                 _SizedStep(
-                    slot,
-                    None if fits else Interpreter(graph),
                     [size_carrier(list(own.values()))] if own else [],
                     itemgetter(*step.reads) if len(step.reads) > 1 else _few(step.reads),
-                    [_layout(value, spec, own) for value, spec in zip(step.writes, graph.output_specs, strict=True)],
+                    [_layout(value, spec, own) for value, spec in written],
                     dead,
                 )
             )
         self._blanks = [None] * sum(len(step.writes) for step in plan.steps)
-        self._updates = plan.updates
+        self._updates, self._random = plan.updates, plan.random
         self._outputs = [
             (value, view and (_numbers(view[0], sizes), _numbers(view[1], sizes), evaluate(view[2], sizes)))
             for value, view in plan.outputs
         ]
 
-    def compute(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
-        """Every value that `finish` needs. Changes no tensor, so a failure leaves nothing to undo."""
+    def settle(self, state: list[torch.Tensor]) -> Itinerary:
+        self.itinerary = itinerary = self.router.settle(self.sizes, state)
+        return itinerary
+
+    def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
+        """Every value that `finish` needs. It changes no tensor, so any step can be run again on another device."""
         values: list[Any] = inputs + state + self._blanks
         if self._updates:
             _require_own_memory([target for target, _ in self._updates], inputs + state)
-        for slot, interpreter, carrier, read, writes, dead in self._steps:
+        random = RandomState(step.home for step in self.router.plan.steps) if self._random else None
+        copies: Copies | None = {} if itinerary.travels else None
+        steps, position, failures = self._steps, 0, 0
+        while True:
+            legs = itinerary.legs
             try:
-                function: Any = interpreter or slot.function
-                results = function([*carrier, *read(values)])
-                for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):
-                    if tensor.stride() != strides or tensor.shape != shape or tensor.dtype is not dtype:
-                        tensor = _conform(tensor, dtype, shape, strides)
-                    values[value] = tensor
+                while position < len(steps):
+                    carrier, read, writes, dead = steps[position]
+                    leg = legs[position]
+                    if not leg.health.available:
+                        raise Unavailable
+                    results = leg.function(
+                        [*carrier, *(read(values) if copies is None else _fetch(leg, values, copies))]
+                    )
+                    for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):
+                        if tensor.stride() != strides or tensor.shape != shape or tensor.dtype is not dtype:
+                            tensor = _conform(tensor, dtype, shape, strides)
+                        values[value] = tensor
+                    for value in dead:
+                        values[value] = None
+                        if copies:
+                            copies.pop(value, None)
+                    position += 1
+                if copies is not None:
+                    for value, home in self._results:
+                        values[value] = _on_device(value, home, values, copies)
+                return values
             except Exception as error:
-                raise StepError(slot) from error
-            for value in dead:
-                values[value] = None
-        return values
+                failure = Failure.of(error)
+
+            failures += 1
+            try:
+                self._account_for(failure, itinerary, position, values, failures)
+                itinerary = self.settle(state)
+            except BaseException:
+                if random:
+                    random.restore()
+                raise
+            copies = {}
+            # A step that draws may have failed halfway, and a lost device takes its results with it.
+            if random or not all(map(_is_readable, values[len(inputs) + len(state) :])):
+                if random:
+                    random.restore()
+                values, position = inputs + state + self._blanks, 0
+
+    def _account_for(
+        self, failure: Failure, itinerary: Itinerary, position: int, values: list[Any], failures: int
+    ) -> None:
+        """Marks the device or the code at fault, so that the next try goes another way."""
+        if itinerary.legs and itinerary.legs[0].slot is None:
+            raise InputRefused(failure.text)  # a rehearsal, which has no other way
+        if failures > _TRIES_PER_ROUTE * sum(map(len, self.router.routes)):
+            raise InputRefused(failure.text)
+        if failure.needs_only_rerouting:
+            return
+        leg = itinerary.legs[min(position, len(self._steps) - 1)]
+        if blame_device(failure, leg, itinerary):
+            return
+        if position == len(self._steps) or not (leg.compiled or leg.route.away) or self._eager_fails(position, values):
+            raise InputRefused(failure.text)
+        assert leg.slot
+        if leg.compiled and not leg.embedded:
+            leg.slot.give_up(f"its code {failure.text}")
+        elif leg.embedded and leg.route.device.runs_torch:
+            leg.route.rejection = f"its code {failure.text}"
+            epoch.advance()
+        else:  # perhaps a passing fault, which the probe came too late to see
+            leg.route.own_health.fail(failure.text)
+
+    def _eager_fails(self, position: int, values: list[Any]) -> bool:
+        plan = self.router.plan
+        step = plan.steps[position]
+        graph = plan.graphs[step.graph]
+        try:
+            homes = (torch.device(spec.device) for spec in graph.inputs)
+            arguments = [_on_device(value, home, values, {}) for value, home in zip(step.reads, homes, strict=True)]
+            Interpreter(graph)([*self._steps[position].carrier, *arguments])
+        except Exception:
+            return True
+        return False
 
     def finish(self, values: list[Any]) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""
         for target, source in self._updates:
             values[target].copy_(values[source])
-        return [
-            values[value].as_strided(view[0], view[1], values[value].storage_offset() + view[2])
-            if view
-            else values[value]
-            for value, view in self._outputs
-        ]
+        return [_view(values[value], *view) if view else values[value] for value, view in self._outputs]
+
+
+def _fetch(leg: Leg, values: list[Any], copies: Copies) -> list[torch.Tensor]:
+    route, arguments = leg.route, []
+    for position, (value, place) in enumerate(zip(route.step.reads, route.places, strict=True)):
+        tensor = values[value]
+        if tensor.device != place:
+            if position not in route.weights or not (leg.embedded or route.keeps_weights):
+                tensor = _on_device(value, place, values, copies)
+            elif not leg.embedded:  # an engine only looks at its weights, to see that they have not changed
+                tensor = route.weight(position, tensor)
+        arguments.append(tensor)
+    return arguments
+
+
+def _on_device(value: int, device: torch.device, values: list[Any], copies: Copies) -> torch.Tensor:
+    tensor: torch.Tensor = values[value]
+    if tensor.device == device:
+        return tensor
+    made = copies.setdefault(value, {})
+    if device not in made:
+        made[device] = transfer(tensor, device)
+    return made[device]
+
+
+def _is_readable(tensor: torch.Tensor | None) -> bool:
+    return tensor is None or tensor.is_cpu or not find_device(tensor.device).health.fault
+
+
+def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
 def _few(numbers: list[int]) -> Callable[[list[Any]], list[torch.Tensor]]:

@@ -1,10 +1,13 @@
 """What `report` returns."""
 
+import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch_modcache.errors import NoDeviceError
 from torch_modcache.runtime.context import Context
 from torch_modcache.runtime.journal import Event
+from torch_modcache.runtime.router import Leg
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,21 @@ class Subgraph:
     key: str
     origin: str  # "compiled", "memory", "disk", "pending" or "eager"
     operators: int
+    copies_weights: bool  # whether it runs on a copy of its weights
+
+    @classmethod
+    def of(cls, leg: Leg, module: str) -> "Subgraph":
+        route, slot = leg.route, leg.slot
+        assert slot
+        name = f"{module}.{route.step.name}".removesuffix(".forward") if module else route.step.name
+        waiting = slot.origin != "eager" and not leg.compiled
+        backend, origin = (
+            ("eager", "eager") if route.rejection else (slot.backend, "pending" if waiting else slot.origin)
+        )
+        copies = bool(route.weights) and (leg.embedded or (route.away and route.keeps_weights))
+        return cls(
+            name, route.device.name, route.step.devices[0], backend, slot.key, origin, len(slot.graph.nodes), copies
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,12 +48,11 @@ class Report:
     @classmethod
     def of(cls, context: Context) -> "Report":
         subgraphs = []
-        for module, program in list(context.last_used.items()):
-            program.poll()
-            for step, slot in zip(program.plan.steps, program.slots, strict=True):
-                name = f"{module}.{step.name}".removesuffix(".forward") if module else step.name
-                code = (slot.backend, slot.key, slot.origin, len(slot.graph.nodes))
-                subgraphs.append(Subgraph(name, slot.device, step.devices[0], *code))
+        for module, (binding, program) in list(context.last_used.items()):
+            if live := binding.live:
+                with contextlib.suppress(NoDeviceError):  # show where they last ran
+                    program.settle(live[1])
+            subgraphs += [Subgraph.of(leg, module) for leg in program.itinerary.legs]
         journal = context.journal
         counts = (journal.traces, journal.compiles, journal.compiled_calls, journal.eager_calls)
         return cls(*counts, subgraphs, journal.events())
@@ -66,12 +83,13 @@ class Report:
                 part.backend,
                 part.key[-8:],
                 part.origin,
+                "copied" if part.copies_weights else "live",
             )
             for part in self.subgraphs
         ]
         events = [(event.kind, event.count, event.subgraph, event.reason) for event in self.events]
         tables: list[tuple[list[Any], tuple[str, ...]]] = [
-            (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin")),
+            (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin", "weights")),
             (events, ("event", "times", "subgraph", "reason")),
         ]
         return [str(tabulate(rows, headers, style, disable_numparse=True)) for rows, headers in tables if rows]

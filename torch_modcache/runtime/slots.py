@@ -2,74 +2,124 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import Any
 
 from torch_modcache.backends import Backend, process
 from torch_modcache.backends.job import Built, Job
-from torch_modcache.cache.compiled import Compiled, Function, code_name, code_parts, compiled, explain_code_miss
+from torch_modcache.backends.protocol import embeds_weights
+from torch_modcache.cache.compiled import Compiled, code_name, code_parts, compiled, explain_code_miss
+from torch_modcache.cache.keys import digest_json
 from torch_modcache.cache.store import DiskStore, Entry
-from torch_modcache.errors import CompileError, summarize
+from torch_modcache.devices import Device
+from torch_modcache.devices.health import epoch
+from torch_modcache.errors import summarize
 from torch_modcache.plan.expressions import Expression
-from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.plan import Plan, Step
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.plan import Plan, Step, hold
+from torch_modcache.plan.retarget import retarget
+from torch_modcache.runtime import background
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
+
+_MOST_SIZE_RANGES = 6
 
 _lock = threading.RLock()
 _building: dict[str, Future[Built]] = {}
 
 
+class Slots:
+    """The slots of one wrapper. Equal steps on one device share theirs."""
+
+    def __init__(self, options: Options, store: DiskStore | None, journal: Journal) -> None:
+        self._settings = (options, store, journal)
+        self._slots: dict[tuple[str, str, str], Slot] = {}
+
+    def find(self, plan: Plan, step: Step, device: Device, sizes: Mapping[str, int], may_block: bool) -> "Slot":
+        """The slot whose code serves these sizes, polled once.
+
+        A compiler may assume things of the sizes, say that a sum is short. Sizes that break an assumption lead on to
+        another slot, which is compiled with them as its example.
+        """
+        ranges, examples = "", plan.examples
+        for _ in range(_MOST_SIZE_RANGES):
+            key = (step.graph, device.name, ranges)
+            if key not in self._slots:
+                graph = retarget(plan.graphs[step.graph], step.home, device.torch_device)
+                self._slots[key] = Slot(step, graph, device, step.own_sizes(examples), ranges, *self._settings)
+            slot = self._slots[key]
+            slot.poll(may_block)
+            own = step.own_sizes(sizes)
+            broken = [condition for condition in slot.conditions if not hold([condition], own)]
+            if not broken:
+                return slot
+            ranges, examples = digest_json([ranges, broken]), dict(sizes)
+        slot.give_up(f"{slot.backend} keeps making assumptions that the sizes break")
+        return slot
+
+
 class Slot:
-    """The code of one distinct subgraph on one device. `function` is None until it is ready."""
+    """The code of one distinct subgraph on one device."""
 
     def __init__(
-        self, plan: Plan, step: Step, device: str, options: Options, store: DiskStore | None, journal: Journal
+        self,
+        step: Step,
+        graph: Graph,
+        device: Device,
+        examples: dict[str, int],
+        ranges: str,
+        options: Options,
+        store: DiskStore | None,
+        journal: Journal,
     ) -> None:
-        self.label, self.device = step.name, device
-        self.graph = plan.graphs[step.graph]
-        self.function: Function | None = None
+        self.label, self.graph = step.name, graph
+        self.code: Any = None  # a Function, or a Binder if `embedder` is set. None: use eager kernels.
+        self.embedder: Any = None  # the back end, if its code holds weights
         self.conditions: list[Expression] = []
         self.backend, self.key, self.origin = "eager", step.graph, "pending"
         self.failure: str | None = None
         self.future: Future[Built] | None = None
-        self._step, self._options, self._store, self._journal = step, options, store, journal
-        self._examples = {own: plan.examples[name] for own, name in zip(self.graph.symbols, step.symbols, strict=True)}
+        self._step, self._device, self._examples, self._ranges = step, device, examples, ranges
+        self._options, self._store, self._journal = options, store, journal
 
-    def poll(self) -> bool:
-        """Takes the next step towards having code, without waiting for another process. True once there is some."""
+    def poll(self, may_block: bool) -> None:
+        """Takes the next step towards having code. `may_block`: a compiler in this process may run in this thread."""
         with _lock:
-            if self.function is None and (self.future is None or self._asked_in != os.getpid()):
-                self._request()
-            if self.function is None and self.future and self.future.done():
+            if self.origin == "pending" and (self.future is None or self._asked_in != os.getpid()):
+                self._request(may_block)
+            if self.origin == "pending" and self.future and self.future.done():
                 self._collect(self.future)
-        return self.function is not None
 
     def give_up(self, reason: str) -> None:
-        """From now on the subgraph runs on eager kernels."""
         self.failure = reason
         self._use_eager_kernels(reason)
+        epoch.advance()
 
     def _use_eager_kernels(self, reason: str) -> None:
-        self.backend, self.origin, self.conditions, self.future = "eager", "eager", [], None
-        self.function = Interpreter(self.graph)
+        self.backend, self.origin, self.conditions = "eager", "eager", []
+        self.code = self.embedder = self.future = None
         self._journal.note("eager", reason, self.label)
 
-    def _request(self) -> None:
+    def _request(self, may_block: bool) -> None:
         if self._step.eager_reason:
             self._use_eager_kernels(self._step.eager_reason)
             return
-        obstacles = []
-        for backend in self._options.backends_for(self.device):
-            parts = code_parts(self._step.graph, backend.name, self.device, backend.target(self.device))
+        obstacles, target = [], self._device.target
+        for backend in self._options.backends_for(self._device):
+            if not backend.stored and (obstacle := backend.unavailable(target)):
+                obstacles.append(obstacle)
+                continue
+            facts = {**backend.target(target), "range of sizes": self._ranges}
+            parts = code_parts(self._step.graph, backend.name, self._device.name, facts)
             self._backend, self.backend, self.key = backend, backend.name, code_name(parts)
             if self._find_cached():
                 return
-            if obstacle := backend.unavailable(self.device):
+            if obstacle := backend.unavailable(target):
                 obstacles.append(obstacle)
                 continue
-            explanation = explain_code_miss(self._store, parts)
-            self._journal.note("miss", "; ".join([explanation, *obstacles]), self.label)
-            self._start(backend, Job(self.label, parts, self.graph, self._examples))
+            self._journal.note("miss", "; ".join([explain_code_miss(self._store, parts), *obstacles]), self.label)
+            self._start(backend, Job(self.label, parts, self.graph, target, self._examples), may_block)
             return
         self.give_up("; ".join(obstacles))
 
@@ -82,9 +132,9 @@ class Slot:
             except Exception as error:
                 self._store.remove(self.key)
                 self._journal.cache_problem(f"cached code for {self.label} does not load: {summarize(error)}")
-        return self.function is not None
+        return self.origin != "pending"
 
-    def _start(self, backend: Backend, job: Job) -> None:
+    def _start(self, backend: Backend, job: Job, may_block: bool) -> None:
         self._asked_in = os.getpid()
         self._asked_first = self.key not in _building
         if not self._asked_first:
@@ -92,22 +142,15 @@ class Slot:
             return
         store = self._store if backend.stored else None
         if process.can_isolate(backend):
-            self.future = _building[self.key] = process.submit(backend, job, store)
-            self.future.add_done_callback(lambda _: _building.pop(job.name, None))
-            return
-        future: Future[Built] = Future()
-        try:
-            future.set_result(job.run(backend, store))
-        except Exception as error:
-            future.set_exception(CompileError(summarize(error)))
-        self.future = future
+            future = process.submit(backend, job, store)
+        else:
+            future = (background.now if may_block else background.later)(lambda: job.run(backend, store))
+        self.future = _building[self.key] = future
+        future.add_done_callback(lambda _: _building.pop(job.name, None))
 
     def _collect(self, future: Future[Built]) -> None:
-        if error := future.exception():
-            self.give_up(f"{self.backend} failed: {error}")
-            return
-        entry, compiled_here = future.result()
         try:
+            entry, compiled_here = future.result()
             code = compiled.get(self.key) or self._load(entry)
         except Exception as error:
             self.give_up(f"{self.backend} failed: {summarize(error)}")
@@ -117,13 +160,13 @@ class Slot:
         self._use(code, "compiled" if counts else "memory" if compiled_here else "disk")
 
     def _load(self, entry: Entry) -> Compiled:
-        function = self._backend.load(entry.payload, self.graph, self.device)
-        compiled[self.key] = Compiled(function, entry)
+        compiled[self.key] = Compiled(self._backend.load(entry.payload, self.graph, self._device.target), entry)
         return compiled[self.key]
 
     def _use(self, code: Compiled, origin: str) -> None:
-        self.function, self.origin, self.future = code.function, origin, None
+        self.embedder = self._backend if embeds_weights(self._backend) else None
         self.conditions = code.entry.header["conditions"]
+        self.code, self.origin, self.future = code.function, origin, None
         if self._store and self._backend.stored and origin != "disk" and not self._store.get(self.key):
             self._store.put(self.key, code.entry)
 

@@ -10,7 +10,7 @@ from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
-from torch_modcache.runtime.program import SizedProgram
+from torch_modcache.runtime.program import Program
 
 _MOST_SIZES = 512
 _MOST_EARLIER_CALLS = 16
@@ -33,7 +33,7 @@ class Refused:
 class Variant:
     def __init__(self) -> None:
         self.bindings: list[Binding] = []
-        self.sized: dict[Layouts, tuple[Binding, SizedProgram]] = {}
+        self.programs: dict[Layouts, tuple[Binding, Program]] = {}
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
         self.refused: Refused | None = None
 
@@ -44,7 +44,7 @@ class Variant:
     def covering(self, call: Call) -> tuple[Binding, dict[str, int]] | None:
         """A binding whose guards hold and whose plan covers the call, with the sizes to run it at."""
         for binding in self.bindings:
-            sizes = binding.program.plan.sizes_for(call.layouts)
+            sizes = binding.router.plan.sizes_for(call.layouts)
             if sizes is not None and (live := binding.live) and live[0].hold():
                 return binding, sizes
         return None
@@ -53,7 +53,7 @@ class Variant:
         """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""
         snapshots: dict[str, Snapshot] = {}
         for binding in self.bindings:
-            if binding.program.plan.sizes_for(call.layouts) is not None:
+            if binding.router.plan.sizes_for(call.layouts) is not None:
                 reads = binding.reads
                 if reads.digest not in snapshots:
                     snapshots[reads.digest] = Snapshot(model, call.objects(), reads)
@@ -67,7 +67,7 @@ class Variant:
         if self.refused and self.refused.guards and not self.refused.guards.hold():
             self.refused.guards = None
 
-    def remember(self, call: Call, binding: Binding, sized: SizedProgram) -> None:
-        if len(self.sized) >= _MOST_SIZES:
-            self.sized.clear()
-        self.sized[call.layouts] = binding, sized
+    def remember(self, call: Call, binding: Binding, program: Program) -> None:
+        if len(self.programs) >= _MOST_SIZES:
+            self.programs.clear()
+        self.programs[call.layouts] = binding, program

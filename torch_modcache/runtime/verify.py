@@ -9,7 +9,8 @@ from torch_modcache.capture.call import Call
 from torch_modcache.capture.structure import Flattened, describe
 from torch_modcache.errors import CaptureError, summarize
 from torch_modcache.runtime.binding import Binding
-from torch_modcache.runtime.program import SizedProgram, StepError
+from torch_modcache.runtime.comparison import close
+from torch_modcache.runtime.program import Program
 from torch_modcache.runtime.side_effects import RandomState, tensors_restored
 
 # As a share of a tensor's largest value. Both sides run eager kernels, so they differ only where the path does.
@@ -17,16 +18,16 @@ _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 3e-2
 
 
 def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: Any, shared: Container[int]) -> None:
-    plan = binding.program.plan
+    plan = binding.router.plan
     sizes = plan.sizes_for(call.layouts)
     if sizes is None or binding.live is None:
         raise CaptureError("the trace does not cover the call that it was made from")
-    sized, state = SizedProgram(binding.program, sizes, interpret=True), binding.live[1]
+    program, state = Program(binding.router, sizes), binding.live[1]
     sources = call.tensors + state
     changed = [sources[target] for target, _ in plan.updates]
 
     def outcome(run: Any) -> tuple[str, list[torch.Tensor]]:
-        random = RandomState(step.devices[0] for step in plan.steps) if plan.random else None
+        random = RandomState(step.home for step in plan.steps) if plan.random else None
         try:
             with tensors_restored(changed):
                 parts = Flattened(run(), shared)
@@ -36,13 +37,12 @@ def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: A
         except CaptureError:
             raise
         except Exception as error:
-            cause = error.__cause__ if isinstance(error, StepError) and error.__cause__ else error
-            raise CaptureError(f"comparing the trace with eager failed with {summarize(cause)}") from error
+            raise CaptureError(f"comparing the trace with eager failed with {summarize(error)}") from error
         finally:
             if random:
                 random.restore()
 
-    planned = outcome(lambda: binding.finish(sized, binding.compute(sized, call, state)))
+    planned = outcome(lambda: binding.finish(program, binding.compute(program, binding.router.at_home(), call, state)))
     half = bool(call.autocast) or any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in sources)
     tolerance = _HALF_PRECISION_TOLERANCE if half else _TOLERANCE
     if not changed and not plan.random and _agree(planned, outcome(lambda: eager_result), tolerance):
@@ -57,15 +57,5 @@ def _agree(left: tuple[str, list[torch.Tensor]], right: tuple[str, list[torch.Te
 
 
 def _close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    if (actual.shape, actual.dtype, actual.device) != (expected.shape, expected.dtype, expected.device):
-        return False
-    if expected.is_contiguous() and not actual.is_contiguous():  # the caller's .view() would fail
-        return False
-    if torch.equal(actual, expected):
-        return True
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return False
-    # Infinities and mask values such as finfo.min say nothing about the scale of the rest.
-    magnitude = expected.abs().nan_to_num(0.0, 0.0, 0.0)
-    scale = float(magnitude.masked_fill(magnitude > torch.finfo(expected.dtype).max / 4, 0).max())
-    return torch.allclose(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    # With other strides the caller's .view() would fail.
+    return (actual.is_contiguous() or not expected.is_contiguous()) and close(actual, expected, tolerance)

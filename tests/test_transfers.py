@@ -1,0 +1,10 @@
+import subprocess
+import sys
+
+from helpers import TESTS
+
+
+def test_device_whose_tensors_are_of_another_type():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(TESTS / "foreign_scenarios.py")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr

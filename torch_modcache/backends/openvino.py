@@ -1,0 +1,143 @@
+"""OpenVINO, for Intel's NPU and GPU and for any CPU.
+
+The compiler process converts a graph to OpenVINO's own format with the weights still as inputs, and that is what is
+cached. The weights become constants only in the user's process, in memory.
+"""
+
+import json
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import fx
+
+from torch_modcache.backends.fx_module import traced_module
+from torch_modcache.backends.protocol import Binder, Code
+from torch_modcache.cache.compiled import Function
+from torch_modcache.devices import find_device
+from torch_modcache.devices.device import tensors_of
+from torch_modcache.devices.openvino import PREFIX, core, import_openvino, not_installed, settings
+from torch_modcache.errors import CompileError
+from torch_modcache.plan.expressions import evaluate, example
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.symbols import SymbolicWorld
+
+# OpenVINO computes float64 and int64 in 32 bits, and does not refuse an index out of range. So those stay with torch.
+_DTYPES = (torch.float32, torch.float16, torch.bool)
+
+
+class OpenVINOBackend:
+    name = "openvino"
+    isolated = True
+    stored = True
+
+    def serves(self, device: str) -> bool:
+        return device.startswith(PREFIX)
+
+    def supports(self, node: fx.Node) -> bool:
+        if not all(tensor.dtype in _DTYPES and example(tensor.numel()) for tensor in tensors_of(node)):
+            return False
+        return bool(not_installed()) or "attention" in str(node.target) or f"torch.ops.{node.target}" in _operators()
+
+    def needs_fixed_sizes(self, device: str) -> bool:
+        return device.startswith(f"{PREFIX}NPU")
+
+    def unavailable(self, device: str) -> str | None:
+        return not_installed()
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return {"OpenVINO version": import_openvino().__version__}
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        openvino = import_openvino()
+        from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
+
+        world = SymbolicWorld(examples)
+        decoder = TorchFXPythonDecoder(traced_module(graph, world)[0])
+        frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
+        model = frontend.convert(frontend.load(decoder))
+        # It drops inputs that it does not use, so note where each of the rest stands.
+        positions = [_position(parameter, decoder) for parameter in model.inputs]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.xml")
+            openvino.save_model(model, path, compress_to_fp16=False)
+            head = json.dumps({"positions": positions, "xml": path.read_text()})
+            return Code(head.encode() + b"\n" + path.with_suffix(".bin").read_bytes(), world.conditions())
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Binder:
+        return partial(self._bind, data, graph, device)
+
+    def _bind(
+        self, data: bytes, graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int]
+    ) -> Function:
+        openvino, unit = import_openvino(), device.removeprefix(PREFIX)
+        head, _, literals = data.partition(b"\n")
+        stored = json.loads(head)
+        model = core().read_model(stored["xml"].encode(), literals)
+        fed = []
+        for position, parameter in zip(stored["positions"], model.get_parameters(), strict=True):
+            if position in weights:
+                constant = openvino.op.Constant(_array(weights[position]), shared_memory=False)
+                parameter.output(0).replace(constant.output(0))
+                model.remove_parameter(parameter)
+            else:
+                fed.append(position)
+        model.validate_nodes_and_infer_types()
+        if self.needs_fixed_sizes(device) and graph.symbols:
+            specs = graph.argument_specs()
+            shapes = [[evaluate(size, sizes) for size in specs[position].shape] for position in fed]
+            model.reshape({number: openvino.PartialShape(shape) for number, shape in enumerate(shapes)})
+        if unit != "CPU":
+            known = core().query_model(model, unit)
+            if missing := {op.get_type_name() for op in model.get_ops() if op.get_friendly_name() not in known}:
+                raise CompileError(f"{device} lacks {', '.join(sorted(missing))}")
+        return _Engine(core().compile_model(model, unit, settings(unit)), fed, len(graph.outputs), device)
+
+
+class _Engine:
+    def __init__(self, compiled: Any, fed: list[int], output_count: int, device: str) -> None:
+        self._compiled, self._fed, self._output_count = compiled, fed, output_count
+        self._device = None if device == f"{PREFIX}CPU" else find_device(device)
+        self._idle: list[Any] = []  # a request serves one call at a time
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = self._compiled.create_infer_request()
+        inputs = [_array(arguments[position]) for position in self._fed]
+        if self._device is None:
+            request.infer(inputs, share_outputs=True)
+        else:
+            request.start_async(inputs)
+            try:
+                self._device.await_work(lambda seconds: request.wait_for(max(1, int(seconds * 1000))))
+            except BaseException:
+                # Freeing a request waits for it, so a hung one is left to another thread.
+                threading.Thread(target=request.wait, daemon=True).start()
+                raise
+        outputs = [torch.from_numpy(request.get_output_tensor(n).data).clone() for n in range(self._output_count)]
+        self._idle.append(request)
+        return outputs
+
+
+def _array(tensor: torch.Tensor) -> numpy.ndarray:
+    return tensor.detach().cpu().contiguous().numpy()
+
+
+def _position(parameter: Any, decoder: Any) -> int:
+    names = [decoder.get_input_signature_name(number) for number in range(len(decoder.inputs()))]
+    return next(names.index(name) for name in parameter.get_names() if name in names)
+
+
+@cache
+def _operators() -> frozenset[str]:
+    import_openvino()
+    from openvino.frontend.pytorch.torchdynamo.op_support import OperatorSupport
+
+    return frozenset(OperatorSupport({})._support_dict)

@@ -1,0 +1,105 @@
+"""Torch-TensorRT. An engine holds its weights, so it is built in the user's process and kept in memory only."""
+
+import importlib.util
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache.backends.fx_module import traced_module
+from torch_modcache.backends.protocol import Binder, Code
+from torch_modcache.cache.compiled import Function
+from torch_modcache.devices.device import tensors_of
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
+
+
+class TensorRTBackend:
+    name = "tensorrt"
+    isolated = False
+    stored = False
+
+    def serves(self, device: str) -> bool:
+        return device.startswith("cuda")
+
+    def supports(self, node: fx.Node) -> bool:
+        # TensorRT does not refuse an index out of range, so operators on integers stay with torch.
+        if not all(tensor.dtype in _DTYPES for tensor in tensors_of(node)):
+            return False
+        if self.unavailable("cuda") or "attention" in str(node.target):
+            return True
+        from torch_tensorrt.dynamo.conversion._ConverterRegistry import DYNAMO_CONVERTERS
+        from torch_tensorrt.dynamo.lowering import get_decompositions
+
+        # By target, since a converter's own test wants a node that has been through its lowering.
+        return node.target in DYNAMO_CONVERTERS or node.target in get_decompositions()
+
+    def needs_fixed_sizes(self, device: str) -> bool:
+        return True
+
+    def unavailable(self, device: str) -> str | None:
+        if not importlib.util.find_spec("torch_tensorrt"):
+            return "Torch-TensorRT is not installed: install the extra [tensorrt]"
+        if not torch.cuda.is_available():  # importing it fails without a driver
+            return "CUDA is not available"
+        return None
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return {}
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        return Code(b"")  # nothing can be built before the weights are known
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Binder:
+        return partial(_build_engine, graph, device)
+
+
+class _WithWeights(torch.nn.Module):
+    def __init__(self, body: fx.GraphModule, constants: Mapping[int, torch.Tensor], count: int) -> None:
+        super().__init__()
+        self.body, self.count = body, count
+        for position, tensor in constants.items():
+            self.register_buffer(f"constant{position}", tensor)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        remaining, constants = iter(inputs), dict(self.named_buffers(remove_duplicate=False))
+        names = [f"constant{position}" for position in range(self.count)]
+        return tuple(self.body(*[constants[name] if name in constants else next(remaining) for name in names]))
+
+
+def _build_engine(graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int]) -> Function:
+    import torch_tensorrt
+
+    shift = bool(graph.symbols)  # with its sizes fixed, the graph takes no size carrier
+    fixed = graph.with_sizes(sizes)
+    constants = {position - shift: tensor.detach().to(device) for position, tensor in weights.items()}
+    fed = [position for position in range(len(fixed.inputs)) if position not in constants]
+    examples = tuple(fixed.inputs[position].zeros({}).contiguous() for position in fed)
+    with torch.no_grad(), tracing_lock:
+        module = _WithWeights(traced_module(fixed, SymbolicWorld({}))[0], constants, len(fixed.inputs))
+        program = torch.export.export(module, examples)
+        with tempfile.TemporaryDirectory(prefix="modcache-tensorrt-") as folder:
+            engine = torch_tensorrt.dynamo.compile(
+                program,
+                arg_inputs=examples,
+                device=torch.device(device),
+                # With the defaults, what it cannot convert quietly stays in torch.
+                min_block_size=1,
+                require_full_compilation=True,
+                pass_through_build_failures=True,
+                disable_tf32=torch.get_float32_matmul_precision() == "highest",
+                cache_built_engines=False,
+                reuse_cached_engines=False,
+                timing_cache_path=str(Path(folder, "timings")),
+            )
+
+    def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return list(engine(*[arguments[position + shift].contiguous() for position in fed]))
+
+    return run

@@ -1,0 +1,80 @@
+"""The CPU, CUDA, and every other accelerator that torch drives."""
+
+import contextlib
+import time
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache.devices.device import Device, tensors_of
+
+# Left for activations and for the libraries' own use.
+_SHARE_FOR_WEIGHTS = 0.8
+_SPIN_SECONDS = 2e-5
+# Kernels of one vendor's library, which a trace can contain and no other kind of device has.
+_VENDOR_KERNELS = ("mkldnn", "cudnn", "miopen", "_thnn_fused", "_mps")
+
+
+class TorchDevice(Device):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.name = self.torch_device = str(device)
+        if device.type not in ("cpu", "cuda"):
+            self.backends = ("compile",)
+
+    def absence(self) -> str | None:
+        kind = self._device.type
+        if kind == "cpu":
+            return None
+        accelerator = torch.accelerator.current_accelerator()
+        if accelerator is None or accelerator.type != kind:
+            return f"this build of torch has no {kind} support"
+        count = torch.get_device_module(kind).device_count()
+        return None if self._device.index < count else f"this machine has {count} {kind} devices"
+
+    def description(self) -> str:
+        return str(getattr(self._properties(), "name", ""))
+
+    def budget(self) -> int | None:
+        total = getattr(self._properties(), "total_memory", None)
+        return int(total * _SHARE_FOR_WEIGHTS) if total else None
+
+    def _properties(self) -> Any:
+        query = getattr(torch.get_device_module(self._device.type), "get_device_properties", None)
+        return query(self._device) if query and not self.health.absence else None
+
+    def supports(self, node: fx.Node) -> bool:
+        tensors, name = tensors_of(node), str(node.target)
+        if any(tensor.device.type == self._device.type for tensor in tensors):
+            return True
+        if self._device.type == "mps" and any(tensor.dtype is torch.float64 for tensor in tensors):
+            return False
+        return "attention" in name or not any(vendor in name for vendor in _VENDOR_KERNELS)
+
+    def probe(self, needed_bytes: int) -> None:
+        # On a stream of its own, so that a busy device is not taken for a hung one.
+        is_cuda = self._device.type == "cuda"
+        with torch.cuda.stream(torch.cuda.Stream(self._device)) if is_cuda else contextlib.nullcontext():
+            torch.empty(needed_bytes, dtype=torch.uint8, device=self._device)
+            if (torch.ones(1, device=self._device) + 1).cpu().item() != 2:
+                raise RuntimeError("it computes wrong results")
+        if needed_bytes:
+            self.free_memory()
+
+    def drain(self) -> None:
+        if self._device.type != "cuda":
+            return
+        event = torch.cuda.current_stream(self._device).record_event()
+
+        def finished(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while not event.query() and time.monotonic() < deadline:
+                time.sleep(_SPIN_SECONDS)
+            return bool(event.query())
+
+        self.await_work(finished)
+
+    def free_memory(self) -> None:
+        if release := getattr(torch.get_device_module(self._device.type), "empty_cache", None):
+            release()
