@@ -23,7 +23,13 @@ _LAST_WORDS_BYTES = 2000
 # Jobs wait in a file that has no name, and the pipe carries only this: the offset and length of each.
 # So submitting never blocks, and the jobs outlive a script that ends at once.
 TICKET = struct.Struct("QQ")
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import torch_modcache.backends.worker as w; w.main()"
+_START = """
+import json, os, sys
+os.nice(10)  # before the seconds that importing torch takes
+sys.path[:] = json.loads(sys.argv[1])
+from torch_modcache.backends.worker import main
+main()
+"""
 
 Request = tuple[dict[str, Any], Future[Built]]
 
@@ -42,7 +48,9 @@ class _Worker:
             stderr=self._log,  # not the user's: whoever reads that would wait for the worker to end
             pass_fds=[self._spool.fileno()],
             bufsize=0,
-            start_new_session=True,  # out of reach of the user's Ctrl-C
+            # Out of reach of the user's Ctrl-C. Not a new session: Linux shares the CPU equally between sessions,
+            # whatever their niceness, and eager calls then run several times slower.
+            process_group=0,
         )
         assert self.process.stdin and self.process.stdout
         self.tickets: IO[bytes] = self.process.stdin

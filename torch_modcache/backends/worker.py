@@ -22,14 +22,12 @@ from torch_modcache.cache.store import DiskStore
 from torch_modcache.errors import summarize
 
 _SCRATCH_PREFIX = "modcache-compiler-"
-_NICENESS = 10
 
 
 def main() -> None:
     spool = int(sys.argv[2])
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # what compilers print must not get among the replies
-    os.nice(_NICENESS)
     with _scratch_folder() as scratch:
         while ticket := sys.stdin.buffer.read(TICKET.size):
             offset, length = TICKET.unpack(ticket)
@@ -77,4 +75,4 @@ def _remove_abandoned_scratch() -> None:
 def _give_up(scratch: Path) -> None:
     print(f"after its time limit of {TIME_LIMIT_SECONDS} s", file=sys.stderr, flush=True)
     shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # our own session: this process and its compilers
+    os.killpg(0, signal.SIGKILL)  # our own group: this process and its compilers

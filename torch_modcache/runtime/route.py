@@ -41,7 +41,7 @@ class Route:
         self._plan, self.slots = plan, slots
         self._copies: dict[int, WeightCopy] = {}
         self._engines: dict[tuple[int, ...], Embedded] = {}
-        self._compared = False
+        self._compared = self._suspended = False
         # Trouble of this step alone, above all a lack of memory, which other steps on the device may not have.
         self.own_health = Health(partial(_diagnose, device, plan, step))
 
@@ -94,7 +94,7 @@ class Route:
         return Readiness(slot, function if self._compared else partial(self._run_and_compare, function), None, True)
 
     def _engine_failed(self, reason: str) -> None:
-        self.release()
+        self._engines = {}
         if cause := self.device.diagnose():
             self.device.health.fail(cause)
         elif "out of memory" in reason.lower():
@@ -111,9 +111,12 @@ class Route:
         placed = [t if t.device == p else transfer(t, p) for t, p in zip(arguments[start:], self.places, strict=True)]
         expected = self.interpreter([*arguments[:start], *placed])
         if len(results) == len(expected) and all(map(partial(close, tolerance=_ENGINE_TOLERANCE), results, expected)):
-            self._compared = True
+            self._compared, self._suspended = True, False
             return results
-        self.rejection = "its result there differs from torch's"
+        if self._suspended:
+            self._engines, self._suspended = {}, False
+        else:
+            self.rejection = "its result there differs from torch's"
         epoch.advance()
         return expected
 
@@ -127,7 +130,12 @@ class Route:
 
     def release(self) -> None:
         """Frees what it holds on the device. Its code stays cached."""
-        engines, self._engines, self._copies = self._engines, {}, {}
+        self._copies = {}
+        if self.device.health.fault:
+            # Freeing an engine can hang with the device, and most outages leave it good. It is checked on return.
+            self._compared, self._suspended = False, True
+            return
+        engines, self._engines = self._engines, {}
         for engine in engines.values():
             engine.future.cancel()
 
