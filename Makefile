@@ -17,6 +17,7 @@ test: $(READY)
 	$(BIN)/pytest
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms
 
 $(READY): pyproject.toml

@@ -2,7 +2,10 @@
 
 import ctypes
 import gc
+import json
 import os
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -30,6 +33,13 @@ class Clock:
 
 
 CLOCK = Clock()
+
+
+def run_script(name, *arguments, **environment):
+    """Runs one of this folder's scripts in a new process, and returns the JSON that it ends with."""
+    command = [sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)]
+    done = subprocess.run(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def private_megabytes():

@@ -1,16 +1,11 @@
 """Start-up. The cold starts fill the caches that the later benchmarks use."""
 
 import functools
-import json
-import os
 import shutil
 import statistics
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from figures import FIGURES, MODELS
+from figures import FIGURES, MODELS, run_script
 
 WARM_ROUNDS = 3
 PEERS = ("eager", "torch.compile", "modcache")
@@ -18,11 +13,7 @@ PEERS = ("eager", "torch.compile", "modcache")
 
 def start(model, peer, folder):
     caches = {"TORCH_MODCACHE_DIR": str(folder / "modcache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-    command = [sys.executable, str(Path(__file__).with_name("start.py")), model, peer]
-    done = subprocess.run(
-        command, env={**os.environ, **caches, "TMPDIR": str(folder)}, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1])
+    return run_script("start.py", model, peer, **caches, TMPDIR=str(folder))
 
 
 @functools.cache

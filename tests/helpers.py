@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -96,17 +97,17 @@ def finish(fast, model, *args, **extra):
 """
 
 
-def start_script(path, source, env=None, **options):
+def start_script(path, source, env=None, launcher=(), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(PREAMBLE + textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTHONDONTWRITEBYTECODE": "1", **(env or {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, str(path)], env=environment, **pipes, **options)
+    return subprocess.Popen([*launcher, sys.executable, str(path)], env=environment, **pipes, **options)
 
 
 def result_of(process):
     output, errors = process.communicate(timeout=300)
-    assert process.returncode == 0, errors
+    assert process.returncode in (0, -signal.SIGKILL) and output, errors  # one script ends by killing itself
     return {**json.loads(output.splitlines()[-1]), "stderr": errors}
 
 

@@ -152,7 +152,7 @@ def test_events_are_bounded():
     ("call", "error", "message"),
     [
         (lambda: modcache.wrap(torch.relu), TypeError, "torch.nn.Module"),
-        (lambda: modcache.wrap(mlp(), backend="inducter"), ValueError, "inductor, compile, torchscript, eager"),
+        (lambda: modcache.wrap(mlp(), backend="inducter"), ValueError, "inductor, .*compile, torchscript, eager"),
         (lambda: modcache.wrap(mlp(), cache=True), TypeError, "folder"),
         (lambda: modcache.report(mlp()), TypeError, "plain Sequential"),
         (lambda: modcache.register_backend(object()), TypeError, "Backend"),

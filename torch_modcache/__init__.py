@@ -3,24 +3,63 @@
 from torch_modcache import testing
 from torch_modcache.backends import register_backend
 from torch_modcache.devices import disable, enable, register_device
-from torch_modcache.errors import CaptureError, CompileError, ModcacheError, ModcacheWarning, NoDeviceError
+from torch_modcache.encryption.container import inspect_encrypted, rekey
+from torch_modcache.encryption.keys import Key, Passphrase, PrivateKey, PublicKey, SigningKey, VerifyKey, generate_key
+from torch_modcache.encryption.weights import load_encrypted, save_encrypted
+from torch_modcache.errors import (
+    CaptureError,
+    CompileError,
+    DamagedFileError,
+    ExpiredError,
+    InputMismatchError,
+    ModcacheError,
+    ModcacheWarning,
+    NoDeviceError,
+    SignatureError,
+    UnsupportedFileError,
+    WeightsMismatchError,
+    WrongKeyError,
+)
 from torch_modcache.runtime.api import report, wait, warmup, wrap
+from torch_modcache.runtime.packing.reader import PackedModel, load
+from torch_modcache.runtime.packing.writer import pack
 from torch_modcache.runtime.report import Report
 from torch_modcache.version import __version__
 
 __all__ = [
     "CaptureError",
     "CompileError",
+    "DamagedFileError",
+    "ExpiredError",
+    "InputMismatchError",
+    "Key",
     "ModcacheError",
     "ModcacheWarning",
     "NoDeviceError",
+    "PackedModel",
+    "Passphrase",
+    "PrivateKey",
+    "PublicKey",
     "Report",
+    "SignatureError",
+    "SigningKey",
+    "UnsupportedFileError",
+    "VerifyKey",
+    "WeightsMismatchError",
+    "WrongKeyError",
     "__version__",
     "disable",
     "enable",
+    "generate_key",
+    "inspect_encrypted",
+    "load",
+    "load_encrypted",
+    "pack",
     "register_backend",
     "register_device",
+    "rekey",
     "report",
+    "save_encrypted",
     "testing",
     "wait",
     "warmup",

@@ -17,6 +17,34 @@ class NoDeviceError(ModcacheError):
     """No device is left that can run a subgraph, or one took the only copy of the weights or inputs with it."""
 
 
+class WrongKeyError(ModcacheError):
+    """The key does not open the file, or is no key at all."""
+
+
+class ExpiredError(ModcacheError):
+    """The file's time is over."""
+
+
+class DamagedFileError(ModcacheError):
+    """The file is not as it was written."""
+
+
+class UnsupportedFileError(DamagedFileError):
+    """The file is of another kind, or of a newer format."""
+
+
+class SignatureError(DamagedFileError):
+    """The file is not signed by a trusted key."""
+
+
+class WeightsMismatchError(ModcacheError, ValueError):
+    """The names or shapes in the file are not the model's."""
+
+
+class InputMismatchError(ModcacheError, ValueError):
+    """A packed model has no plan for these arguments."""
+
+
 class ModcacheWarning(UserWarning):
     """Something costs speed. The answer is still right."""
 

@@ -12,6 +12,7 @@ __all__ = ["Backend", "Code", "Graph", "Interpreter", "backend_names", "find_bac
 ENTRY_POINTS = "torch_modcache.backends"
 _BUILT_IN = {
     "inductor": "torch_modcache.backends.inductor:InductorBackend",
+    "inductor-avx2": "torch_modcache.backends.inductor:InductorAvx2Backend",
     "compile": "torch_modcache.backends.torch_compile:TorchCompileBackend",
     "torchscript": "torch_modcache.backends.torchscript:TorchScriptBackend",
     "eager": "torch_modcache.backends.eager:EagerBackend",

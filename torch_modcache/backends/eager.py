@@ -1,6 +1,7 @@
 """Runs each operator on its eager kernel. It costs nothing to build, which suits tests and finding faults."""
 
 from collections.abc import Mapping
+from typing import Self
 
 from torch_modcache.backends.protocol import Code
 from torch_modcache.cache.compiled import Function
@@ -18,6 +19,9 @@ class EagerBackend:
 
     def target(self, device: str) -> Mapping[str, str]:
         return {}
+
+    def without_files(self) -> Self:
+        return self
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         return Code(b"")  # the graph is all there is to run

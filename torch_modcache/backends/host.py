@@ -39,10 +39,14 @@ def cpu_vendor() -> str:
 
 
 @cache
-def cpu_features() -> str:
+def cpu_flags() -> list[str]:
     flags = (_processor().get("flags") or _processor().get("Features", "")).split()
     usable = sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_SETS + _ARM_INSTRUCTION_SETS))
-    return f"{platform.machine()} {cpu_vendor()} {torch.backends.cpu.get_cpu_capability()} {digest(str(usable))[:12]}"
+    return [platform.machine(), *usable]
+
+
+def cpu_features() -> str:
+    return f"{cpu_vendor()} {torch.backends.cpu.get_cpu_capability()} {digest(str(cpu_flags()))[:12]}"
 
 
 def native_target(device: str) -> dict[str, str]:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
@@ -32,11 +33,14 @@ _AHEAD_OF_TIME_OPTIONS = {
     "cpp.vec_isa_ok": True,
 }
 
+AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2"]
+
 
 class InductorBackend:
     name = "inductor"
     isolated = True
     stored = True
+    _required_options: ClassVar[dict[str, Any]] = {}
 
     def unavailable(self, device: str) -> str | None:
         if torch.device(device).type not in ("cpu", "cuda"):
@@ -59,7 +63,7 @@ class InductorBackend:
                 "aot_inductor.output_path": str(library),
             }
             known = set(internals.inductor_options())  # they come and go between versions of torch
-            options = {name: value for name, value in options.items() if name in known}
+            options = {name: value for name, value in options.items() if name in known} | self._required_options
             internals.aot_compile(module, tuple(inputs), options=options)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
@@ -76,25 +80,38 @@ class InductorBackend:
         return raising_on_invalid(runner.run, graph)
 
 
+class InductorAvx2Backend(InductorBackend):
+    """For any x86-64 processor with AVX2, in place of this one."""
+
+    name = "inductor-avx2"
+    _required_options: ClassVar[dict[str, Any]] = {"cpp.simdlen": 256, "cpp.march": "x86-64-v3"}
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cpu" or not set(AVX2_FLAGS) <= set(host.cpu_flags()):
+            return "AVX2 code is built on, and for, an x86-64 processor that has it"
+        return super().unavailable(device)
+
+
+def _memory_file(data: bytes) -> str:
+    # Never closed: dlopen knows a library by its path, and would take the next user of this number for it.
+    descriptor = os.memfd_create("modcache")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(data)
+    return f"/proc/self/fd/{descriptor}"
+
+
 @contextlib.contextmanager
 def _as_file(library: bytes, dispatched: bytes | None) -> Iterator[str]:
     """A path to the very bytes that were verified, which also works where the cache is mounted noexec."""
-    path = None
-    if hasattr(os, "memfd_create"):
-        # Never closed: dlopen knows a library by its path, and would take the next user of this number for it.
-        descriptor = os.memfd_create("modcache")
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(library)
-        path = f"/proc/self/fd/{descriptor}"
-    if path and dispatched is None:
-        yield path
+    in_memory = hasattr(os, "memfd_create")
+    if in_memory and dispatched is None:
+        yield _memory_file(library)
         return
+    # The runner looks for the list beside the library, so the two need names.
     with tempfile.TemporaryDirectory(prefix="modcache-load-") as folder:
-        named = Path(folder, "subgraph.so")
-        if path:
-            named.symlink_to(path)
-        else:
-            named.write_bytes(library)
-        if dispatched is not None:
-            named.with_suffix(".json").write_bytes(dispatched)
-        yield str(named)
+        for name, data in (("subgraph.so", library), ("subgraph.json", dispatched)):
+            if data is not None and in_memory:
+                Path(folder, name).symlink_to(_memory_file(data))
+            elif data is not None:
+                Path(folder, name).write_bytes(data)
+        yield str(Path(folder, "subgraph.so"))

@@ -53,34 +53,44 @@ class OpenVINOBackend:
     def target(self, device: str) -> Mapping[str, str]:
         return {"OpenVINO version": import_openvino().__version__}
 
-    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
-        openvino = import_openvino()
-        from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
+    def without_files(self) -> "OpenVINOBackend":
+        return _InMemory()
 
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         world = SymbolicWorld(examples)
-        decoder = TorchFXPythonDecoder(traced_module(graph, world)[0])
-        frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
-        model = frontend.convert(frontend.load(decoder))
-        # It drops inputs that it does not use, so note where each of the rest stands.
-        positions = [_position(parameter, decoder) for parameter in model.inputs]
+        model, positions = _convert(graph, world)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.xml")
-            openvino.save_model(model, path, compress_to_fp16=False)
+            import_openvino().save_model(model, path, compress_to_fp16=False)
             head = json.dumps({"positions": positions, "xml": path.read_text()})
             return Code(head.encode() + b"\n" + path.with_suffix(".bin").read_bytes(), world.conditions())
 
     def load(self, data: bytes, graph: Graph, device: str) -> Binder:
         return partial(self._bind, data, graph, device)
 
-    def _bind(
-        self, data: bytes, graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int]
-    ) -> Function:
-        openvino, unit = import_openvino(), device.removeprefix(PREFIX)
+    def _read(self, data: bytes, graph: Graph) -> tuple[Any, list[int]]:
         head, _, literals = data.partition(b"\n")
         stored = json.loads(head)
-        model = core().read_model(stored["xml"].encode(), literals)
+        return core().read_model(stored["xml"].encode(), literals), stored["positions"]
+
+    def _bind(
+        self,
+        data: bytes,
+        graph: Graph,
+        device: str,
+        weights: Mapping[int, torch.Tensor],
+        sizes: Mapping[str, int],
+        saved: bytes | None,
+    ) -> Function:
+        openvino, unit = import_openvino(), device.removeprefix(PREFIX)
+        if saved:
+            head, _, blob = saved.partition(b"\n")
+            return _Engine(
+                core().import_model(blob, unit, settings(unit)), json.loads(head), len(graph.outputs), device
+            )
+        model, positions = self._read(data, graph)
         fed = []
-        for position, parameter in zip(stored["positions"], model.get_parameters(), strict=True):
+        for position, parameter in zip(positions, model.get_parameters(), strict=True):
             if position in weights:
                 constant = openvino.op.Constant(_array(weights[position]), shared_memory=False)
                 parameter.output(0).replace(constant.output(0))
@@ -99,11 +109,43 @@ class OpenVINOBackend:
         return _Engine(core().compile_model(model, unit, settings(unit)), fed, len(graph.outputs), device)
 
 
+class _InMemory(OpenVINOBackend):
+    """Converts each time it binds, in this process, because OpenVINO can write its format only to a file."""
+
+    isolated = stored = False
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return {**super().target(device), "conversion": "in memory"}
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        world = SymbolicWorld(examples)
+        traced_module(graph, world)
+        return Code(json.dumps(dict(examples)).encode(), world.conditions())
+
+    def _read(self, data: bytes, graph: Graph) -> tuple[Any, list[int]]:
+        return _convert(graph, SymbolicWorld(json.loads(data)))
+
+
+def _convert(graph: Graph, world: SymbolicWorld) -> tuple[Any, list[int]]:
+    """Also returns where each of the model's inputs stands among the graph's, since unused ones are dropped."""
+    openvino = import_openvino()
+    from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
+
+    decoder = TorchFXPythonDecoder(traced_module(graph, world)[0])
+    frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
+    model = frontend.convert(frontend.load(decoder))
+    names = [decoder.get_input_signature_name(number) for number in range(len(decoder.inputs()))]
+    return model, [next(names.index(name) for name in one.get_names() if name in names) for one in model.inputs]
+
+
 class _Engine:
     def __init__(self, compiled: Any, fed: list[int], output_count: int, device: str) -> None:
         self._compiled, self._fed, self._output_count = compiled, fed, output_count
         self._device = None if device == f"{PREFIX}CPU" else find_device(device)
         self._idle: list[Any] = []  # a request serves one call at a time
+
+    def serialize(self) -> bytes:
+        return json.dumps(self._fed).encode() + b"\n" + bytes(self._compiled.export_model().getvalue())
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         try:
@@ -128,11 +170,6 @@ class _Engine:
 
 def _array(tensor: torch.Tensor) -> numpy.ndarray:
     return tensor.detach().cpu().contiguous().numpy()
-
-
-def _position(parameter: Any, decoder: Any) -> int:
-    names = [decoder.get_input_signature_name(number) for number in range(len(decoder.inputs()))]
-    return next(names.index(name) for name in parameter.get_names() if name in names)
 
 
 @cache

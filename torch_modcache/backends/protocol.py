@@ -43,8 +43,9 @@ class Backend(Protocol):
         """Returns the function, which takes tensors laid out as `graph.argument_specs()` says."""
 
 
-# Builds weights into code. It takes them by their position among the arguments, and the value of each symbol.
-Binder = Callable[[Mapping[int, torch.Tensor], Mapping[str, int]], Function]
+# Builds weights into code. It takes them by their position among the arguments, the value of each symbol, and perhaps
+# what an earlier function's `serialize()` returned. A function need not have that method.
+Binder = Callable[[Mapping[int, torch.Tensor], Mapping[str, int], bytes | None], Function]
 
 
 class EmbeddingBackend(Backend, Protocol):

@@ -1,11 +1,14 @@
-"""Torch-TensorRT. An engine holds its weights, so it is built in the user's process and kept in memory only."""
+"""Torch-TensorRT. An engine holds its weights, so it is built in the user's process and stored only encrypted."""
 
+import importlib.metadata
 import importlib.util
+import json
+import operator
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -51,7 +54,11 @@ class TensorRTBackend:
         return None
 
     def target(self, device: str) -> Mapping[str, str]:
-        return {}
+        installed = importlib.metadata.distributions()
+        return {one.name: one.version for one in installed if "tensorrt" in (one.name or "").lower()}
+
+    def without_files(self) -> Self:
+        return self
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         return Code(b"")  # nothing can be built before the weights are known
@@ -73,8 +80,16 @@ class _WithWeights(torch.nn.Module):
         return tuple(self.body(*[constants[name] if name in constants else next(remaining) for name in names]))
 
 
-def _build_engine(graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int]) -> Function:
+def _build_engine(
+    graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int], saved: bytes | None
+) -> Function:
     import torch_tensorrt
+
+    if saved:
+        head, _, engine_bytes = saved.partition(b"\n")
+        wiring = json.loads(head)
+        module = torch_tensorrt.dynamo.runtime.TorchTensorRTModule(engine_bytes, wiring["inputs"], wiring["outputs"])
+        return _Engine(module, wiring["fed"], wiring["order"])
 
     shift = bool(graph.symbols)  # with its sizes fixed, the graph takes no size carrier
     fixed = graph.with_sizes(sizes)
@@ -82,8 +97,8 @@ def _build_engine(graph: Graph, device: str, weights: Mapping[int, torch.Tensor]
     fed = [position for position in range(len(fixed.inputs)) if position not in constants]
     examples = tuple(fixed.inputs[position].zeros({}).contiguous() for position in fed)
     with torch.no_grad(), tracing_lock:
-        module = _WithWeights(traced_module(fixed, SymbolicWorld({}))[0], constants, len(fixed.inputs))
-        program = torch.export.export(module, examples)
+        frozen = _WithWeights(traced_module(fixed, SymbolicWorld({}))[0], constants, len(fixed.inputs))
+        program = torch.export.export(frozen, examples)
         with tempfile.TemporaryDirectory(prefix="modcache-tensorrt-") as folder:
             engine = torch_tensorrt.dynamo.compile(
                 program,
@@ -99,7 +114,37 @@ def _build_engine(graph: Graph, device: str, weights: Mapping[int, torch.Tensor]
                 timing_cache_path=str(Path(folder, "timings")),
             )
 
-    def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return list(engine(*[arguments[position + shift].contiguous() for position in fed]))
+    return _Engine.of(engine, [position + shift for position in fed])
 
-    return run
+
+class _Engine:
+    def __init__(self, module: Any, fed: list[int], order: list[int] | None) -> None:
+        """`order` picks the graph's outputs from those of a bare engine. None: the module is more than an engine."""
+        self._module, self._fed, self._order = module, fed, order
+
+    @classmethod
+    def of(cls, compiled: fx.GraphModule, fed: list[int]) -> "_Engine":
+        """Takes the bare engine out of what `compile` returned, if that is all it holds."""
+        nodes = list(compiled.graph.nodes)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        calls = [node for node in nodes if node.op.startswith("call") and node.target is not operator.getitem]
+        outputs = nodes[-1].args[0]
+        outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+        if len(calls) == 1 and calls[0].op == "call_module" and all(node in inputs for node in calls[0].args):
+            module = compiled.get_submodule(calls[0].target)
+            if getattr(module, "serialized_engine", None) and not any(node in inputs for node in outputs):
+                order = [0 if node is calls[0] else node.args[1] for node in outputs]
+                return cls(module, [fed[inputs.index(node)] for node in calls[0].args], order)
+        return cls(compiled, fed, None)
+
+    def serialize(self) -> bytes | None:
+        if self._order is None:
+            return None
+        names = {"inputs": self._module.input_binding_names, "outputs": self._module.output_binding_names}
+        head = json.dumps({**names, "fed": self._fed, "order": self._order})
+        return head.encode() + b"\n" + bytes(self._module.serialized_engine)
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        results = self._module(*[arguments[position].contiguous() for position in self._fed])
+        results = [results] if isinstance(results, torch.Tensor) else list(results)
+        return results if self._order is None else [results[position] for position in self._order]

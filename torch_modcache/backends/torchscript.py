@@ -1,7 +1,7 @@
 """Runs a subgraph in TorchScript's interpreter, which needs no C++ compiler. The code is TorchScript source."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -37,6 +37,9 @@ class TorchScriptBackend:
 
     def target(self, device: str) -> Mapping[str, str]:
         return {}
+
+    def without_files(self) -> Self:
+        return self
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         first = len(graph.inputs)

@@ -76,14 +76,16 @@ def current_modes() -> tuple[Any, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        _autocast() if internals.any_autocast_enabled() else None,
+        current_autocast(),
         torch.get_default_dtype(),
         _default_device() if internals.function_mode_count() else None,
         torch.are_deterministic_algorithms_enabled(),
     )
 
 
-def _autocast() -> tuple[Any, ...]:
+def current_autocast() -> tuple[Any, ...] | None:
+    if not internals.any_autocast_enabled():
+        return None
     return tuple(
         (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
     )

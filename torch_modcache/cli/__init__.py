@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_modcache.cli import cache, devices
+from torch_modcache.cli import cache, devices, encryption
+from torch_modcache.encryption.keys import looks_like_a_key
 from torch_modcache.errors import ModcacheError
 from torch_modcache.version import __version__
 
@@ -20,7 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.set_defaults(run=_demo)
     cache.add_commands(commands)
     devices.add_commands(commands)
+    encryption.add_commands(commands)
 
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if any(map(looks_like_a_key, arguments)):  # before parsing, whose errors repeat what they refuse
+        parser.error("a key does not belong on the command line, where others can read it; put it in a file")
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 30.0
-_PAUSE_GROWTH = 1.25  # so a recovery goes unnoticed for at most a quarter of the outage
+# Between probes: a recovery goes unnoticed for a quarter of the outage, and never for long.
+_PAUSE_GROWTH, _LONGEST_PROBE_PAUSE_SECONDS = 1.25, 3.0
 # A failure this soon after a return is a flap. Each flap doubles the pause before the first probe.
 STEADY_SECONDS = 10.0
 
@@ -86,4 +87,4 @@ def _watch(reference: "weakref.ref[Health]", outage: int, hold_off: float) -> No
         health.recheck()
         del health  # whoever owns it may go away during the pause
         time.sleep(pause)
-        pause = min(pause * _PAUSE_GROWTH, LONGEST_PAUSE_SECONDS)
+        pause = min(pause * _PAUSE_GROWTH, _LONGEST_PROBE_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)

@@ -97,6 +97,22 @@ def evaluate(expression: Expression, sizes: Mapping[str, Any]) -> Any:
     return expression
 
 
+def symbols_in(expression: Expression) -> set[str]:
+    if isinstance(expression, list):
+        return set().union(*map(symbols_in, expression[1:]))
+    return {expression} if isinstance(expression, str) else set()
+
+
+def shown(expression: Expression, nested: bool = False) -> str:
+    if not isinstance(expression, list):
+        return str(expression)
+    name, *operands = expression
+    if name.isalpha() and name not in ("and", "or"):
+        return f"{name}({', '.join(map(shown, operands))})"
+    text = f" {name} ".join(shown(operand, nested=True) for operand in operands)
+    return f"({text})" if nested else text
+
+
 def from_sympy(term: Any, rename: Callable[[str], str]) -> Expression:
     kind = type(term).__name__
     if term.is_Symbol:

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 
 from torch_modcache.capture.structure import tensors_in
+from torch_modcache.encryption import container
+from torch_modcache.encryption.files import Readable
+from torch_modcache.encryption.header import WEIGHTS
+from torch_modcache.encryption.keys import Key, Keys, keys_from
+from torch_modcache.encryption.tensors import views_of
+from torch_modcache.encryption.weights import load_into
+from torch_modcache.runtime.context import Context
 from torch_modcache.runtime.options import Cache, Devices, Options
+from torch_modcache.runtime.packing.reader import PackedModel
 from torch_modcache.runtime.placement import require_matching_patterns
 from torch_modcache.runtime.report import Report
 from torch_modcache.runtime.side_effects import rehearsal
@@ -22,8 +30,11 @@ def wrap(
     freeze: bool = False,
     background: bool = True,
     strict: bool = False,
+    weights: Readable | None = None,
+    key: Keys | None = None,
     *,
     memory: Mapping[str, int | str] | None = None,
+    trusted: Keys | None = None,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
@@ -35,13 +46,22 @@ def wrap(
         freeze: A promise that weights change only through `load_state_dict`.
         background: Answer eagerly while compiling. False: the call that misses waits for the compiler.
         strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
+        weights: An encrypted state_dict to load into the model first. `key` and `trusted` are as for `load_encrypted`.
+        key: Also lets code that holds weights be kept in the disk cache, encrypted.
         memory: How many bytes of weights each device may hold, as in {"cuda:0": "4GB"}.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}")
     options = Options(backend, cache, freeze, background, strict, devices, placement, memory)
     require_matching_patterns(options, model)
-    return make_wrapper(model, options)
+    secret = None if weights is not None or key is None else keys_from(key, Key)[0].raw
+    if weights is not None:
+        with container.opening(weights, key, trusted, WEIGHTS) as opened:
+            load_into(model, views_of(*opened.decrypt()))
+        secret = opened.file_key
+    elif trusted is not None:
+        raise ValueError("trusted says who may have signed `weights`, and none were given")
+    return make_wrapper(model, options, secret)
 
 
 def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -58,11 +78,15 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
     journal.compiled_calls, journal.eager_calls = calls
 
 
-def wait(fast: torch.nn.Module) -> None:
+def wait(fast: torch.nn.Module | PackedModel) -> None:
     """Returns once pending compiles and moves are done. Failed devices are probed first."""
-    engine_of(fast).context.wait()
+    _context_of(fast).wait()
 
 
-def report(fast: torch.nn.Module) -> Report:
+def report(fast: torch.nn.Module | PackedModel) -> Report:
     """What the wrapper has traced, compiled and run, and why."""
-    return Report.of(engine_of(fast).context)
+    return Report.of(_context_of(fast))
+
+
+def _context_of(fast: torch.nn.Module | PackedModel) -> Context:
+    return fast._context if isinstance(fast, PackedModel) else engine_of(fast).context

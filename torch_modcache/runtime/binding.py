@@ -25,7 +25,7 @@ class Binding:
         self.reads = snapshot.reads
         self._state_digest = snapshot.digest
         self._constants = [constants[name] for name in plan.constants]
-        self._build, self._leaves = builder(parts.outline), parts.leaves
+        self.outline, self.leaves, self._build = parts.outline, parts.leaves, builder(parts.outline)
         # A digest cannot tell these from their likes.
         self._pinned = [item for item in (*snapshot.opaque, *parts.leaves, *parts.classes) if id(item) in snapshot.seen]
         self._pinned += snapshot.library_callables
@@ -49,7 +49,7 @@ class Binding:
         return program.compute(itinerary, call.tensors, state)
 
     def finish(self, program: Program, values: list[Any]) -> Any:
-        leaves = self._leaves
+        leaves = self.leaves
         if program.numbers:
             leaves = [program.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
         return self._build(program.finish(values), leaves)

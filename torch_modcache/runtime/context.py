@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,35 +13,43 @@ from torch_modcache.cache.plans import PlanCache
 from torch_modcache.cache.store import DiskStore, configured_limit
 from torch_modcache.errors import CompileError, NoDeviceError
 from torch_modcache.plan.plan import Plan
-from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
+from torch_modcache.runtime.packing.shelf import Shelf
 from torch_modcache.runtime.program import Program
 from torch_modcache.runtime.router import Itinerary, Router
 from torch_modcache.runtime.slots import Slots
+from torch_modcache.runtime.vault import Vault
 
 _REDRAW_SECONDS = 0.5
 
 
+class HasWeights(Protocol):
+    @property
+    def live(self) -> tuple[Any, list[torch.Tensor]] | None: ...
+
+
 class Context:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, secret: bytes | None = None, shelf: Shelf | None = None) -> None:
+        """With a `secret`, code that holds weights is cached too. `shelf` is the code of a packed model."""
         self.options = options
         self.journal = Journal()
         folder = options.cache_folder()
         self.store = DiskStore(folder, configured_limit(), self.journal.cache_problem) if folder else None
         self.plans = PlanCache(self.store)
         # By the name of the module served: one, unless hooks divide the model.
-        self.last_used: dict[str, tuple[Binding, Program]] = {}
-        self._slots = Slots(options, self.store, self.journal)
+        self.last_used: dict[str, tuple[HasWeights, Program]] = {}
+        vault = Vault(secret, self.store, self.journal) if secret and self.store else None
+        self._slots = Slots(options, self.store, self.journal, shelf, vault)
         self._routers: dict[str, Router] = {}
-        self._latest: dict[Router, tuple[Binding, Program]] = {}
+        self._latest: dict[Router, tuple[HasWeights, Program]] = {}
 
     def router_for(self, digest: str, plan: Plan) -> Router:
         if digest not in self._routers:
             self._routers[digest] = Router(plan, self._slots, self.options, self.journal)
         return self._routers[digest]
 
-    def prepare(self, binding: Binding, program: Program, state: list[torch.Tensor]) -> Itinerary:
+    def prepare(self, binding: HasWeights, program: Program, state: list[torch.Tensor]) -> Itinerary:
         """Asks for the program's code, and says how a call should run now."""
         self._latest[program.router] = binding, program
         # Under deterministic algorithms the switch must come at the same call in every run.
@@ -49,7 +57,7 @@ class Context:
         # Only a miss waits. A move never does.
         is_miss = not program.router.started or (not program.itinerary.legs and not program.router.is_displaced())
         if patient and is_miss:
-            _wait_for(lambda: program.settle(state).awaited)
+            wait_for(lambda: program.settle(state).awaited)
         itinerary = program.settle(state)
         self.announce_failures(itinerary)
         return itinerary
@@ -67,7 +75,7 @@ class Context:
                         futures += program.settle(live[1]).awaited
             return futures
 
-        _wait_for(awaited)
+        wait_for(awaited)
         for _, program in latest:
             self.announce_failures(program.itinerary)
 
@@ -82,7 +90,7 @@ class Context:
         self.journal.warn_once(reason, f"{name or 'the model'} runs eagerly: {reason}")
 
 
-def _wait_for(awaited: Callable[[], list[Future[Any]]]) -> None:
+def wait_for(awaited: Callable[[], list[Future[Any]]]) -> None:
     """`awaited` is asked again and again, because one build can lead to another."""
     pending = set(awaited())
     if not pending:

@@ -20,7 +20,7 @@ class Embedded:
         self._positions = list(weights)
         # Taken first, so that a change during the build makes the result stale.
         self._stamps = list(map(stamp, weights.values()))
-        self.future = background.later(partial(binder, dict(weights), dict(sizes)))
+        self.future = background.later(partial(binder, dict(weights), dict(sizes), None))
 
     def is_current(self, arguments: Sequence[torch.Tensor] | Mapping[int, torch.Tensor]) -> bool:
         return [stamp(arguments[position]) for position in self._positions] == self._stamps

@@ -1,5 +1,6 @@
 """Answers each call of one module: from a plan where one holds, and else from the module itself."""
 
+import contextlib
 import threading
 from collections import Counter
 from typing import Any
@@ -10,7 +11,7 @@ from torch_modcache.capture import watcher
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.capture import observe
 from torch_modcache.devices.health import epoch
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NoDeviceError
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
 from torch_modcache.runtime.hooks import HookDetour
@@ -53,13 +54,24 @@ class Engine:
             return self._answer_slowly(variant, call)
         return self._refuse(reason, args, kwargs)
 
+    def hooked_modules(self) -> list[str]:
+        return self._detour.hooked_modules()
+
+    def current_plans(self) -> list[tuple[Variant, Binding, list[torch.Tensor]]]:
+        """Those that hold for the model as it is now, each with its weights."""
+        with self._lock:
+            for variant in self._variants.values():
+                variant.reattach(self.model)
+            pairs = [(variant, binding) for variant in self._variants.values() for binding in variant.bindings]
+            return [(variant, binding, live[1]) for variant, binding in pairs if (live := binding.live)]
+
     def _answer_slowly(self, variant: Variant | None, call: Call) -> Answer:
         found = variant and variant.covering(call)
         if not found:
             if torch.is_grad_enabled() and _any_needs_gradient(call.tensors, self.model):
                 self.context.warn_eager(_NEEDS_GRADIENTS, self._name)
                 return self._plain(call)
-            if hooked := self._detour.hooked_modules():
+            if hooked := self.hooked_modules():
                 self.context.journal.note(
                     "eager", "a hook runs here, so only the modules around it are compiled", hooked[0]
                 )
@@ -86,7 +98,7 @@ class Engine:
         for other in self._variants.values():
             other.release_stale()
         try:
-            variant.reattach(self.model, call)
+            variant.reattach(self.model, call.layouts)
         except CaptureError:
             return None  # the observed call will meet it again, and report it
         return variant.covering(call)
@@ -111,7 +123,7 @@ class Engine:
         self._misses[_kind_of(call)] += 1
         for other in self._variants.values():
             other.release_stale()
-        variant = self._variants.setdefault(call.signature, Variant())
+        variant = self._variants.setdefault(call.signature, Variant(call))
         planner = Planner(self.model, self._name, call, seen, context)
         try:
             binding = planner.bind(variant.earlier)
@@ -150,8 +162,9 @@ class Engine:
         except InputRefused:
             reason = None
         else:
-            if program.itinerary is not itinerary:  # something failed on the way
-                self.context.announce_failures(program.itinerary)
+            if program.itinerary is not itinerary:  # something failed on the way, so ask for its new code
+                with contextlib.suppress(NoDeviceError):  # this call has its answer
+                    self.context.prepare(binding, program, state)
             return binding.finish(program, values), True
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
         return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call)

@@ -29,7 +29,7 @@ def wishes_for(options: Options, prefix: str) -> tuple[Wishes, str]:
     for device in dict.fromkeys([*order, *pins.values(), find_device("cpu")]):
         budget = options.budgets().get(device.name, device.budget())
         backend = options.backends_for(device)[0]
-        candidates[device.name] = Candidate(budget, partial(_supports, device, backend))
+        candidates[device.name] = Candidate(budget, partial(supports, device, backend))
         limits = [backend.name, backend.unavailable(device.target)] if embeds_weights(backend) else []
         facts.append([device.name, device.description(), budget, limits])
     names, pinned = tuple(device.name for device in order), {pattern: device.name for pattern, device in pins.items()}
@@ -37,7 +37,7 @@ def wishes_for(options: Options, prefix: str) -> tuple[Wishes, str]:
     return Wishes(names, pinned, candidates, partial(_declines, options), prefix), key
 
 
-def _supports(device: Device, backend: object, node: fx.Node) -> bool:
+def supports(device: Device, backend: object, node: fx.Node) -> bool:
     # Where torch can run it instead, what a back end lacks is no reason to leave the device.
     return device.supports(node) and (device.runs_torch or getattr(backend, "supports", bool)(node))
 

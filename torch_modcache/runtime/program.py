@@ -71,8 +71,8 @@ class Program:
             for value, view in plan.outputs
         ]
 
-    def settle(self, state: list[torch.Tensor]) -> Itinerary:
-        self.itinerary = itinerary = self.router.settle(self.sizes, state)
+    def settle(self, state: list[torch.Tensor], mid_call: bool = False) -> Itinerary:
+        self.itinerary = itinerary = self.router.settle(self.sizes, state, mid_call)
         return itinerary
 
     def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
@@ -113,7 +113,7 @@ class Program:
             failures += 1
             try:
                 self._account_for(failure, itinerary, position, values, failures)
-                itinerary = self.settle(state)
+                itinerary = self.settle(state, mid_call=True)
             except BaseException:
                 if random:
                     random.restore()
@@ -125,12 +125,23 @@ class Program:
                     random.restore()
                 values, position = inputs + state + self._blanks, 0
 
+    def compute_plainly(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
+        """As `compute`, but on eager kernels where the plain model has them, and raising whatever they raise."""
+        plan = self.router.plan
+        values: list[Any] = inputs + state + self._blanks
+        _require_own_memory([target for target, _ in self._updates], inputs + state)
+        for step, (carrier, read, writes, dead) in zip(plan.steps, self._steps, strict=True):
+            results = Interpreter(plan.graphs[step.graph])([*carrier, *read(values)])
+            for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):
+                values[value] = _conform(tensor, dtype, shape, strides)
+            for value in dead:
+                values[value] = None
+        return values
+
     def _account_for(
         self, failure: Failure, itinerary: Itinerary, position: int, values: list[Any], failures: int
     ) -> None:
         """Marks the device or the code at fault, so that the next try goes another way."""
-        if itinerary.legs and itinerary.legs[0].slot is None:
-            raise InputRefused(failure.text)  # a rehearsal, which has no other way
         if failures > _TRIES_PER_ROUTE * sum(map(len, self.router.routes)):
             raise InputRefused(failure.text)
         if failure.needs_only_rerouting:
@@ -140,7 +151,6 @@ class Program:
             return
         if position == len(self._steps) or not (leg.compiled or leg.route.away) or self._eager_fails(position, values):
             raise InputRefused(failure.text)
-        assert leg.slot
         if leg.compiled and not leg.embedded:
             leg.slot.give_up(f"its code {failure.text}")
         elif leg.embedded and leg.route.device.runs_torch:

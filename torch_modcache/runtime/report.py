@@ -24,7 +24,6 @@ class Subgraph:
     @classmethod
     def of(cls, leg: Leg, module: str) -> "Subgraph":
         route, slot = leg.route, leg.slot
-        assert slot
         name = f"{module}.{route.step.name}".removesuffix(".forward") if module else route.step.name
         waiting = slot.origin != "eager" and not leg.compiled
         backend, origin = (

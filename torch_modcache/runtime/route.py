@@ -18,7 +18,7 @@ from torch_modcache.plan.plan import Plan, Step
 from torch_modcache.plan.retarget import retarget
 from torch_modcache.runtime.comparison import close
 from torch_modcache.runtime.embedded import Embedded
-from torch_modcache.runtime.slots import Slot, Slots
+from torch_modcache.runtime.slots import Effort, Slot, Slots
 from torch_modcache.runtime.transfers import WeightCopy, transfer
 
 _MOST_ENGINES = 4  # for each route, where every set of sizes needs its own
@@ -64,9 +64,9 @@ class Route:
     def obstacle(self) -> str | None:
         return self.device.health.cause or self.own_health.cause
 
-    def prepare(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], may_block: bool) -> Readiness:
+    def prepare(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], effort: Effort) -> Readiness:
         """Asks for whatever is missing, and does not wait for it."""
-        slot = self.slots.find(self._plan, self.step, self.device, sizes, may_block)
+        slot = self.slots.find(self._plan, self.step, self.device, sizes, effort)
         if slot.failure and not self.device.runs_torch:
             self.rejection = slot.failure
         if slot.embedder is None or self.rejection:
@@ -80,7 +80,13 @@ class Route:
         if engine is None or not engine.is_current(weights) or engine.future.cancelled():
             if engine:
                 engine.future.cancel()
-            engine = Embedded(slot.code, weights, own)
+            binder = slot.code
+            if self.slots.vault:
+                facts = {"label": self.step.name, "code": slot.key, "back end": slot.backend, "sizes": str(key[1:])}
+                binder = self.slots.vault.wrap(
+                    binder, {**facts, "device": self.device.name, "model": self.device.description()}
+                )
+            engine = Embedded(binder, weights, own)
         self._engines[key] = engine
         if len(self._engines) > _MOST_ENGINES:
             self._engines.pop(next(iter(self._engines))).future.cancel()

@@ -17,7 +17,7 @@ from torch_modcache.plan.plan import Plan
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
 from torch_modcache.runtime.route import Readiness, Route
-from torch_modcache.runtime.slots import Slot, Slots
+from torch_modcache.runtime.slots import Effort, Slot, Slots
 
 
 class Leg(NamedTuple):
@@ -26,7 +26,7 @@ class Leg(NamedTuple):
     function: Function
     health: Health
     route: Route
-    slot: Slot | None
+    slot: Slot
     compiled: bool
     embedded: bool
 
@@ -53,29 +53,24 @@ class Router:
         self._homes = [find_device(name) for name in dict.fromkeys(step.home for step in plan.steps)]
         self._lock = threading.RLock()
 
-    def at_home(self) -> Itinerary:
-        """Eager kernels, where the plain model has them."""
-        legs = []
-        for step, routes in zip(self.plan.steps, self.routes, strict=True):
-            route = Route(self.plan, step, find_device(step.home), routes[0].slots, False)
-            legs.append(Leg(route.interpreter, route.own_health, route, None, False, False))
-        return Itinerary(legs, -1, [], False, [], True)
-
-    def settle(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor]) -> Itinerary:
+    def settle(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], mid_call: bool = False) -> Itinerary:
         """Never waits for a compiler once the plan has run."""
         with self._lock:
             seen_epoch = epoch.value
             self.require_homes()
+            effort = Effort.NONE if mid_call else Effort.BACKGROUND if self.started else Effort.FOREGROUND
             awaited: list[Future[Any]] = []
             moves: dict[tuple[Route, ...], str] = {}
-            legs = [self._choose(position, sizes, state, awaited, moves) for position in range(len(self.routes))]
+            legs = [
+                self._choose(position, sizes, state, effort, awaited, moves) for position in range(len(self.routes))
+            ]
             self._finish_moves(moves)
             failures = [(leg.route.step.name, why) for leg in legs if (why := _failure(leg))]
             # The plain model beats eager kernels run one by one, but it knows no device except its own.
             has_code = not failures or any(leg.compiled or leg.route.away for leg in legs)
             self.started |= not awaited or not all(home.health.available for home in self._homes)
             travels = any(leg.route.away for leg in legs)
-            valid_for = -1 if awaited else seen_epoch
+            valid_for = -1 if awaited or mid_call else seen_epoch
             return Itinerary(
                 legs, valid_for, list(dict.fromkeys(awaited)), travels, failures, self.started and has_code
             )
@@ -105,6 +100,7 @@ class Router:
         position: int,
         sizes: Mapping[str, int],
         state: Sequence[torch.Tensor],
+        effort: Effort,
         awaited: list[Future[Any]],
         moves: dict[tuple[Route, ...], str],
     ) -> Leg:
@@ -114,7 +110,7 @@ class Router:
         for route in routes:
             if route.obstacle():
                 continue
-            ready = route.prepare(sizes, state, may_block=not self.started)
+            ready = route.prepare(sizes, state, effort)
             if route.obstacle():
                 continue
             if route.rejection and not route.device.runs_torch:
@@ -152,4 +148,4 @@ class Router:
 
 
 def _failure(leg: Leg) -> str | None:
-    return leg.route.rejection or (leg.slot.failure if leg.slot else None)
+    return leg.route.rejection or leg.slot.failure

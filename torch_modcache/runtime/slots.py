@@ -1,5 +1,6 @@
 """Gets code for a subgraph on a device: from memory, from disk, or from a compiler."""
 
+import enum
 import os
 import threading
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from torch_modcache.backends import Backend, process
 from torch_modcache.backends.job import Built, Job
 from torch_modcache.backends.protocol import embeds_weights
 from torch_modcache.cache.compiled import Compiled, code_name, code_parts, compiled, explain_code_miss
-from torch_modcache.cache.keys import digest_json
+from torch_modcache.cache.keys import digest, digest_json
 from torch_modcache.cache.store import DiskStore, Entry
 from torch_modcache.devices import Device
 from torch_modcache.devices.health import epoch
@@ -22,6 +23,8 @@ from torch_modcache.plan.retarget import retarget
 from torch_modcache.runtime import background
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
+from torch_modcache.runtime.packing.shelf import Shelf
+from torch_modcache.runtime.vault import Vault
 
 _MOST_SIZE_RANGES = 6
 
@@ -29,14 +32,30 @@ _lock = threading.RLock()
 _building: dict[str, Future[Built]] = {}
 
 
+class Effort(enum.Enum):
+    """How far to go for code that is not cached."""
+
+    NONE = enum.auto()  # a call is recovering from a fault, and must not share the CPU with a compiler's start
+    BACKGROUND = enum.auto()
+    FOREGROUND = enum.auto()  # a compiler that lives in this process may run in this thread
+
+
 class Slots:
     """The slots of one wrapper. Equal steps on one device share theirs."""
 
-    def __init__(self, options: Options, store: DiskStore | None, journal: Journal) -> None:
-        self._settings = (options, store, journal)
+    def __init__(
+        self,
+        options: Options,
+        store: DiskStore | None,
+        journal: Journal,
+        shelf: Shelf | None = None,
+        vault: Vault | None = None,
+    ) -> None:
+        self.vault = vault
+        self._settings = (options, store, journal, shelf)
         self._slots: dict[tuple[str, str, str], Slot] = {}
 
-    def find(self, plan: Plan, step: Step, device: Device, sizes: Mapping[str, int], may_block: bool) -> "Slot":
+    def find(self, plan: Plan, step: Step, device: Device, sizes: Mapping[str, int], effort: Effort) -> "Slot":
         """The slot whose code serves these sizes, polled once.
 
         A compiler may assume things of the sizes, say that a sum is short. Sizes that break an assumption lead on to
@@ -49,7 +68,7 @@ class Slots:
                 graph = retarget(plan.graphs[step.graph], step.home, device.torch_device)
                 self._slots[key] = Slot(step, graph, device, step.own_sizes(examples), ranges, *self._settings)
             slot = self._slots[key]
-            slot.poll(may_block)
+            slot.poll(effort)
             own = step.own_sizes(sizes)
             broken = [condition for condition in slot.conditions if not hold([condition], own)]
             if not broken:
@@ -72,22 +91,24 @@ class Slot:
         options: Options,
         store: DiskStore | None,
         journal: Journal,
+        shelf: Shelf | None,
     ) -> None:
         self.label, self.graph = step.name, graph
         self.code: Any = None  # a Function, or a Binder if `embedder` is set. None: use eager kernels.
         self.embedder: Any = None  # the back end, if its code holds weights
         self.conditions: list[Expression] = []
         self.backend, self.key, self.origin = "eager", step.graph, "pending"
+        self.stored_entry: Entry | None = None  # the code, if it is of a kind that can be kept
         self.failure: str | None = None
         self.future: Future[Built] | None = None
         self._step, self._device, self._examples, self._ranges = step, device, examples, ranges
-        self._options, self._store, self._journal = options, store, journal
+        self._options, self._store, self._journal, self._shelf = options, store, journal, shelf
 
-    def poll(self, may_block: bool) -> None:
-        """Takes the next step towards having code. `may_block`: a compiler in this process may run in this thread."""
+    def poll(self, effort: Effort) -> None:
+        """Takes the next step towards having code."""
         with _lock:
             if self.origin == "pending" and (self.future is None or self._asked_in != os.getpid()):
-                self._request(may_block)
+                self._request(effort)
             if self.origin == "pending" and self.future and self.future.done():
                 self._collect(self.future)
 
@@ -98,15 +119,22 @@ class Slot:
 
     def _use_eager_kernels(self, reason: str) -> None:
         self.backend, self.origin, self.conditions = "eager", "eager", []
-        self.code = self.embedder = self.future = None
+        self.code = self.embedder = self.future = self.stored_entry = None
         self._journal.note("eager", reason, self.label)
 
-    def _request(self, may_block: bool) -> None:
+    def _request(self, effort: Effort) -> None:
         if self._step.eager_reason:
             self._use_eager_kernels(self._step.eager_reason)
             return
         obstacles, target = [], self._device.target
+        if self._shelf and self._find_packed(self._shelf):
+            return
         for backend in self._options.backends_for(self._device):
+            if self._shelf and not self._shelf.may_write_files:
+                if not hasattr(backend, "without_files"):
+                    obstacles.append(f"{backend.name} would write the graph to disk, and allow_compile is not set")
+                    continue
+                backend = backend.without_files()
             if not backend.stored and (obstacle := backend.unavailable(target)):
                 obstacles.append(obstacle)
                 continue
@@ -118,10 +146,28 @@ class Slot:
             if obstacle := backend.unavailable(target):
                 obstacles.append(obstacle)
                 continue
+            if effort is Effort.NONE:
+                return
             self._journal.note("miss", "; ".join([explain_code_miss(self._store, parts), *obstacles]), self.label)
-            self._start(backend, Job(self.label, parts, self.graph, target, self._examples), may_block)
+            self._start(backend, Job(self.label, parts, self.graph, target, self._examples), effort)
             return
         self.give_up("; ".join(obstacles))
+
+    def _find_packed(self, shelf: Shelf) -> bool:
+        for backend, entry, obstacle in shelf.candidates(self._step.graph, self._device.target, self._ranges):
+            if backend and not obstacle:
+                # A key of its own, so that no wrapper with a disk cache ever finds it.
+                self._backend, self.backend = backend, backend.name
+                self.key = f"packed-{digest_json([entry.header['parts'], digest(entry.payload)])}"
+                try:
+                    self._use(compiled.get(self.key) or self._load(entry), "packed")
+                    return True
+                except Exception as error:
+                    obstacle = summarize(error)
+            message = f"the packed code does not fit this machine ({obstacle})"
+            self._journal.note("miss", message, self.label)
+            self._journal.warn_once("packed code", f"{message}, so the model runs from its graphs")
+        return False
 
     def _find_cached(self) -> bool:
         if self.key in compiled:
@@ -134,7 +180,7 @@ class Slot:
                 self._journal.cache_problem(f"cached code for {self.label} does not load: {summarize(error)}")
         return self.origin != "pending"
 
-    def _start(self, backend: Backend, job: Job, may_block: bool) -> None:
+    def _start(self, backend: Backend, job: Job, effort: Effort) -> None:
         self._asked_in = os.getpid()
         self._asked_first = self.key not in _building
         if not self._asked_first:
@@ -144,7 +190,9 @@ class Slot:
         if process.can_isolate(backend):
             future = process.submit(backend, job, store)
         else:
-            future = (background.now if may_block else background.later)(lambda: job.run(backend, store))
+            future = (background.now if effort is Effort.FOREGROUND else background.later)(
+                lambda: job.run(backend, store)
+            )
         self.future = _building[self.key] = future
         future.add_done_callback(lambda _: _building.pop(job.name, None))
 
@@ -165,9 +213,10 @@ class Slot:
 
     def _use(self, code: Compiled, origin: str) -> None:
         self.embedder = self._backend if embeds_weights(self._backend) else None
+        self.stored_entry = code.entry if self._backend.stored else None
         self.conditions = code.entry.header["conditions"]
         self.code, self.origin, self.future = code.function, origin, None
-        if self._store and self._backend.stored and origin != "disk" and not self._store.get(self.key):
+        if self._store and self._backend.stored and origin not in ("disk", "packed") and not self._store.get(self.key):
             self._store.put(self.key, code.entry)
 
 

@@ -21,8 +21,13 @@ def transfer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.to(device)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).to(device).as_strided(tensor.shape, tensor.stride())
+    return span_of(tensor).to(device).as_strided(tensor.shape, tensor.stride())
+
+
+def span_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of the memory from a tensor's first element to its last."""
+    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((length if tensor.numel() else 0,), (1,))
 
 
 def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -31,7 +31,9 @@ class Refused:
 
 
 class Variant:
-    def __init__(self) -> None:
+    def __init__(self, call: Call) -> None:
+        self.outline, self.leaves, self.autocast = call.parts.outline, call.parts.leaves, call.autocast
+        self._objects = call.objects()
         self.bindings: list[Binding] = []
         self.programs: dict[Layouts, tuple[Binding, Program]] = {}
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
@@ -49,14 +51,14 @@ class Variant:
                 return binding, sizes
         return None
 
-    def reattach(self, model: torch.nn.Module, call: Call) -> None:
+    def reattach(self, model: torch.nn.Module, layouts: Layouts | None = None) -> None:
         """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""
         snapshots: dict[str, Snapshot] = {}
         for binding in self.bindings:
-            if binding.router.plan.sizes_for(call.layouts) is not None:
+            if layouts is None or binding.router.plan.sizes_for(layouts) is not None:
                 reads = binding.reads
                 if reads.digest not in snapshots:
-                    snapshots[reads.digest] = Snapshot(model, call.objects(), reads)
+                    snapshots[reads.digest] = Snapshot(model, self._objects, reads)
                 binding.attach(snapshots[reads.digest])
 
     def release_stale(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.structure import Flattened, describe
 from torch_modcache.errors import CaptureError, summarize
@@ -42,7 +43,11 @@ def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: A
             if random:
                 random.restore()
 
-    planned = outcome(lambda: binding.finish(program, binding.compute(program, binding.router.at_home(), call, state)))
+    def run_plan() -> Any:
+        with internals.DisableAutocast():
+            return binding.finish(program, program.compute_plainly(call.tensors, state))
+
+    planned = outcome(run_plan)
     half = bool(call.autocast) or any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in sources)
     tolerance = _HALF_PRECISION_TOLERANCE if half else _TOLERANCE
     if not changed and not plan.random and _agree(planned, outcome(lambda: eager_result), tolerance):

@@ -49,11 +49,11 @@ class Wrapper(torch.nn.Module):
         return self._modcache_engine.model._replicate_for_data_parallel()
 
 
-def make_wrapper(model: Model, options: Options) -> Model:
+def make_wrapper(model: Model, options: Options, secret: bytes | None = None) -> Model:
     plain = model._modcache_engine.model if isinstance(model, Wrapper) else model
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
-    object.__setattr__(wrapper, "_modcache_engine", Engine(plain, Context(options)))
+    object.__setattr__(wrapper, "_modcache_engine", Engine(plain, Context(options, secret)))
     object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper
 

@@ -1,0 +1,260 @@
+"""Writes, opens and rekeys encrypted files."""
+
+import contextlib
+import hashlib
+import math
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from torch_modcache.encryption import segments
+from torch_modcache.encryption.files import MappedOutput, PathLike, Readable, Source, reading, replacing
+from torch_modcache.encryption.header import LATEST_TIME, MODEL, Header, Terms, blank_signature, moment, to_json
+from torch_modcache.encryption.keys import (
+    KEY_BYTES,
+    Key,
+    KeyLike,
+    Keys,
+    Passphrase,
+    PrivateKey,
+    PublicKey,
+    SigningKey,
+    VerifyKey,
+    from_environment,
+    generate_key,
+    keys_from,
+    opening_keys,
+)
+from torch_modcache.encryption.memory import private_buffer
+from torch_modcache.encryption.recipients import (
+    MOST_PASSPHRASES,
+    MOST_RECIPIENTS,
+    Stanza,
+    unwrap_file_key,
+    wrap_file_key,
+)
+from torch_modcache.encryption.segments import Gather, Progress
+from torch_modcache.errors import ExpiredError, SignatureError, UnsupportedFileError
+
+Duration = float | timedelta | None
+_COPY_BYTES = 2**22
+
+
+class Member(NamedTuple):
+    length: int
+    gather: Gather
+
+    @classmethod
+    def of(cls, data: bytes) -> "Member":
+        return cls(len(data), lambda offset, length, scratch: memoryview(data)[offset : offset + length])
+
+
+@dataclass(frozen=True)
+class Sealing:
+    """The checked arguments of a write, so that a bad one is found before any slow work."""
+
+    keys: Any  # one key, or a list: whichever the caller gave
+    lifetime: int | None  # milliseconds
+    signer: SigningKey | None
+
+    @classmethod
+    def of(cls, key: Keys | None, expires_in: Duration, sign: KeyLike | None) -> "Sealing":
+        given = (from_environment() or generate_key()) if key is None else key
+        keys = keys_from(given, Key, Passphrase, PublicKey, PrivateKey)
+        _require_few_enough([{"type": "passphrase" if isinstance(one, Passphrase) else ""} for one in keys])
+        signer = None if sign is None else keys_from(sign, SigningKey)[0]
+        return cls(keys if isinstance(given, list | tuple) else keys[0], _milliseconds(expires_in), signer)
+
+    def stanzas(self, file_key: bytes) -> list[Stanza]:
+        keys = self.keys if isinstance(self.keys, list) else [self.keys]
+        return [wrap_file_key(file_key, key.public_key() if isinstance(key, PrivateKey) else key) for key in keys]
+
+
+def _milliseconds(duration: Duration) -> int | None:
+    if duration is None:
+        return None
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"expires_in is a number of seconds or a timedelta, not a {type(duration).__name__}")
+    if not 0 < seconds < LATEST_TIME / 1000 - time.time() - 86400:
+        raise ValueError("expires_in must be above zero, and end before the year 10000")
+    return math.ceil(seconds * 1000)
+
+
+def _require_few_enough(stanzas: Sequence[Stanza]) -> None:
+    if (
+        not 0 < len(stanzas) <= MOST_RECIPIENTS
+        or sum(one["type"] == "passphrase" for one in stanzas) > MOST_PASSPHRASES
+    ):
+        raise ValueError(
+            f"a file has 1 to {MOST_RECIPIENTS} recipients, at most {MOST_PASSPHRASES} of them passphrases"
+        )
+
+
+def write(
+    path: PathLike, kind: str, members: Sequence[Member], sealing: Sealing, progress: Progress | None = None
+) -> None:
+    file_key, created = secrets.token_bytes(KEY_BYTES), int(time.time() * 1000)
+    expires = None if sealing.lifetime is None else created + sealing.lifetime
+    lengths = [member.length for member in members]
+    terms = Terms.parse(to_json({"kind": kind, "created": created, "expires": expires, "lengths": lengths}))
+    header = Header(terms, sealing.stanzas(file_key), blank_signature() if sealing.signer else None)
+    start = header_length = len(header.encode(file_key))
+    body_key, hashes = terms.subkey(file_key, "body"), b""
+
+    with (
+        replacing(path) as descriptor,
+        contextlib.closing(MappedOutput(descriptor, start + terms.body_length)) as output,
+    ):
+
+        def before(base: int, first: int, stop: int) -> None:
+            output.prepare(base + first, base + stop)
+
+        def after(base: int, first: int, stop: int) -> None:
+            output.release(base + first, base + stop)
+            if progress:
+                progress(stop - first)
+
+        for number, member in enumerate(members):
+            stop = start + segments.sealed_length(member.length)
+            with output.view[start:stop] as view:
+                callbacks = partial(before, start), partial(after, start)
+                hashes += segments.encrypt(body_key, _context(number), *member, view, bool(sealing.signer), *callbacks)
+            start = stop
+        if sealing.signer:
+            body = hashlib.sha256(hashes).digest()
+            signature = Ed25519PrivateKey.from_private_bytes(sealing.signer.raw).sign(_statement(terms, file_key, body))
+            signer = sealing.signer.public_key().raw
+            header = replace(
+                header, signature={"signer": signer.hex(), "body": body.hex(), "signature": signature.hex()}
+            )
+        output.view[:header_length] = header.encode(file_key)
+
+
+def _context(number: int) -> bytes:
+    return f"member {number}".encode()
+
+
+def _statement(terms: Terms, file_key: bytes, body_digest: bytes) -> bytes:
+    """What a signature covers. The body's hashes, since any holder of the key can forge data under its tags."""
+    return b"modcache 1 signature" + terms.digest + terms.subkey(file_key, "commitment") + body_digest
+
+
+class Opened:
+    """A file whose expiry, key, header and signer have been checked. None of its body has been read yet."""
+
+    def __init__(self, source: Source, key: Keys | None, trusted: Keys | None, kind: str | None) -> None:
+        self.source = source
+        self.header = header = Header.read(source)
+        terms = header.terms
+        if kind and terms.kind != kind:
+            held = (
+                "a packed model; open it with load" if terms.kind == MODEL else "weights; open it with load_encrypted"
+            )
+            raise UnsupportedFileError(f"the file holds {held}")
+        now = int(time.time() * 1000)
+        if terms.expires is not None and now > terms.expires:
+            created, expired, present = (
+                f"{moment(t):%Y-%m-%d %H:%M:%S} UTC" for t in (terms.created, terms.expires, now)
+            )
+            raise ExpiredError(f"the file was encrypted at {created} and expired at {expired}; it is now {present}")
+        self._signed_body = None if trusted is None else self._trusted_body(keys_from(trusted, VerifyKey))
+        self.file_key = unwrap_file_key(header.recipients, opening_keys(key))
+        header.require_intact(self.file_key)
+        if self._signed_body and header.signature:
+            signer, signature = (bytes.fromhex(header.signature[name]) for name in ("signer", "signature"))
+            try:
+                Ed25519PublicKey.from_public_bytes(signer).verify(
+                    signature, _statement(terms, self.file_key, self._signed_body)
+                )
+            except InvalidSignature:
+                raise SignatureError("the file's signature is not valid") from None
+
+    def _trusted_body(self, trusted: list[VerifyKey]) -> bytes:
+        signature = self.header.signature
+        if signature is None:
+            raise SignatureError("the file is not signed")
+        if (signer := VerifyKey(bytes.fromhex(signature["signer"]))) not in trusted:
+            raise SignatureError(f"the file is signed by {signer.to_text()}, which is not trusted")
+        return bytes.fromhex(signature["body"])
+
+    def decrypt(self, progress: Progress | None = None) -> list[memoryview]:
+        buffers = [private_buffer(length) for length in self.header.terms.lengths]
+        self._read_body(buffers, progress)
+        return buffers
+
+    def check(self, progress: Progress | None = None) -> None:
+        self._read_body([None] * len(self.header.terms.lengths), progress)
+
+    def _read_body(self, outputs: Sequence[memoryview | None], progress: Progress | None) -> None:
+        terms, start, hashes = self.header.terms, len(self.header.data), b""
+        key, hashed = terms.subkey(self.file_key, "body"), bool(self._signed_body)
+        for number, (length, output) in enumerate(zip(terms.lengths, outputs, strict=True)):
+            hashes += segments.decrypt(
+                key, _context(number), length, self.source.after(start), output, hashed, progress
+            )
+            start += segments.sealed_length(length)
+        if hashed and hashlib.sha256(hashes).digest() != self._signed_body:
+            raise SignatureError("the file's contents are not those that were signed")
+
+
+@contextlib.contextmanager
+def opening(file: Readable, key: Keys | None, trusted: Keys | None = None, kind: str | None = None) -> Iterator[Opened]:
+    with reading(file) as source:
+        yield Opened(source, key, trusted, kind)
+
+
+def rekey(
+    path: PathLike,
+    key: Keys | None,
+    recipients: Keys | None = None,
+    *,
+    keep: bool | Sequence[int] = False,
+    output: PathLike | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Changes who can open a file. The body is copied as it is, so the dates and the signature stay.
+
+    Args:
+        key: One that opens the file now.
+        recipients: The new ones.
+        keep: True keeps the present recipients too. A list keeps those at its positions.
+        output: Where to write. None: in place.
+    """
+    with opening(path, key) as opened:
+        header = opened.header
+        positions = range(len(header.recipients)) if keep is True else keep or ()
+        if not all(0 <= position < len(header.recipients) for position in positions):
+            raise ValueError(f"the file's recipients are numbered from 0 to {len(header.recipients) - 1}")
+        stanzas = [header.recipients[position] for position in positions]
+        stanzas += [] if recipients is None else Sealing.of(recipients, None, None).stanzas(opened.file_key)
+        _require_few_enough(stanzas)
+        with replacing(output or path) as descriptor, open(descriptor, "wb", closefd=False) as file:
+            file.write(replace(header, recipients=stanzas).encode(opened.file_key))
+            for offset in range(len(header.data), opened.source.size, _COPY_BYTES):
+                count = file.write(opened.source.read(offset, min(_COPY_BYTES, opened.source.size - offset)))
+                if progress:
+                    progress(count)
+
+
+def inspect_encrypted(file: Readable) -> dict[str, Any]:
+    """What a file shows without a key. None of it is authenticated until the file is opened."""
+    with reading(file) as source:
+        header = Header.read(source)
+    terms = header.terms
+    return {
+        "kind": terms.kind,
+        "size": sum(terms.lengths),
+        "created": moment(terms.created).isoformat(),
+        "expires": None if terms.expires is None else moment(terms.expires).isoformat(),
+        "expired": terms.expires is not None and time.time() * 1000 > terms.expires,
+        "recipients": [stanza["type"] for stanza in header.recipients],
+        "signer": VerifyKey(bytes.fromhex(header.signature["signer"])).to_text() if header.signature else None,
+    }
