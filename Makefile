@@ -2,21 +2,30 @@ PYTHON ?= python3
 # The version that the project is developed on. Try another with: make test TORCH=2.11.0 VENV=.venv-2.11
 TORCH ?= 2.13.0
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed-$(TORCH)
+CPP_FILES = $(shell find torch_modcache/cpp tests/cpp -name '*.h' -o -name '*.cpp')
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test bench
+.PHONY: demo demo-cpp test bench cpp-tools test-tools
 
 demo: $(READY)
 	$(BIN)/torch-modcache demo
 
-test: $(READY)
+# From a wheel and outside the checkout, as a user would have it.
+demo-cpp: $(READY) cpp-tools
+	rm -rf build/lib build/installed
+	$(BIN)/pip install --quiet --no-deps --target build/installed .
+	cd build/installed && $(BIN)/python -m torch_modcache.demo.cpp
+
+test: $(READY) cpp-tools test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/pytest
 
-bench: $(READY)
+bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms
 
@@ -24,3 +33,13 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
 	touch $@
+
+# What is missing comes from apt. On other systems, install the same with your own package manager.
+install = $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq
+
+cpp-tools:
+	@command -v cmake >/dev/null && g++ -E -x c++ -include openssl/evp.h -include nlohmann/json.hpp /dev/null >/dev/null 2>&1 \
+		|| { $(install) g++ cmake libssl-dev nlohmann-json3-dev; }
+
+test-tools:
+	@command -v clang-format >/dev/null && command -v strace >/dev/null || { $(install) clang-format strace; }

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.cache import compiled, plans
+from torch_modcache.encryption import container
 
 TESTS = Path(__file__).parent
 
@@ -82,6 +84,24 @@ def placed(fast):
 def counts(fast):
     report = modcache.report(fast)
     return report.traces, report.compiles
+
+
+def members_of(path, key):
+    with container.opening(path, key) as opened:
+        return list(map(bytes, opened.decrypt()))
+
+
+def repack(path, key, recipients=None, expires_in=None, sign=None, edit=None, padding=0):
+    """A packed model's bytes, encrypted afresh. `edit` may change the manifest and graphs; `padding` fills the code."""
+    *texts, code, weights = members_of(path, key)
+    parsed = list(map(json.loads, texts))
+    if edit:
+        edit(*parsed)
+    members = [*(json.dumps(part).encode() for part in parsed), code.ljust(padding), weights]
+    sealing = container.Sealing.of(recipients or key, expires_in, sign)
+    with tempfile.NamedTemporaryFile() as file:
+        container.write(file.name, "model", list(map(container.Member.of, members)), sealing)
+        return Path(file.name).read_bytes()
 
 
 PREAMBLE = """\

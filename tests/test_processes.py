@@ -102,7 +102,8 @@ def test_crash_of_the_compiler_costs_one_subgraph():
 
 
 GATED = """
-import helpers, plugins
+import helpers, plugins, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 modcache.register_backend(plugins.Gated())
 model, x = helpers.stack(), torch.ones(3, 8)
 fast = modcache.wrap(model, backend="gated", background=%s)

@@ -50,14 +50,14 @@ class TorchScriptBackend:
             if node.operator == GETITEM:
                 lines.append(f"v{number} = {args[0]}[{args[1]}]")
             else:
-                lines.append(f"v{number} = torch.ops.{runnable(node.operator).rpartition('.')[0]}({', '.join(args)})")
+                lines.append(f"v{number} = {runnable(node.operator).rpartition('.')[0]}({', '.join(args)})")
         lines.append(f"return [{', '.join(f'v{number}' for number in graph.outputs)}]")
         body = "".join(f"    {line}\n" for line in lines)
         return Code(f"def run(arguments: List[Tensor]) -> List[Tensor]:\n{body}".encode())
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
         unit: Any = torch.jit.CompilationUnit()
-        unit.define(data.decode(), {"torch": torch}.get)
+        unit.define(data.decode(), {"torch": torch, "aten": torch.ops.aten, "prims": torch.ops.prims}.get)
         function = unit.run
 
         def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:

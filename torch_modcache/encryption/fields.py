@@ -8,7 +8,7 @@ from torch_modcache.errors import DamagedFileError
 
 def parse_object(data: bytes | memoryview, what: str) -> dict[str, Any]:
     try:
-        value = json.loads(bytes(data).decode())
+        value = json.loads(bytes(data).decode(), parse_constant=int)  # int refuses NaN, which is not JSON
     except (ValueError, RecursionError):
         raise DamagedFileError(f"the file's {what} cannot be read") from None
     return as_object(value, what)

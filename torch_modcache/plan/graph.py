@@ -87,6 +87,12 @@ class Graph:
             [TensorSpec(*spec) for spec in data["output_specs"]],
         )
 
+    def is_consistent(self) -> bool:
+        """Whether every value is made before it is used."""
+        uses = [*(values_in([node.args, list(node.kwargs.values())]) for node in self.nodes), self.outputs]
+        in_order = all(value in range(known) for known, used in enumerate(uses, len(self.inputs)) for value in used)
+        return in_order and len(self.outputs) == len(self.output_specs)
+
     def with_sizes(self, sizes: Mapping[str, int]) -> "Graph":
         """The same graph with no symbols."""
 

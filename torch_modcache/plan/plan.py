@@ -72,6 +72,22 @@ class Plan:
                 dead[position].append(value)
         return dead
 
+    def is_consistent(self) -> bool:
+        """Whether every value is written before it is read, and every step fits its graph."""
+        known = self.source_count
+        for step in self.steps:
+            graph = self.graphs[step.graph]
+            if not (
+                all(value in range(known) for value in step.reads)
+                and step.writes == list(range(known, known + len(graph.outputs)))
+                and (len(step.reads), len(step.symbols)) == (len(graph.inputs), len(graph.symbols))
+                and set(step.symbols) <= self.examples.keys()
+                and graph.is_consistent()
+            ):
+                return False
+            known += len(step.writes)
+        return all(value in range(known) for value in (*self.results, *(target for target, _ in self.updates)))
+
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
         """The value of each symbol for a call, or None if the plan does not cover the call."""
         sizes: dict[str, int] = {}

@@ -68,7 +68,7 @@ class Context:
             router.recheck()
 
         def awaited() -> list[Future[Any]]:
-            futures = []
+            futures: list[Future[Any]] = list(self._slots.pending())
             for binding, program in latest:
                 if live := binding.live:
                     with contextlib.suppress(NoDeviceError):  # nothing is pending then, and the next call will say why

@@ -129,7 +129,8 @@ class Program:
         """As `compute`, but on eager kernels where the plain model has them, and raising whatever they raise."""
         plan = self.router.plan
         values: list[Any] = inputs + state + self._blanks
-        _require_own_memory([target for target, _ in self._updates], inputs + state)
+        if self._updates:
+            _require_own_memory([target for target, _ in self._updates], inputs + state)
         for step, (carrier, read, writes, dead) in zip(plan.steps, self._steps, strict=True):
             results = Interpreter(plan.graphs[step.graph])([*carrier, *read(values)])
             for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):

@@ -55,6 +55,13 @@ class Slots:
         self._settings = (options, store, journal, shelf)
         self._slots: dict[tuple[str, str, str], Slot] = {}
 
+    def pending(self) -> list[Future[Built]]:
+        """Takes in the builds that have ended, and returns the rest."""
+        slots = [slot for slot in list(self._slots.values()) if slot.future]
+        for slot in slots:
+            slot.poll(Effort.BACKGROUND)
+        return [slot.future for slot in slots if slot.future]
+
     def find(self, plan: Plan, step: Step, device: Device, sizes: Mapping[str, int], effort: Effort) -> "Slot":
         """The slot whose code serves these sizes, polled once.
 

@@ -63,9 +63,12 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
         raise UnsupportedFileError("the packed model has a newer format than this torch-modcache reads; upgrade it")
     spans = views_of(members[3]).state
     try:
+        for item in manifest["code"]:
+            fields.as_integer(item["stop"], "end of code", item["start"], len(members[2]))
         context = Context(options, secret, Shelf(manifest["code"], members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
-        entries = [_Entry(entry, graphs, weights, context) for entry in manifest["entries"]]
+        listed = fields.as_list(manifest["entries"], "plans", 1, len(members[0]))
+        entries = [_Entry(entry, graphs, weights, context) for entry in listed]
         return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, context)
     except ModcacheError:
         raise
@@ -74,6 +77,8 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
 
 
 def _weight(span: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    if span.dtype is not getattr(torch, spec.dtype):
+        raise DamagedFileError("the file has a weight of another dtype than its manifest says")
     with torch.inference_mode(False):
         tensor, device = span.as_strided(spec.shape, spec.strides).detach(), torch.device(usable_home(spec.device))
         return tensor if tensor.device == device else transfer(tensor, device)
@@ -85,6 +90,8 @@ class _Entry:
     def __init__(self, data: Any, graphs: dict[str, Any], weights: dict[str, torch.Tensor], context: Context) -> None:
         used = {step[1] for step in data["plan"]["steps"]}
         plan = Plan.from_json({**data["plan"], "graphs": {digest: graphs[digest] for digest in used}})
+        if not plan.is_consistent() or len(data["state"]) != plan.source_count - len(plan.inputs):
+            raise DamagedFileError("the file's plan is malformed")
         for name in {node.operator for graph in plan.graphs.values() for node in graph.nodes}:
             try:
                 find_operator(name)

@@ -93,7 +93,7 @@ def _entry(
         return value_of(tree["value"]) if "value" in tree else tree
 
     return {
-        "arguments": by_name(signature, args["items"], dict(kwargs["entries"]), leaf),
+        "arguments": list(by_name(signature, args["items"], dict(kwargs["entries"]), leaf).items()),
         "autocast": describe(variant.autocast),
         "result": tree_of(binding.outline, binding.leaves, plan.numbers),
         "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],

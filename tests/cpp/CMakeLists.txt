@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18)
+project(modcache_tests LANGUAGES CXX)
+
+find_package(modcache REQUIRED)
+add_compile_options(-Wall -Wextra -Werror)
+target_compile_options(modcache PRIVATE -Werror)
+target_compile_options(modcache_reader PRIVATE -Werror)
+
+add_executable(driver driver.cpp)
+target_link_libraries(driver PRIVATE modcache::modcache nlohmann_json::nlohmann_json)
+
+get_target_property(reader_sources modcache_reader SOURCES)
+add_executable(sanitized_reader sanitized_reader.cpp ${reader_sources})
+target_include_directories(sanitized_reader PRIVATE "${modcache_DIR}/include" "${modcache_DIR}/src")
+target_link_libraries(sanitized_reader PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json Threads::Threads)
+target_compile_features(sanitized_reader PRIVATE cxx_std_17)
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+target_compile_options(sanitized_reader PRIVATE ${sanitizers} -O0 -UNDEBUG -D_GLIBCXX_ASSERTIONS)
+target_link_options(sanitized_reader PRIVATE ${sanitizers})
+set_target_properties(sanitized_reader PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

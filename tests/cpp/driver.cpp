@@ -1,0 +1,102 @@
+// Uses the public interface on behalf of the tests and benchmarks: one JSON request a line, and one reply.
+#include <ATen/ops/from_blob.h>
+#include <modcache/model.h>
+
+#include <chrono>
+#include <fstream>
+#include <future>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "error_name.h"
+
+using Json = nlohmann::json;
+using Clock = std::chrono::steady_clock;
+
+std::optional<modcache::Model> model;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+c10::IValue decode(const Json& value) {
+  if (value.is_null()) return {};
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number_integer()) return value.get<std::int64_t>();
+  if (value.is_number()) return value.get<double>();
+  if (value.is_string()) return value.get<std::string>();
+  std::vector<double> numbers = value["numbers"];
+  const std::vector<std::int64_t> shape = value["shape"], strides = value["strides"];
+  const at::Tensor flat = at::from_blob(numbers.data(), {static_cast<std::int64_t>(numbers.size())}, at::kDouble);
+  return flat.to(c10::getStringToDtypeMap().at(value["dtype"]), false, true).as_strided(shape, strides);
+}
+
+Json encode(const at::Tensor& tensor) {
+  const at::Tensor flat = tensor.to(at::kDouble).contiguous();
+  return {{"dtype", std::string(c10::getDtypeNames(tensor.scalar_type()).first)},
+          {"shape", tensor.sizes().vec()},
+          {"numbers", std::vector(flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel())}};
+}
+
+Json load(const Json& request) {
+  modcache::Options options;
+  for (const std::string path : request.value("trusted", Json::array()))
+    options.trusted.push_back(modcache::VerifyKey::from_file(path));
+  options.devices = request.value("devices", options.devices);
+  options.allow_graphs = request.value("allow_graphs", false);
+  options.allow_temporary_file = request.value("allow_temporary_file", false);
+  const std::string path = request["load"];
+  const auto key =
+      request["key"].is_null() ? modcache::Key::from_environment() : modcache::Key::from_file(request["key"]);
+  model.reset();
+  const auto start = Clock::now();
+  if (request.value("from_bytes", false)) {
+    std::ifstream file(path, std::ios::binary);
+    model = modcache::Model::load(std::vector<std::uint8_t>(std::istreambuf_iterator<char>(file), {}), key, options);
+  } else {
+    model = modcache::Model::load(path, key, options);
+  }
+  return {{"seconds", seconds_since(start)}, {"signatures", model->signatures()}};
+}
+
+Json run(const Json& call) {
+  std::vector<at::Tensor> positional;
+  modcache::Arguments named;
+  for (const auto& item : call.items()) {
+    if (call.is_array()) positional.push_back(decode(item.value()).toTensor());
+    if (call.is_object()) named[item.key()] = decode(item.value());
+  }
+  const auto start = Clock::now();
+  const auto outputs = call.is_array() ? model->run(positional) : model->run_named(named);
+  Json reply = {{"seconds", seconds_since(start)}};
+  for (const std::string& name : outputs.names) reply["outputs"][name] = encode(outputs.at(name));
+  for (const auto& [name, value] : outputs.values) reply["values"][name] = c10::str(value);
+  for (const at::Tensor& tensor : positional) reply["inputs"].push_back(encode(tensor));
+  for (const auto& part : model->subgraphs())
+    reply["subgraphs"].push_back({part.device, part.backend, part.loaded_from});
+  return reply;
+}
+
+Json run_in_threads(const Json& calls) {
+  std::vector<std::future<Json>> threads;
+  for (const Json& call : calls) threads.push_back(std::async(std::launch::async, run, call));
+  Json replies;
+  for (auto& thread : threads) replies.push_back(thread.get());
+  return {{"replies", replies}};
+}
+
+int main() {
+  std::ios::sync_with_stdio(false);
+  for (std::string line; std::getline(std::cin, line);) {
+    const Json request = Json::parse(line);
+    Json reply;
+    try {
+      reply = request.contains("load")  ? load(request)
+              : request.contains("run") ? run(request["run"])
+                                        : run_in_threads(request["threads"]);
+    } catch (const std::exception& error) {
+      reply = {{"error", error_name(error)}, {"message", error.what()}};
+    }
+    std::cout << reply.dump(-1, ' ', false, Json::error_handler_t::replace) << std::endl;
+  }
+  model.reset();
+}

@@ -1,0 +1,72 @@
+// Loads and runs what torch_modcache.pack wrote.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "modcache/errors.h"
+#include "modcache/keys.h"
+
+namespace modcache {
+
+struct Options {
+  // With any of these, a file that none of them has signed is refused.
+  std::vector<VerifyKey> trusted;
+  // In order of preference. Empty: those that the model was packed with.
+  std::vector<std::string> devices;
+  // Where the packed code does not fit this machine, run the graphs on libtorch's kernels instead of throwing.
+  bool allow_graphs = false;
+  // Where there are no memory files, load native code (never weights) from a temporary file that has no name.
+  bool allow_temporary_file = false;
+};
+
+// By name. What is nested in Python is spelled as a path: "states[0]", "batch.ids".
+using Arguments = std::map<std::string, c10::IValue>;
+
+// The tensors of a result, in order.
+struct Outputs : std::vector<at::Tensor> {
+  using std::vector<at::Tensor>::at;
+  const at::Tensor& at(const std::string& name) const;
+
+  std::vector<std::string> names;
+  // The parts that are not tensors.
+  std::map<std::string, c10::IValue> values;
+};
+
+struct Subgraph {
+  std::string name;
+  std::string device;
+  std::string backend;      // "eager" where it runs from its graph
+  std::string loaded_from;  // "memory", "memory file" or "temporary file"
+};
+
+// Any number of threads may call one model. Copies share it.
+class Model {
+ public:
+  // A packed model is native code, so load only what you trust.
+  static Model load(const std::filesystem::path& path, const Key& key, const Options& options = {});
+  static Model load(const std::vector<std::uint8_t>& bytes, const Key& key, const Options& options = {});
+  static Model load(const void* bytes, std::size_t size, const Key& key, const Options& options = {});
+
+  // The tensors in the order of forward's parameters.
+  Outputs run(const std::vector<at::Tensor>& inputs) const;
+  Outputs run_named(const Arguments& arguments) const;
+
+  // The arguments that each plan takes, as text.
+  std::vector<std::string> signatures() const;
+  // Those of the plan last used, each as it would run now.
+  std::vector<Subgraph> subgraphs() const;
+
+ private:
+  struct State;
+  explicit Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace modcache

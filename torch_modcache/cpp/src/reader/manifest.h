@@ -1,0 +1,73 @@
+// What a packed model holds, as plain data whose cross-references have all been checked.
+#pragma once
+
+#include <set>
+
+#include "reader/graph.h"
+
+namespace modcache::detail {
+
+struct Step {
+  std::string name, graph, home;
+  std::vector<std::string> devices;
+  std::vector<std::size_t> reads, writes;
+  std::vector<std::string> symbols;  // the plan's name for each of the graph's
+  bool is_eager = false;
+};
+
+struct View {
+  std::vector<Expression> shape, strides;
+  Expression offset;
+};
+
+struct Output {
+  std::size_t value;
+  std::optional<View> view;
+};
+
+// One end of an argument's or a result's tree.
+struct Leaf {
+  std::string path;
+  std::optional<std::size_t> tensor;
+  Argument value;  // if it is no tensor
+};
+
+// Values are numbered: the inputs, the state, then what the steps write.
+struct Plan {
+  std::vector<Leaf> arguments, result;
+  std::string autocast;
+  std::vector<TensorSpec> inputs;
+  std::vector<std::string> state;
+  std::vector<Expression> conditions;
+  Sizes examples;
+  std::vector<Step> steps;
+  std::vector<std::pair<std::size_t, std::size_t>> updates;  // target and source
+  std::vector<Output> outputs;
+  std::size_t value_count = 0;
+};
+
+struct Code {
+  std::string graph, target, backend, torch_version, platform;
+  std::vector<std::string> cpu_flags;
+  std::vector<Expression> conditions;
+  std::string_view bytes;
+};
+
+struct Weight {
+  TensorSpec spec;
+  std::size_t offset;  // in the member
+};
+
+struct Manifest {
+  // The result refers to `code`.
+  static Manifest parse(std::string_view manifest, std::string_view graphs, std::string_view code,
+                        std::string_view weights);
+
+  std::map<std::string, Argument> defaults;
+  std::vector<Plan> plans;
+  std::map<std::string, Graph> graphs;
+  std::vector<Code> code;
+  std::map<std::string, Weight> weights;
+};
+
+}  // namespace modcache::detail

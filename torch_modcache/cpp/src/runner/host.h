@@ -1,0 +1,11 @@
+// Whether packed native code can run on this machine.
+#pragma once
+
+#include "reader/manifest.h"
+
+namespace modcache::detail {
+
+// Throws CpuFeatureError or TorchVersionError if it cannot.
+void require_fit(const Code& code);
+
+}  // namespace modcache::detail

@@ -1,0 +1,153 @@
+#include "runner/program.h"
+
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+
+namespace modcache::detail {
+namespace {
+
+Sizes sizes_of_graph(const Step& step, const Graph& graph, const Sizes& sizes) {
+  Sizes own;
+  for (std::size_t n = 0; n < step.symbols.size(); ++n) own[graph.symbols[n]] = sizes.at(step.symbols[n]);
+  return own;
+}
+
+at::Tensor size_carrier(const Step& step, const Sizes& sizes) {
+  std::vector<std::int64_t> shape;
+  for (const std::string& symbol : step.symbols) shape.push_back(sizes.at(symbol));
+  return at::empty_strided(shape, std::vector<std::int64_t>(shape.size()), at::kByte);
+}
+
+// Compiled code trusts the layout of its inputs, so what a step returns must be exactly as planned.
+at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes) {
+  if (tensor.sizes() != integers(spec.shape, sizes) || tensor.scalar_type() != dtype_named(spec.dtype)) {
+    throw Error("a subgraph returned another shape or dtype than was planned");
+  }
+  return with_strides(tensor, integers(spec.strides, sizes));
+}
+
+}  // namespace
+
+Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Routes& routes)
+    : plan_(plan), state_(std::move(state)) {
+  std::set<std::size_t> kept;
+  for (const Output& output : plan.outputs) kept.insert(output.value);
+  for (std::size_t n = 0; n < state_.size(); ++n) unchanging_.insert(plan.inputs.size() + n);
+  for (const auto& [target, source] : plan.updates) {
+    kept.insert({target, source});
+    unchanging_.erase(target);
+  }
+  std::map<std::size_t, std::size_t> last_use;
+  for (const Step& step : plan.steps) {
+    const Graph& graph = manifest.graphs.at(step.graph);
+    for (const std::size_t value : step.reads) last_use[value] = stages_.size();
+    for (std::size_t n = 0; n < step.writes.size(); ++n) {
+      if (kept.count(step.writes[n])) results_.emplace(step.writes[n], home_device(graph.output_specs[n].device));
+    }
+    stages_.push_back({&step, &graph, routes.of(step), {}});
+  }
+  for (const auto& [value, position] : last_use) {
+    if (!kept.count(value)) stages_[position].dead.push_back(value);
+  }
+}
+
+bool Program::changes_state() const { return unchanging_.size() < state_.size(); }
+
+Outputs Program::run(const Tensors& inputs, const Sizes& sizes) const {
+  require_own_memory(inputs);
+  const Tensors values = compute_somehow(inputs, sizes);
+  for (const auto& [target, source] : plan_.updates) values[target].copy_(values[source]);
+
+  Outputs outputs;
+  for (const Leaf& leaf : plan_.result) {
+    if (!leaf.tensor) {
+      outputs.values[leaf.path] = literal_of(leaf.value, sizes);
+      continue;
+    }
+    const auto& [value, view] = plan_.outputs[*leaf.tensor];
+    const at::Tensor& base = values[value];
+    outputs.names.push_back(leaf.path);
+    outputs.push_back(view ? base.as_strided(integers(view->shape, sizes), integers(view->strides, sizes),
+                                             base.storage_offset() + view->offset.integer(sizes))
+                           : base);
+    // A view of a weight would lead to all of it, and could change it.
+    if (unchanging_.count(value)) outputs.back() = outputs.back().clone();
+  }
+  return outputs;
+}
+
+void Program::require_own_memory(const Tensors& inputs) const {
+  for (const auto& update : plan_.updates) {
+    const auto shares = [&](const at::Tensor& other) { return other.is_alias_of(inputs[update.first]); };
+    if (update.first < inputs.size() && std::count_if(inputs.begin(), inputs.end(), shares) > 1) {
+      throw InputMismatchError("the model changes an input that shares memory with another");
+    }
+  }
+}
+
+// Steps change no tensor, so a call can start again. A device is blamed only once another has managed the call.
+Tensors Program::compute_somehow(const Tensors& inputs, const Sizes& sizes) const {
+  for (Attempt attempt;;) {
+    try {
+      Tensors values = compute(inputs, sizes, attempt);
+      for (DeviceState* device : attempt.failed) device->rest();
+      return values;
+    } catch (const std::exception&) {
+      if (attempt.suspect && attempt.failed.insert(attempt.suspect).second) continue;
+      if (std::exchange(attempt.on_eager_kernels, true)) throw;  // the error that the plain model would give
+    }
+  }
+}
+
+Tensors Program::compute(const Tensors& inputs, const Sizes& sizes, Attempt& attempt) const {
+  attempt.suspect = nullptr;
+  Tensors values = inputs;
+  values.insert(values.end(), state_.begin(), state_.end());
+  values.resize(plan_.value_count);
+  for (const Stage& stage : stages_) run_stage(stage, sizes, values, attempt);
+  for (const auto& [value, home] : results_) values[value] = moved_to(values[value], home);
+  return values;
+}
+
+const Route& Program::route_for(const Stage& stage, const Attempt& attempt) {
+  for (const Route* route : stage.routes) {
+    if (!route->place->is_resting() && !attempt.failed.count(route->place)) return *route;
+  }
+  return *stage.routes.back();  // with nothing better left, its error is the one to show
+}
+
+void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values, Attempt& attempt) const {
+  const Step& step = *stage.step;
+  const Route& route = route_for(stage, attempt);
+  DeviceState& place = *route.place;
+  if (!place.device.is_cpu()) attempt.suspect = &place;
+
+  Tensors arguments;
+  if (!step.symbols.empty()) arguments.push_back(size_carrier(step, sizes));
+  for (std::size_t n = 0; n < step.reads.size(); ++n) {
+    const at::Tensor& tensor = values[step.reads[n]];
+    // CPU scalars mix freely with an accelerator's tensors, and stay where they are.
+    const c10::Device wanted = stage.graph->inputs[n].device == step.home ? place.device : c10::kCPU;
+    const bool keeps_a_copy = tensor.device() != wanted && wanted == place.device && unchanging_.count(step.reads[n]);
+    arguments.push_back(keeps_a_copy ? place.copy_of_weight(tensor) : moved_to(tensor, wanted));
+  }
+  const Sizes own = sizes_of_graph(step, *stage.graph, sizes);
+  const Tensors results = (attempt.on_eager_kernels ? route.graph : route.code_for(own)).function(std::move(arguments));
+  for (std::size_t n = 0; n < step.writes.size(); ++n) {
+    values[step.writes[n]] = conform(results.at(n), stage.graph->output_specs[n], own);
+  }
+  for (const std::size_t value : stage.dead) values[value].reset();
+}
+
+std::vector<Subgraph> Program::subgraphs() const {
+  std::vector<Subgraph> subgraphs;
+  for (const Stage& stage : stages_) {
+    const Route& route = route_for(stage, {});
+    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.step, *stage.graph, plan_.examples));
+    subgraphs.push_back({stage.step->name, route.place->device.str(), code.backend, code.loaded_from});
+  }
+  return subgraphs;
+}
+
+}  // namespace modcache::detail

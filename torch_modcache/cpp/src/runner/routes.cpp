@@ -1,0 +1,69 @@
+#include "runner/routes.h"
+
+#include "runner/interpreter.h"
+
+namespace modcache::detail {
+
+void DeviceState::rest() {
+  rests_until_ = Clock::now() + std::chrono::seconds(5);
+  const std::lock_guard lock(mutex_);
+  copies_.clear();
+}
+
+at::Tensor DeviceState::copy_of_weight(const at::Tensor& weight) {
+  const std::lock_guard lock(mutex_);
+  at::Tensor& copy = copies_[weight.unsafeGetTensorImpl()];
+  if (!copy.defined()) copy = moved_to(weight, device);
+  return copy;
+}
+
+const LoadedCode& Route::code_for(const Sizes& sizes) const {
+  for (const LoadedCode& candidate : code) {
+    if (all_hold(candidate.conditions, sizes)) return candidate;
+  }
+  return graph;
+}
+
+std::vector<const Route*> Routes::of(const Step& step) {
+  const bool is_chosen = !options_.devices.empty() && !step.is_eager;
+  std::vector<c10::Device> devices;
+  for (const std::string& name : is_chosen ? options_.devices : step.devices) {
+    if (const auto device = present_device(name)) devices.push_back(*device);
+  }
+  if (devices.empty() && is_chosen) throw NoDeviceError("this machine has none of the devices in Options::devices");
+  if (devices.empty()) devices.push_back(home_device(step.home));
+
+  std::vector<const Route*> routes;
+  for (const c10::Device& device : devices) {
+    try {
+      routes.push_back(&on_device(step, device));
+    } catch (const std::exception&) {
+      if (routes.empty() && &device == &devices.back()) throw;
+    }
+  }
+  return routes;
+}
+
+const Route& Routes::on_device(const Step& step, c10::Device device) {
+  const std::pair key(step.graph, device.str());
+  if (routes_.count(key)) return routes_.at(key);
+  const Graph& graph = manifest_.graphs.at(step.graph);
+  Route route{&devices_.try_emplace(device.str(), device).first->second,
+              {},
+              {interpreter_for(graph, step.home, device), "eager", "memory", {}}};
+  for (const Code& code : manifest_.code) {
+    if (code.graph != step.graph || code.target != device.str()) continue;
+    try {
+      if (auto loaded = load_code(code, graph, options_)) route.code.push_back(std::move(*loaded));
+    } catch (const UnfitCodeError&) {
+      if (!options_.allow_graphs) throw;
+    } catch (const std::exception& error) {
+      const std::string cause = error.what();
+      if (!options_.allow_graphs)
+        throw UnfitCodeError("the packed code does not load: " + cause.substr(0, cause.find('\n')));
+    }
+  }
+  return routes_.emplace(key, std::move(route)).first->second;
+}
+
+}  // namespace modcache::detail

@@ -1,0 +1,57 @@
+// The ways in which each subgraph can run on this machine.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+
+#include "runner/runtimes.h"
+
+namespace modcache::detail {
+
+class DeviceState {
+ public:
+  explicit DeviceState(c10::Device device) : device(device) {}
+
+  bool is_resting() const { return Clock::now() < rests_until_.load(); }
+  // After a fault: calls avoid it for a while, and what it held is not trusted again.
+  void rest();
+  at::Tensor copy_of_weight(const at::Tensor& weight);
+
+  const c10::Device device;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::atomic<Clock::time_point> rests_until_{};
+  std::mutex mutex_;
+  std::map<const c10::TensorImpl*, at::Tensor> copies_;
+};
+
+// One graph on one device.
+struct Route {
+  // Code may assume things of the sizes. Where none serves them, the graph does.
+  const LoadedCode& code_for(const Sizes& sizes) const;
+
+  DeviceState* place;
+  std::vector<LoadedCode> code;
+  LoadedCode graph;
+};
+
+class Routes {
+ public:
+  Routes(const Manifest& manifest, Options options) : manifest_(manifest), options_(std::move(options)) {}
+
+  // In order of preference, and never empty. Equal steps share theirs.
+  std::vector<const Route*> of(const Step& step);
+
+ private:
+  const Route& on_device(const Step& step, c10::Device device);
+
+  const Manifest& manifest_;
+  Options options_;
+  std::map<std::string, DeviceState> devices_;
+  std::map<std::pair<std::string, std::string>, Route> routes_;
+};
+
+}  // namespace modcache::detail
