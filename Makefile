@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed-$(TORCH)
-CPP_FILES = $(shell find torch_modcache/cpp tests/cpp -name '*.h' -o -name '*.cpp')
+CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo demo-cpp test bench cpp-tools test-tools

@@ -13,8 +13,6 @@ from cpp_driver import sanitized_verdicts
 from helpers import members_of
 
 import torch_modcache as modcache
-from torch_modcache.encryption import container
-from torch_modcache.encryption.tensors import views_of
 from torch_modcache.runtime.options import Options
 from torch_modcache.runtime.packing.reader import unpack
 
@@ -74,7 +72,9 @@ def with_mutated_header(rng, file):
     parts = [file[20:][:terms_length], file[20 + terms_length :][:access_length]]
     part = rng.randrange(2)
     parts[part] = mutated(rng, parts[part])
-    return file[:12] + struct.pack("<II", *map(len, parts)) + b"".join(parts) + file[20 + terms_length + access_length :]
+    return (
+        file[:12] + struct.pack("<II", *map(len, parts)) + b"".join(parts) + file[20 + terms_length + access_length :]
+    )
 
 
 def with_mutated_member(rng, members):

@@ -68,7 +68,9 @@ def test_members_around_a_segments_edge_and_moved_segments(tmp_path):
     vendor.public_key().save(tmp_path / "vendor.pub")
     files = [repack(MODEL, KEY, sign=vendor, padding=size) for size in sizes]
     start = len(files[-1]) - 10 * MIB
-    files.append(files[-1][:start] + files[-1][start + MIB :][:MIB] + files[-1][start:][:MIB] + files[-1][start + 2 * MIB :])
+    files.append(
+        files[-1][:start] + files[-1][start + MIB :][:MIB] + files[-1][start:][:MIB] + files[-1][start + 2 * MIB :]
+    )
     for trusted in (None, tmp_path / "vendor.pub"):
         assert verdicts(tmp_path, files, trusted) == ["ok"] * len(sizes) + ["DamagedFileError"]
 

@@ -93,7 +93,13 @@ def test_changes_to_an_input_reach_the_caller(driver, load):
 
 @pytest.mark.parametrize("backend", PORTABLE)
 def test_random_models_and_transformers_run_from_their_graphs(driver, load, backend):
-    small = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    small = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**small, use_cache=False)).eval()
     cases = [(random_model(seed).eval(), torch.randn(2, 3, WIDTH), "late") for seed in range(12)]
     for model, x, name in [(llama, torch.randint(50, (2, 5)), "logits"), *cases]:
@@ -177,7 +183,17 @@ def test_code_for_another_cpu_or_libtorch(driver, native, tmp_path):
 def test_no_file_is_created_unless_there_are_no_memory_files_and_the_caller_allows_it(native, tmp_path):
     model, path = native
     (temporary := tmp_path / "tmp").mkdir()
-    tracer = [shutil.which("strace"), "-f", "-y", "-s", "10000000", "-o", tmp_path / "trace", "-e", "%file,write,memfd_create"]
+    tracer = [
+        shutil.which("strace"),
+        "-f",
+        "-y",
+        "-s",
+        "10000000",
+        "-o",
+        tmp_path / "trace",
+        "-e",
+        "%file,write,memfd_create",
+    ]
 
     def loaded_from(driver, **options):
         driver.load(path, KEY, **options)
@@ -188,7 +204,9 @@ def test_no_file_is_created_unless_there_are_no_memory_files_and_the_caller_allo
     def creations():
         trace = (tmp_path / "trace").read_text()
         assert "MAR?MAR?" not in trace and "libpython" not in trace
-        return re.findall(r"O_CREAT|O_TMPFILE|^\d+ +(mk\w+|creat|link|symlink|unlink|write)(?=\((?!1<|2<|\d+</memfd))", trace, re.M)
+        return re.findall(
+            r"O_CREAT|O_TMPFILE|^\d+ +(mk\w+|creat|link|symlink|unlink|write)(?=\((?!1<|2<|\d+</memfd))", trace, re.M
+        )
 
     with Driver(tracer, {"TMPDIR": str(temporary)}) as driver:
         assert loaded_from(driver, allow_temporary_file=True) == {"memory file"}

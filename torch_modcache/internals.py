@@ -4,6 +4,7 @@ Names are imported on first use, because some of them load Dynamo or Inductor an
 """
 
 import pkgutil
+import re
 from typing import Any
 
 NAMES = {
@@ -40,6 +41,7 @@ NAMES = {
     # Inductor
     "aot_compile": "torch._inductor:aot_compile",
     "inductor_options": "torch._inductor:list_options",
+    "run_compile_command": "torch._inductor.cpp_builder:run_compile_cmd",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
     "lowerings": "torch._inductor.lowering:lowerings",
     "TensorBox": "torch._inductor.ir:TensorBox",
@@ -62,7 +64,8 @@ def __getattr__(name: str) -> Any:
 
 def replace(name: str, value: Any) -> None:
     """Changes what torch itself finds under the name. This module keeps the original."""
-    owner, _, attribute = NAMES[name].rpartition(".")
+    attribute = re.split("[.:]", NAMES[name])[-1]
+    owner = NAMES[name][: -len(attribute) - 1]
     setattr(pkgutil.resolve_name(owner), attribute, value)
 
 

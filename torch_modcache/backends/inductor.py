@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import torch
 
 from torch_modcache import internals
-from torch_modcache.backends import host, tuning
+from torch_modcache.backends import host, native_build, tuning
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.protocol import Code
 from torch_modcache.cache.compiled import Function
+from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import Graph
-from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 
 OPTIONS = {
     # Otherwise reductions keep one slot for each thread of the compiling process, and more threads overflow them.
@@ -27,11 +28,13 @@ OPTIONS = {
 _AHEAD_OF_TIME_OPTIONS = {
     "compile_threads": 1,
     "aot_inductor.embed_kernel_binary": True,
-    # The rest only saves time. Precompiled headers take longer to make than the few libraries of a model gain.
+    # The rest only saves time. native_build.py precompiles headers once that pays.
     "aot_inductor.precompile_headers": False,
     "aot_inductor.enable_line_tables": False,
     "cpp.vec_isa_ok": True,
 }
+
+_LIBRARY = "subgraph.so"
 
 AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2"]
 
@@ -40,6 +43,7 @@ class InductorBackend:
     name = "inductor"
     isolated = True
     stored = True
+    concurrent = True
     _required_options: ClassVar[dict[str, Any]] = {}
 
     def unavailable(self, device: str) -> str | None:
@@ -51,24 +55,27 @@ class InductorBackend:
         return host.native_target(device)
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            recording = native_build.commands_recorded(folder) if device == "cpu" else contextlib.nullcontext([])
+            with tracing_lock, recording as commands:
+                conditions = self._generate(graph, examples, folder / _LIBRARY)
+            native_build.build(commands)
+            # Operators with no C entry point are listed beside the library, and called through the dispatcher.
+            listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+            dispatched = next((listing for listing in listed if "nodes" in listing), None)
+            return Code(json.dumps(dispatched).encode() + b"\n" + (folder / _LIBRARY).read_bytes(), conditions)
+
+    def _generate(self, graph: Graph, examples: Mapping[str, int], library: Path) -> list[Expression]:
         tuning.allow_live_weights()
         world = SymbolicWorld(examples)
         module, inputs = checked_module(graph, world, tuning.faster_equivalent)
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad(), world.any_convolution_kernel():
-            library = Path(folder, "subgraph.so")
-            options = {
-                **OPTIONS,
-                **_AHEAD_OF_TIME_OPTIONS,
-                **tuning.options_for(module),
-                "aot_inductor.output_path": str(library),
-            }
-            known = set(internals.inductor_options())  # they come and go between versions of torch
-            options = {name: value for name, value in options.items() if name in known} | self._required_options
-            internals.aot_compile(module, tuple(inputs), options=options)
-            # Operators with no C entry point are listed beside the library, and called through the dispatcher.
-            listed = [json.loads(path.read_text()) for path in Path(folder).glob("*.json")]
-            dispatched = next((listing for listing in listed if "nodes" in listing), None)
-            return Code(json.dumps(dispatched).encode() + b"\n" + library.read_bytes(), world.conditions())
+        options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module)}
+        known = set(internals.inductor_options())  # they come and go between versions of torch
+        options = {name: value for name, value in options.items() if name in known} | self._required_options
+        with torch.no_grad(), world.any_convolution_kernel():
+            internals.aot_compile(module, tuple(inputs), options={**options, "aot_inductor.output_path": str(library)})
+        return world.conditions()
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
         dispatched, _, library = data.partition(b"\n")
@@ -109,9 +116,9 @@ def _as_file(library: bytes, dispatched: bytes | None) -> Iterator[str]:
         return
     # The runner looks for the list beside the library, so the two need names.
     with tempfile.TemporaryDirectory(prefix="modcache-load-") as folder:
-        for name, data in (("subgraph.so", library), ("subgraph.json", dispatched)):
+        for name, data in ((_LIBRARY, library), ("subgraph.json", dispatched)):
             if data is not None and in_memory:
                 Path(folder, name).symlink_to(_memory_file(data))
             elif data is not None:
                 Path(folder, name).write_bytes(data)
-        yield str(Path(folder, "subgraph.so"))
+        yield str(Path(folder, _LIBRARY))

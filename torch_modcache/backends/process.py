@@ -125,6 +125,7 @@ def can_isolate(backend: Backend) -> bool:
 def submit(backend: Backend, job: Job, store: DiskStore | None) -> Future[Built]:
     message = {
         "backend": f"{type(backend).__module__}:{type(backend).__qualname__}",
+        "concurrent": getattr(backend, "concurrent", False),
         "job": job.to_json(),
         "store": store and [str(store.folder), store.limit],
     }

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -20,35 +21,60 @@ from torch_modcache.backends.job import TIME_LIMIT_SECONDS, Job
 from torch_modcache.backends.process import TICKET
 from torch_modcache.cache.store import DiskStore
 from torch_modcache.errors import summarize
+from torch_modcache.plan.symbols import tracing_lock
 
 _SCRATCH_PREFIX = "modcache-compiler-"
+# One generates code, which is Python, while the others wait for C++ compilers of about 500 MB each.
+_THREADS = min(os.cpu_count() or 1, 8) + 1
+
+Reply = tuple[dict[str, Any], bytes]
 
 
 def main() -> None:
     spool = int(sys.argv[2])
-    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    replies = os.dup(1)
     os.dup2(2, 1)  # what compilers print must not get among the replies
-    with _scratch_folder() as scratch:
+    with (
+        _scratch_folder() as scratch,
+        ThreadPoolExecutor(1) as replier,
+        ThreadPoolExecutor(_THREADS) as compilers,
+    ):
+        running: list[Future[Reply]] = []
         while ticket := sys.stdin.buffer.read(TICKET.size):
             offset, length = TICKET.unpack(ticket)
-            watchdog = threading.Timer(TIME_LIMIT_SECONDS, _give_up, [scratch])
-            watchdog.start()
-            reply, payload = _serve(json.loads(os.pread(spool, length, offset)))
-            # If the script has ended, go on: its other jobs still fill the cache.
-            with contextlib.suppress(BrokenPipeError), open(replies.fileno(), "wb", closefd=False) as pipe:
-                pipe.write(json.dumps({**reply, "length": len(payload)}).encode() + b"\n" + payload)
-            watchdog.cancel()
-            shutil.rmtree(scratch / "inductor", ignore_errors=True)
+            message = json.loads(os.pread(spool, length, offset))
+            if all(job.done() for job in running):
+                running.clear()
+                shutil.rmtree(scratch / "inductor", ignore_errors=True)
+            if not message["concurrent"]:
+                wait(running)
+            running.append(compilers.submit(_serve, message, scratch))
+            replier.submit(_reply, replies, running[-1])  # in order
+            if not message["concurrent"]:  # so that a crash is blamed on the right job
+                running[-1].result()
     os._exit(0)  # tearing torch down takes a second and does nothing of use
 
 
-def _serve(message: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+def _serve(message: dict[str, Any], scratch: Path) -> Reply:
+    watchdog = threading.Timer(TIME_LIMIT_SECONDS, _give_up, [scratch])
+    watchdog.start()
     try:
+        with tracing_lock:  # imports of torch's compiler stack are not safe across threads
+            backend = pkgutil.resolve_name(message["backend"])()
         store = message["store"] and DiskStore(Path(message["store"][0]), message["store"][1])
-        built = Job.from_json(message["job"]).run(pkgutil.resolve_name(message["backend"])(), store)
-    except Exception as error:
+        built = Job.from_json(message["job"]).run(backend, store)
+    except BaseException as error:
         return {"error": summarize(error)}, b""
+    finally:
+        watchdog.cancel()
     return {"header": built.entry.header, "compiled_here": built.compiled_here}, built.entry.payload
+
+
+def _reply(replies: int, job: Future[Reply]) -> None:
+    reply, payload = job.result()
+    # If the script has ended, go on: its other jobs still fill the cache.
+    with contextlib.suppress(BrokenPipeError), open(replies, "wb", closefd=False) as pipe:
+        pipe.write(json.dumps({**reply, "length": len(payload)}).encode() + b"\n" + payload)
 
 
 @contextlib.contextmanager
