@@ -41,5 +41,9 @@ cpp-tools:
 	@command -v cmake >/dev/null && g++ -E -x c++ -include openssl/evp.h -include nlohmann/json.hpp /dev/null >/dev/null 2>&1 \
 		|| { $(install) g++ cmake libssl-dev nlohmann-json3-dev; }
 
-test-tools:
+# Debian's rclone is too old to serve S3.
+build/tools/bin/rclone:
+	micromamba create --yes --quiet --prefix $(abspath build/tools) --channel conda-forge rclone
+
+test-tools: build/tools/bin/rclone
 	@command -v clang-format >/dev/null && command -v strace >/dev/null || { $(install) clang-format strace; }

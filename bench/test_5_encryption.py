@@ -24,7 +24,7 @@ def samples(size, folder):
     results = {action: {peer: [] for peer in PEERS} for action in ("save", "load")}
     for _ in range(ROUNDS):
         for peer in PEERS:
-            path = folder / peer
+            path = folder / f"{peer}.weights"
             results["save"][peer].append(run_script("loading.py", "save", peer, path, SIZES[size]))
             with path.open("rb") as file:
                 while file.read(2**24):

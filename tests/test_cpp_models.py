@@ -213,7 +213,7 @@ def test_no_file_is_created_unless_there_are_no_memory_files_and_the_caller_allo
     assert not creations()
 
     with Driver([*tracer, "-e", "inject=memfd_create:error=ENOSYS"], {"TMPDIR": str(temporary)}) as driver:
-        with pytest.raises(CppError, match="NoMemoryFileError.*allow_temporary_file"):
+        with pytest.raises(CppError, match=r"NoMemoryFileError.*allow_temporary_file"):
             driver.load(path, KEY)
         assert loaded_from(driver, allow_graphs=True) == {"memory"}
         assert loaded_from(driver, allow_temporary_file=True) == {"temporary file"}

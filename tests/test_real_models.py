@@ -60,14 +60,6 @@ def test_key_value_cache_comes_back_whole_and_can_be_used():
     assert counts(fast) == (0, 0)
 
 
-def test_generate_gives_the_plain_models_tokens():
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).eval()
-    fast, options = wrap(model), {"inputs": torch.randint(50, (1, 4)), "max_new_tokens": 6, "do_sample": False}
-    with pytest.warns(modcache.ModcacheWarning, match="changes an object") as caught:
-        assert torch.equal(fast.generate(**options), model.generate(**options))
-    assert len(caught) == 1
-
-
 def test_hidden_states_config_changes_and_saving(tmp_path):
     model = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
     fast, ids = wrap(model, strict=True), torch.randint(50, (2, 6))

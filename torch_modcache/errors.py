@@ -9,6 +9,14 @@ class CaptureError(ModcacheError):
     """A call cannot be shown to behave like a graph. Reaches the caller only with `strict=True`."""
 
 
+class NeedsPython(CaptureError):
+    """Forward is not one graph, though the code between its awkward lines may be several."""
+
+
+class NeedsInterpreter(NeedsPython):
+    """Forward itself must run as Python on every call, for its state or effects. Its children may still be graphs."""
+
+
 class CompileError(ModcacheError):
     """A back end could not build a subgraph. Reaches the caller only with `strict=True`."""
 

@@ -21,9 +21,18 @@ NAMES = {
     "DeviceContext": "torch.utils._device:DeviceContext",
     "global_forward_hooks": "torch.nn.modules.module:_global_forward_hooks",
     "global_forward_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
+    "global_backward_hooks": "torch.nn.modules.module:_global_backward_hooks",
+    "global_backward_pre_hooks": "torch.nn.modules.module:_global_backward_pre_hooks",
+    "saved_tensor_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "share_memory": "torch:_C._is_alias_of",
+    "is_legacy_batched": "torch:_C._functorch.is_legacy_batchedtensor",
+    "backward_keeps_graph": "torch:_C._autograd._get_current_graph_task_keep_graph",
+    "version_kept": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "module_call": "torch.nn:Module._call_impl",
     # Tracing
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "BelowAutogradViews": "torch:_C._AutoDispatchBelowADInplaceOrView",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "no_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
@@ -38,6 +47,9 @@ NAMES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "select_conv_backend": "torch:_C._select_conv_backend",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
+    "batch_norm_functional": "torch:ops.aten._native_batch_norm_legit_functional.default",
+    # Dynamo
+    "dynamo_config": "torch._dynamo:config",
     # Inductor
     "aot_compile": "torch._inductor:aot_compile",
     "inductor_options": "torch._inductor:list_options",
@@ -52,6 +64,7 @@ NAMES = {
 # Where nn.Module keeps its state, and the slot through which a call to it can be redirected.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 CALL_OVERRIDE = "_compiled_call_impl"
 
 

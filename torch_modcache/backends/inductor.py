@@ -57,8 +57,8 @@ class InductorBackend:
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            recording = native_build.commands_recorded(folder) if device == "cpu" else contextlib.nullcontext([])
-            with tracing_lock, recording as commands:
+            with tracing_lock, contextlib.ExitStack() as stack:
+                commands = stack.enter_context(native_build.commands_recorded(folder)) if device == "cpu" else []
                 conditions = self._generate(graph, examples, folder / _LIBRARY)
             native_build.build(commands)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.

@@ -23,6 +23,7 @@ _LAST_WORDS_BYTES = 2000
 # Jobs wait in a file that has no name, and the pipe carries only this: the offset and length of each.
 # So submitting never blocks, and the jobs outlive a script that ends at once.
 TICKET = struct.Struct("QQ")
+_SETTINGS = ("PATH", "CXX", "TORCH_MODCACHE_SECRET", "AWS_", "FSSPEC_")
 _START = """
 import json, os, sys
 os.nice(10)  # before the seconds that importing torch takes
@@ -127,7 +128,7 @@ def submit(backend: Backend, job: Job, store: DiskStore | None) -> Future[Built]
         "backend": f"{type(backend).__module__}:{type(backend).__qualname__}",
         "concurrent": getattr(backend, "concurrent", False),
         "job": job.to_json(),
-        "store": store and [str(store.folder), store.limit],
+        "store": store and [str(store.folder), store.limit, store.url],
     }
     future: Future[Built] = Future()
     with _lock:
@@ -149,7 +150,7 @@ def _send(request: Request) -> None:
 
 
 def _compiler_settings(environment: dict[str, str], path: list[str]) -> tuple[Any, ...]:
-    return environment.get("PATH"), environment.get("CXX"), path
+    return {name: value for name, value in environment.items() if name.startswith(_SETTINGS)}, path
 
 
 def _forget_worker() -> None:

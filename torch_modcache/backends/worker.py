@@ -19,6 +19,7 @@ import filelock
 
 from torch_modcache.backends.job import TIME_LIMIT_SECONDS, Job
 from torch_modcache.backends.process import TICKET
+from torch_modcache.cache.shared import SharedStore
 from torch_modcache.cache.store import DiskStore
 from torch_modcache.errors import summarize
 from torch_modcache.plan.symbols import tracing_lock
@@ -61,13 +62,17 @@ def _serve(message: dict[str, Any], scratch: Path) -> Reply:
     try:
         with tracing_lock:  # imports of torch's compiler stack are not safe across threads
             backend = pkgutil.resolve_name(message["backend"])()
-        store = message["store"] and DiskStore(Path(message["store"][0]), message["store"][1])
+        store = message["store"] and _open_store(*message["store"])
         built = Job.from_json(message["job"]).run(backend, store)
     except BaseException as error:
         return {"error": summarize(error)}, b""
     finally:
         watchdog.cancel()
     return {"header": built.entry.header, "compiled_here": built.compiled_here}, built.entry.payload
+
+
+def _open_store(folder: str, limit: int, url: str | None) -> DiskStore:
+    return SharedStore(url, Path(folder), limit) if url else DiskStore(Path(folder), limit)
 
 
 def _reply(replies: int, job: Future[Reply]) -> None:

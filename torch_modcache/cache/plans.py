@@ -15,7 +15,7 @@ from torch_modcache.cache.store import DiskStore, Entry
 from torch_modcache.plan.plan import Plan
 
 # Raise this when capture or splitting would make another plan of the same call.
-PLAN_VERSION = "1"
+PLAN_VERSION = "2"
 _MOST_IN_MEMORY = 512
 _MOST_COMPARED = 32
 
@@ -61,7 +61,14 @@ class PlanCache:
         self._store = store
 
     def matching(self, parts: Parts) -> Iterator[Record]:
-        return self._records(_key_prefix(parts))
+        prefix, seen = _key_prefix(parts), set()
+        for record in self._records(prefix):
+            seen.add(record.name)
+            yield record
+        # Reached only if none of those has served.
+        for name in self._store.shared_names(prefix)[:_MOST_COMPARED] if self._store else ():
+            if name not in seen and self._store and (entry := self._store.get(name, touch=False)):
+                yield Record(name, entry)
 
     def of_same_class(self, parts: Parts) -> Iterator[Record]:
         return self._records(_class_prefix(parts))

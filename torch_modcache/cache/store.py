@@ -21,7 +21,7 @@ DEFAULT_LIMIT = "5GB"
 
 _MAGIC = b"modcache entry 1\n"
 _CHECKSUM_BYTES = 32
-_ENTRY_NAME = re.compile(r"(plan|code)(-[0-9a-f]+)+")
+ENTRY_NAME = re.compile(r"(plan|code)(-[0-9a-f]+)+")
 _PARTIAL_PREFIX = ".modcache-partial-"
 _ABANDONED_AFTER_SECONDS = 600
 
@@ -79,6 +79,8 @@ class DiskStore:
 
     def __init__(self, folder: Path, limit: int, on_problem: Callable[[str], None] = lambda message: None) -> None:
         self.folder, self.limit = Path(os.path.abspath(os.path.expanduser(folder))), limit
+        self.url: str | None = None  # of a shared tier
+        self.fetched: set[str] = set()  # the entries that came from there
         self._on_problem = on_problem
 
     def get(self, name: str, touch: bool = True) -> Entry | None:
@@ -133,6 +135,10 @@ class DiskStore:
             return [listing.name for listing in self.listings(prefix)]
         return []
 
+    def shared_names(self, prefix: str) -> list[str]:
+        """`prefix` is a name without its last part."""
+        return []
+
     def prune(self, limit: int, keep: str = "") -> list[Listing]:
         """Removes the least recently used entries until the rest fit, and returns them."""
         for partial in self.folder.glob(f"{_PARTIAL_PREFIX}*"):
@@ -171,7 +177,7 @@ class DiskStore:
         listings = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as files:
             for file in files:
-                if file.name.startswith(prefix) and _ENTRY_NAME.fullmatch(file.name):
+                if file.name.startswith(prefix) and ENTRY_NAME.fullmatch(file.name):
                     with contextlib.suppress(FileNotFoundError):  # evicted by another process just now
                         listings.append(Listing(file.name, file.stat().st_size, file.stat().st_mtime))
         return sorted(listings, key=lambda listing: -listing.last_used)

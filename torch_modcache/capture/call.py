@@ -1,13 +1,16 @@
 """One call's arguments and torch's ambient modes, as keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.cache.keys import digest
-from torch_modcache.capture.structure import PLAIN, Flattened, describe, leaf_key
+from torch_modcache.capture.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.errors import CaptureError
+from torch_modcache.plan.graph import size_carrier
+from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
 
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
@@ -16,20 +19,42 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 class Call:
     """`signature` is what a plan must match exactly. `layouts` may vary within a plan with dynamic sizes."""
 
-    __slots__ = ("args", "kinds", "kwargs", "layouts", "modes", "parts", "signature", "tensors")
+    __slots__ = ("args", "counters", "kinds", "kwargs", "layouts", "modes", "parts", "signature", "tensors")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> None:
         self.args, self.kwargs = args, kwargs
         self.modes = current_modes()
         self.parts = parts = Flattened((args, kwargs))
-        self.tensors = parts.tensors
+        self.counters: Sequence[int] = ()
         for tensor in parts.tensors:
             require_ordinary(tensor, "an input")
             if tensor.__dict__ and not all(name.startswith("_") for name in tensor.__dict__):
                 raise CaptureError("an input tensor carries attributes of its own")
-        self.kinds = tuple([(t.dtype, t.device, t.ndim, t.requires_grad) for t in parts.tensors])
-        self.layouts = tuple([(t.shape, t.stride()) for t in parts.tensors])
-        self.signature = (parts.outline, tuple(map(leaf_key, parts.leaves)), self.kinds, self.modes, training)
+        self._describe(parts.tensors, parts.leaves, training)
+
+    def _describe(self, tensors: list[torch.Tensor], leaves: list[Any], training: bool) -> None:
+        self.tensors = tensors
+        self.kinds = tuple([(t.dtype, t.device, t.ndim, t.requires_grad) for t in tensors])
+        self.layouts = tuple([(t.shape, t.stride()) for t in tensors])
+        self.signature = (self.parts.outline, tuple(map(leaf_key, leaves)), self.kinds, self.modes, training)
+
+    def treat_as_sizes(self, positions: Sequence[int]) -> None:
+        """Makes these leaves, if they are counts, the sizes of further inputs, so that a plan may let them vary."""
+        leaves = self.parts.leaves
+        self.counters = [n for n in positions if type(leaves[n]) is int and leaves[n] >= SMALLEST_DYNAMIC_SIZE]
+        carriers = [size_carrier([leaves[position]]) for position in self.counters]
+        self._describe(self.parts.tensors + carriers, self._leaves_with([...] * len(carriers)), self.signature[-1])
+
+    def _leaves_with(self, counts: Sequence[Any]) -> list[Any]:
+        replaced = dict(zip(self.counters, counts, strict=True))
+        return [replaced.get(position, leaf) for position, leaf in enumerate(self.parts.leaves)]
+
+    def rebuilt(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any, list[Any]]:
+        """Fresh args and kwargs around these tensors, as they were before forward ran, and their containers."""
+        containers: list[Any] = []
+        leaves = self._leaves_with([carrier.shape[0] for carrier in tensors[len(self.parts.tensors) :]])
+        args, kwargs = builder(self.parts.outline)(tensors, leaves, containers)
+        return args, kwargs, containers
 
     @property
     def autocast(self) -> Any:
@@ -38,20 +63,24 @@ class Call:
     def key_parts(self) -> dict[str, str]:
         return {
             "argument structure": digest(describe(self.parts.outline)),
-            "argument values": digest(describe(tuple(self.parts.leaves))),
+            "argument values": digest(describe(tuple(self._leaves_with([...] * len(self.counters))))),
             "input dtypes, devices or ranks": describe(self.kinds),
             **{name: describe(mode) for name, mode in zip(_MODE_NAMES, self.modes, strict=True)},
         }
 
     def objects(self) -> list[Any]:
         """The arguments that bring code or state of their own."""
-        return [*self.parts.classes, *(leaf for leaf in self.parts.leaves if type(leaf) not in PLAIN)]
+        return [
+            *self.parts.classes,
+            *(leaf for leaf in self.parts.leaves if type(leaf) not in PLAIN and type(leaf) is not Unread),
+        ]
 
-    def arguments_changed(self) -> bool:
-        """Whether forward has changed a container or object that it was given, or the layout of a tensor."""
-        now = Call(self.args, self.kwargs, self.signature[-1])
-        same_tensors = list(map(id, now.tensors)) == list(map(id, self.tensors))
-        return not (same_tensors and now.signature == self.signature and now.layouts == self.layouts)
+    def require_undisturbed(self) -> None:
+        """After forward has run."""
+        if tuple((tensor.shape, tensor.stride()) for tensor in self.tensors) != self.layouts:
+            raise CaptureError("forward changes the layout of a tensor that it is given")
+        if current_modes() != self.modes:
+            raise CaptureError("forward leaves one of torch's modes changed")
 
 
 def require_ordinary(tensor: torch.Tensor, role: str) -> None:
@@ -73,8 +102,14 @@ def current_modes() -> tuple[Any, ...]:
         raise CaptureError("a tracer or a torch dispatch mode is active")
     if internals.global_forward_hooks or internals.global_forward_pre_hooks:
         raise CaptureError("a forward hook is registered for all modules")
+    if gradients := torch.is_grad_enabled():
+        if internals.global_backward_hooks or internals.global_backward_pre_hooks:
+            raise CaptureError("a backward hook is registered for all modules")
+        # A checkpoint's two runs must save the same tensors, and a switch to compiled code could fall between them.
+        if internals.saved_tensor_hooks(False):
+            raise CaptureError("the call is inside a checkpoint or saved-tensor hooks; wrap the module around them")
     return (
-        torch.is_grad_enabled(),
+        gradients,
         torch.is_inference_mode_enabled(),
         current_autocast(),
         torch.get_default_dtype(),

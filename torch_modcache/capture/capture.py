@@ -3,18 +3,18 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from torch_modcache.capture.call import Call
+from torch_modcache.capture.changes import Outcome, outcome_of
 from torch_modcache.capture.dynamic import generalize
 from torch_modcache.capture.reads import Reads
 from torch_modcache.capture.size_functions import sizes_kept_symbolic
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.stream import Stream, can_stream, tensor_digest
 from torch_modcache.capture.watcher import TraceWatcher, Watcher
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.plan.place import Wishes
 from torch_modcache.plan.plan import Layouts, Plan
 from torch_modcache.plan.split import split
@@ -25,9 +25,10 @@ from torch_modcache.plan.symbols import tracing_lock
 class Observation:
     """An eager call, and what was seen of it."""
 
-    result: Any
+    outcome: Outcome
     watcher: Watcher
     stream: Stream | None
+    positions: dict[int, torch.Tensor]  # the inputs that are one integer, as they were before the call
 
 
 @dataclass
@@ -39,9 +40,12 @@ class Captured:
 
 def observe(model: torch.nn.Module, call: Call) -> Observation:
     watcher, stream = Watcher(), Stream() if can_stream(model) else None
+    positions = {
+        n: one.clone() for n, one in enumerate(call.tensors) if one.numel() == 1 and not one.is_floating_point()
+    }
     with stream or contextlib.nullcontext(), watcher.watching():
-        result = model.forward(*call.args, **call.kwargs)
-    return Observation(result, watcher, stream)
+        outcome = outcome_of(model.forward, call.args, call.kwargs, call.parts.containers)
+    return Observation(outcome, watcher, stream, positions)
 
 
 def survey(model: torch.nn.Module, call: Call, watchers: Sequence[Watcher]) -> Snapshot:
@@ -55,10 +59,12 @@ def capture(
     model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts], wishes: Wishes
 ) -> Captured:
     """Sizes that differ from the `earlier` calls' become dynamic."""
-    from torch_modcache.capture.trace import trace  # loads much of torch's compiler stack
+    # These load much of torch's compiler stack.
+    from torch_modcache.capture.backward import add_backward
+    from torch_modcache.capture.trace import trace
 
     if before.iterators:
-        raise CaptureError(f"forward can advance an iterator ({before.iterators[0]})")
+        raise NeedsInterpreter(f"forward can advance an iterator ({before.iterators[0]})")
     watcher = TraceWatcher(model, watched)
     specs, examples = generalize(call.tensors, earlier)
     with tracing_lock:
@@ -68,14 +74,18 @@ def capture(
         finally:
             written = before.guards.undo_writes()
         if written:
-            raise CaptureError(f"forward changes Python state on every call ({written[0]})")
+            raise NeedsInterpreter(f"forward changes Python state on every call ({written[0]})")
 
         snapshot = survey(model, call, [watched, watcher])
         paths = {id(tensor): path for path, tensor in snapshot.tensors.items()}
         if any(id(tensor) not in paths for _, tensor in traced.weights):
             raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")
         constants = [(tensor_digest(tensor), tensor) for _, tensor in traced.constants]
-        plan = split(
+        plan, checkpointed = split(
             traced, [paths[id(tensor)] for _, tensor in traced.weights], [name for name, _ in constants], wishes
         )
+        sources = [*call.tensors, *(tensor for _, tensor in traced.weights)]
+        trainable = [value for value, tensor in enumerate(sources) if tensor.requires_grad]
+        if torch.is_grad_enabled() and (trainable or any(traced.differentiable)):
+            plan = add_backward(plan, traced, trainable, checkpointed, watcher)
     return Captured(plan, snapshot, dict(constants))

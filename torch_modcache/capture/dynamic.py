@@ -39,5 +39,19 @@ def generalize(tensors: Sequence[torch.Tensor], earlier: Sequence[Layouts]) -> t
     return specs, {name: values[0] for values, name in symbols.items()}
 
 
+def foreseen(now: Layouts, after: Layouts) -> list[Layouts]:
+    """The next call's sizes, if forward has grown a cache that it was given. A mask of the grown size grows too."""
+    pairs = [pair for (old, _), (new, _) in zip(now, after, strict=True) for pair in zip(old, new, strict=True)]
+    grown = {new for old, new in pairs if new != old}
+    if not grown:
+        return []
+    return [
+        [
+            new if new != old else ([size + (size in grown) for size in old[0]], old[1])
+            for old, new in zip(now, after, strict=True)
+        ]
+    ]
+
+
 def _times(left: Expression, right: Expression) -> Expression:
     return left * right if isinstance(left, int) and isinstance(right, int) else ["*", left, right]

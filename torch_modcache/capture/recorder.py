@@ -7,6 +7,7 @@ reach an operator.
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,21 +16,23 @@ from torch.overrides import TorchFunctionMode
 
 from torch_modcache import internals
 from torch_modcache.capture.call import require_ordinary
+from torch_modcache.capture.flow import GradientFlow
 from torch_modcache.capture.stream import CONSTRUCTORS, INDEXING
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.symbols import SymbolicWorld
-from torch_modcache.plan.traced import SCOPE, VALUE
+from torch_modcache.plan.traced import REGION, SCOPE, VALUE
 
 aten = torch.ops.aten
 _READS_VALUES = "forward branches on a tensor's values, or reads them into Python"
 
 
 class Recorder(internals.TorchDispatchMode):
-    def __init__(self, world: SymbolicWorld, watcher: TraceWatcher) -> None:
+    def __init__(self, world: SymbolicWorld, watcher: TraceWatcher, flow: GradientFlow | None = None) -> None:
         super().__init__()
+        self._flow = flow
         self.world, self.watcher = world, watcher
         self.graph = fx.Graph()
         self.weights: list[tuple[fx.Node, torch.Tensor]] = []
@@ -49,7 +52,12 @@ class Recorder(internals.TorchDispatchMode):
             if isinstance(tensor, internals.FakeTensor):
                 raise CaptureError("forward makes a tensor in a way that no operator shows")
             require_ordinary(tensor, "a weight")
-            node = self._nodes[id(tensor)] = self.placeholder(TensorSpec.of(tensor))
+            with (
+                torch.inference_mode(False)
+                if torch.is_inference_mode_enabled() and not tensor.is_inference()
+                else nullcontext()
+            ):
+                node = self._nodes[id(tensor)] = self.placeholder(TensorSpec.of(tensor))
             self.weights.append((node, tensor))
         return self._nodes[id(tensor)]
 
@@ -65,7 +73,7 @@ class Recorder(internals.TorchDispatchMode):
         except internals.UnsupportedOperator:
             self.watcher.refuse(f"{func} has no fake implementation that gives its shapes")
         except CaptureError as error:
-            self.watcher.refuse(str(error))
+            self.watcher.refuse(str(error), type(error))
         finally:
             sys.setprofile(hook)
 
@@ -84,6 +92,15 @@ class Recorder(internals.TorchDispatchMode):
             with self:  # as eager does it there, which lets the draw be cut apart from the product
                 noise = torch.empty_like(args[0]).bernoulli_(1 - args[1])
                 return args[0] * (noise / (1 - args[1])), noise != 0
+        if (
+            func in _NORMS
+            and args[0].is_cpu
+            and args[0].element_size() == 2
+            and any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
+        ):
+            with self:  # the real kernel keeps its statistics in float32, where the fake one follows the input
+                result, *statistics = func(args[0].float(), *args[1:], **kwargs)
+                return result.to(args[0].dtype), *statistics
         if func is aten.cudnn_batch_norm.default:  # it hides its changes to the statistics, and runs only on CUDA
             with self:
                 return (*aten.native_batch_norm(*args), args[0].new_zeros(0, dtype=torch.uint8))
@@ -95,9 +112,24 @@ class Recorder(internals.TorchDispatchMode):
                 return result
 
         node_args, node_kwargs = _map_instances((args, kwargs), torch.Tensor, self.node_of)
+        if self._flow:
+            self.watcher.region = self._flow.region()
+            # A custom operator's own autograd switches gradients off around it, and stands in for them.
+            has_own_gradient = self.watcher.in_custom_operator and not torch.is_grad_enabled()
+            if has_own_gradient and func.namespace == "aten":
+                raise CaptureError("a custom operator has a backward of its own, but no kernel of its own")
+            if not has_own_gradient and (blocked := self._flow.blocked(func, args, kwargs)):
+                cut = {self.node_of(tensor): self._detached(tensor) for tensor in blocked}
+                node_args, node_kwargs = fx.node.map_arg((node_args, node_kwargs), lambda node: cut.get(node, node))
         fake_args, fake_kwargs = fx.node.map_arg((node_args, node_kwargs), lambda node: node.meta[VALUE])
         self._refuse_hidden_effects(func, node_args, node_kwargs)
-        result = func(*fake_args, **fake_kwargs)
+        # In inference mode, a view of an ordinary weight is ordinary too.
+        is_ordinary_view = func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
+        if is_ordinary_view:
+            with torch.inference_mode(False), internals.BelowAutogradViews():
+                result = func(*fake_args, **fake_kwargs)
+        else:
+            result = func(*fake_args, **fake_kwargs)
         if func is aten.detach.default and _is_fresh(node_args[0]):
             # Torch detaches what a factory returns if anyone else holds it, as this recorder does.
             self._bind(node_args[0], result)
@@ -117,6 +149,12 @@ class Recorder(internals.TorchDispatchMode):
             with self:  # the real kernel returns a contiguous tensor, where the fake one keeps the input's strides
                 return result[0].contiguous(), *result[1:]
         return result
+
+    def _detached(self, tensor: torch.Tensor) -> fx.Node:
+        source = self.node_of(tensor)
+        node = self._add(aten.detach.default, (source,), {})
+        self._bind(node, aten.detach.default(source.meta[VALUE]))
+        return node
 
     def _refuse_hidden_effects(self, func: Any, args: Any, kwargs: Any) -> None:
         on_source = bool(args) and isinstance(args[0], fx.Node) and args[0].op == "placeholder"
@@ -150,7 +188,7 @@ class Recorder(internals.TorchDispatchMode):
     def _add(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
         args, kwargs = _map_instances((tuple(args), kwargs), SYMBOLIC, SymbolicArgument)
         node = self.graph.call_function(func, args, kwargs)
-        node.meta[SCOPE] = self.watcher.scope
+        node.meta[SCOPE], node.meta[REGION] = self.watcher.scope, self.watcher.region
         return node
 
     def _bind(self, node: fx.Node, result: Any) -> None:
@@ -173,6 +211,7 @@ _DECOMPOSED_BATCH_NORMS = (
     aten._native_batch_norm_legit_no_training.default,
 )
 _BATCH_NORM = aten.native_batch_norm.default
+_NORMS = (aten.native_layer_norm.default, aten.native_group_norm.default, *_DECOMPOSED_BATCH_NORMS[:2])
 
 
 class MethodMonitor(TorchFunctionMode):
@@ -185,12 +224,14 @@ class MethodMonitor(TorchFunctionMode):
 
     def __init__(self, watcher: TraceWatcher) -> None:
         super().__init__()
-        self._watcher = watcher
+        self._watcher, self._has_gradients = watcher, torch.is_grad_enabled()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in self._METHODS:
             self._watcher.refuse(f"forward reads a tensor's memory from Python ({name})")
+        if name in ("grad", "retain_grad") and self._has_gradients:
+            self._watcher.refuse(f"forward asks for gradients of its own ({name})")
         if _reads_weight_as_number(name, args):
             self._watcher.refuse(_READS_VALUES)
         if name in ("__get__", "__set__", "requires_grad_"):
@@ -198,7 +239,12 @@ class MethodMonitor(TorchFunctionMode):
             on_weight = not isinstance(args[0], internals.FakeTensor)
             if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
                 self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
+        is_custom = isinstance(func, internals.OpOverload | internals.OpOverloadPacket) and not str(func).startswith(
+            "aten."
+        )
+        self._watcher.in_custom_operator = is_custom and torch.is_grad_enabled()
         result = func(*args, **(kwargs or {}))
+        self._watcher.in_custom_operator = False
         if name == "one_hot":
             # It checks its classes only on real tensors. This unused lookup refuses the same values.
             classes = args[0] if args else kwargs["tensor"]

@@ -168,7 +168,7 @@ class Snapshot:
             for name, member in self._watch(path, attributes[members]).items():
                 self._visit(f"{path}.{name}", member)
         if module is not self._model:  # the model's own hooks run outside the plan
-            for hooks in internals.FORWARD_HOOKS:
+            for hooks in internals.HOOKS:
                 for position, hook in enumerate(self._watch(path, attributes[hooks]).values()):
                     self._visit(f"{path}.{hooks}[{position}]", hook)
 
@@ -279,7 +279,7 @@ class Snapshot:
         return True
 
     def _visit_instance(self, path: str, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         entered = self._visit_contents(path, value)
         if kind in (dict, list, set):
             return

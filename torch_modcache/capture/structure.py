@@ -3,8 +3,9 @@
 import enum
 import struct
 import types
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -12,13 +13,13 @@ import numpy
 import torch
 
 from torch_modcache.cache.keys import digest
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.plan.expressions import SYMBOLIC
 
 MAX_DEPTH = 32
 
 # An outline is a tuple that starts with one of these.
-TENSOR, LEAF, SEQUENCE, MAPPING, OBJECT = "tensor", "leaf", "sequence", "mapping", "object"
+TENSOR, LEAF, SEQUENCE, MAPPING, OBJECT, KNOWN = "tensor", "leaf", "sequence", "mapping", "object", "known"
 Outline = tuple[Any, ...]
 
 PLAIN = frozenset(
@@ -28,17 +29,31 @@ PLAIN = frozenset(
 _BY_IDENTITY = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module)
 
 
+@dataclass(frozen=True, slots=True)
+class Unread:
+    """Stands for what a tokenizer's output carries beside its tensors. A trace that uses it fails."""
+
+    original: Any = field(compare=False)
+
+    def __bool__(self) -> bool:
+        raise CaptureError("forward reads a tokenizer's encodings")
+
+
 class Flattened:
-    """Collects the parts of a value. A tensor that appears twice is listed once."""
+    """The parts of a value. A tensor, or a container that can change, is listed once however often it appears."""
 
-    __slots__ = ("_positions", "_shared", "classes", "leaves", "outline", "tensors")
+    __slots__ = ("_positions", "_shared", "classes", "containers", "leaves", "outline", "tensors")
 
-    def __init__(self, value: Any, shared: Container[int] = ()) -> None:
-        """`shared` has the ids of objects that outlive the call, which are kept whole."""
+    def __init__(self, value: Any, shared: Container[int] = (), given: Sequence[Any] = ()) -> None:
+        """`shared` has the ids of objects that outlive the call, which are kept whole.
+
+        `given` has the containers of a call's arguments, which its result refers to by position.
+        """
+        self.containers = list(given)
         self.tensors: list[torch.Tensor] = []
         self.leaves: list[Any] = []
         self.classes: list[type] = []
-        self._positions: dict[int, int] = {}
+        self._positions = {id(container): position for position, container in enumerate(given)} if given else {}
         self._shared = shared
         self.outline = self._visit(value, 0)
 
@@ -54,26 +69,46 @@ class Flattened:
             if position == len(self.tensors):
                 self.tensors.append(value)
             return (TENSOR, position)
-        if kind in PLAIN or id(value) in self._shared:
+        if kind in PLAIN:
+            return self._leaf(value)
+        if id(value) in self._positions:
+            return (KNOWN, self._positions[id(value)])
+        if id(value) in self._shared:
             return self._leaf(value)
         if depth > MAX_DEPTH:
-            raise CaptureError(f"an argument or result is nested more than {MAX_DEPTH} deep, or contains itself")
+            raise CaptureError(f"an argument or result is nested more than {MAX_DEPTH} deep")
         depth += 1
         if kind is tuple or kind is list:
+            if kind is list:
+                self._note_container(value)
             return (SEQUENCE, kind, tuple([self._visit(item, depth) for item in value]))
         if kind is dict:
+            self._note_container(value)
             return (MAPPING, kind, self._items(value, depth), ())
-        if isinstance(value, (*_BY_IDENTITY, *SYMBOLIC, numpy.generic)):
+        if isinstance(value, (*_BY_IDENTITY, *SYMBOLIC, numpy.generic, Unread)):
             return self._leaf(value)
         self.classes.append(kind)
         if isinstance(value, tuple) and not getattr(value, "__dict__", None):
             return (SEQUENCE, kind, tuple([self._visit(item, depth) for item in value]))
-        base = _native_base(kind)
+        base = native_base(kind)
+        self._note_container(value)
         if base is object or base is types.SimpleNamespace:
-            return (OBJECT, kind, (), self._items(_attributes(value), depth))
+            attributes = attributes_of(value)
+            if isinstance(value, UserDict) and type(attributes.get("_encodings")) is list:
+                attributes["_encodings"] = Unread(attributes["_encodings"])
+            return (OBJECT, kind, (), self._items(attributes, depth))
         if base is dict or base is OrderedDict:
-            return (MAPPING, kind, self._items(dict(base.items(value)), depth), self._items(_attributes(value), depth))
-        raise CaptureError(f"an argument or result is a {kind.__name__}, which cannot be taken apart")
+            return (
+                MAPPING,
+                kind,
+                self._items(dict(base.items(value)), depth),
+                self._items(attributes_of(value), depth),
+            )
+        raise NeedsInterpreter(f"an argument or result is a {kind.__name__}, which cannot be taken apart")
+
+    def _note_container(self, value: Any) -> None:
+        self._positions[id(value)] = len(self.containers)
+        self.containers.append(value)
 
     def _leaf(self, value: Any) -> Outline:
         self.leaves.append(value)
@@ -84,11 +119,7 @@ class Flattened:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Empty for a value that cannot be taken apart."""
-    try:
-        return Flattened(value).tensors
-    except CaptureError:
-        return []
+    return Flattened(value).tensors
 
 
 def leaf_key(value: Any) -> Any:
@@ -105,44 +136,57 @@ def describe(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
-Builder = Callable[[Sequence[Any], Sequence[Any]], Any]
+Builder = Callable[[Sequence[Any], Sequence[Any], list[Any]], Any]
 
 
 def builder(outline: Outline) -> Builder:
-    """A function of tensors and leaves that makes a fresh value of this outline. It runs no __init__."""
+    """A function of tensors, leaves and given containers that makes a fresh value of this outline.
+
+    It runs no __init__, and adds the containers that it makes to the list.
+    """
     return _builder(outline, iter(range(2**31)))
 
 
 def _builder(outline: Outline, leaf_positions: Iterator[int]) -> Builder:
     tag = outline[0]
+    position = next(leaf_positions) if tag == LEAF else outline[1]
     if tag == TENSOR:
-        position = outline[1]
-        return lambda tensors, leaves: tensors[position]
+        return lambda tensors, leaves, containers: tensors[position]
     if tag == LEAF:
-        position = next(leaf_positions)
-        return lambda tensors, leaves: leaves[position]
+        return lambda tensors, leaves, containers: leaves[position]
+    if tag == KNOWN:
+        return lambda tensors, leaves, containers: containers[position]
     kind = outline[1]
     if tag == SEQUENCE:
         parts = [_builder(part, leaf_positions) for part in outline[2]]
         make: Any = getattr(kind, "_make", kind)
-        return lambda tensors, leaves: make([part(tensors, leaves) for part in parts])
+
+        def build_list(tensors: Sequence[Any], leaves: Sequence[Any], containers: list[Any]) -> Any:
+            value: list[Any] = []
+            containers.append(value)
+            value += [part(tensors, leaves, containers) for part in parts]
+            return value
+
+        if kind is list:
+            return build_list
+        return lambda tensors, leaves, containers: make([part(tensors, leaves, containers) for part in parts])
 
     items, attributes = ([(key, _builder(part, leaf_positions)) for key, part in pairs] for pairs in outline[2:])
-    base: Any = _native_base(kind)
+    base: Any = native_base(kind)
 
-    def build(tensors: Sequence[Any], leaves: Sequence[Any]) -> Any:
-        value = base.__new__(kind)
+    def build(tensors: Sequence[Any], leaves: Sequence[Any], containers: list[Any]) -> Any:
+        containers.append(value := base.__new__(kind))
         for key, part in items:
-            base.__setitem__(value, key, part(tensors, leaves))
+            base.__setitem__(value, key, part(tensors, leaves, containers))
         for name, part in attributes:
-            object.__setattr__(value, name, part(tensors, leaves))
+            object.__setattr__(value, name, part(tensors, leaves, containers))
         return value
 
     return build
 
 
 @cache
-def _native_base(kind: type) -> type:
+def native_base(kind: type) -> type:
     """The nearest class written in C, whose contents attributes do not show."""
     immutable_type = 1 << 8
     return next(
@@ -150,6 +194,7 @@ def _native_base(kind: type) -> type:
     )
 
 
+@cache
 def slot_names(kind: type) -> list[str]:
     return [
         name
@@ -160,6 +205,7 @@ def slot_names(kind: type) -> list[str]:
     ]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
+def attributes_of(value: Any) -> dict[str, Any]:
+    kind: Any = type(value)
+    slots = {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}

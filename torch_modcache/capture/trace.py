@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +10,17 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.capture.call import Call
+from torch_modcache.capture.changes import outcome_of
+from torch_modcache.capture.flow import GradientFlow, one_kind_of_checkpoint
 from torch_modcache.capture.recorder import MethodMonitor, Recorder
-from torch_modcache.capture.structure import Flattened, builder, leaf_key
+from torch_modcache.capture.structure import Flattened
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.errors import CaptureError, summarize
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument, example
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.operators import is_dense
 from torch_modcache.plan.symbols import SymbolicWorld
-from torch_modcache.plan.traced import SCOPE, VALUE, Traced
+from torch_modcache.plan.traced import REGION, SCOPE, VALUE, Traced
 
 
 def trace(
@@ -30,22 +32,26 @@ def trace(
     shared: Container[int],
 ) -> Traced:
     """Raises CaptureError with the reason if the call is not a graph. Python state that it wrote is left as it is."""
-    try:
+    with failures_explained(watcher):
         traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared)
         if not mutates:
             return traced
-        with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad():
-            return _without_mutation(traced, watcher)
-    except Refusal:
-        raise CaptureError(watcher.refusal) from None
-    except CaptureError:
-        raise
-    except Exception as error:
-        raise CaptureError(watcher.refusal or f"tracing failed with {summarize(error)}") from error
+        return without_mutation(traced, watcher)
 
 
 @contextmanager
-def _recording(recorder: Recorder) -> Iterator[None]:
+def failures_explained(watcher: TraceWatcher) -> Iterator[None]:
+    try:
+        yield
+    except CaptureError:
+        raise
+    except (Refusal, Exception) as error:
+        refusal, watcher.refusal = watcher.refusal, None
+        raise (refusal or CaptureError(f"tracing failed with {summarize(error)}")) from error
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
     # Autocast's cache would hand real casts to the trace, and keep fake ones for the next real call.
     cached, grad = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -71,30 +77,33 @@ def _run_forward(
     watcher: TraceWatcher,
     shared: Container[int],
 ) -> tuple[Traced, bool]:
-    recorder = Recorder(world, watcher)
+    has_gradients = torch.is_grad_enabled()
+    recorder = Recorder(world, watcher, GradientFlow() if has_gradients else None)
     inputs = [recorder.placeholder(spec) for spec in specs]
-    fakes = [node.meta[VALUE] for node in inputs]
-    args, kwargs = builder(call.parts.outline)(fakes, call.parts.leaves)
-    with _recording(recorder), MethodMonitor(watcher), watcher.watching():
-        returned = model.forward(*args, **kwargs)
+    fakes = [
+        node.meta[VALUE].requires_grad_(real.requires_grad) for node, real in zip(inputs, call.tensors, strict=True)
+    ]
+    args, kwargs, containers = call.rebuilt(fakes)
+    checkpoints = one_kind_of_checkpoint() if has_gradients else nullcontext()
+    with checkpoints, recording(recorder), MethodMonitor(watcher), watcher.watching():
+        outcome = outcome_of(model.forward, args, kwargs, containers)
     if watcher.refusal:
         raise Refusal
-    after = Flattened((args, kwargs))
-    same_leaves = list(map(leaf_key, after.leaves)) == list(map(leaf_key, call.parts.leaves))
-    if after.outline != call.parts.outline or not same_leaves or list(map(id, after.tensors)) != list(map(id, fakes)):
-        raise CaptureError("forward changes an object that it is given")
 
-    result = Flattened(returned, shared)
+    result = Flattened(outcome, shared, containers)
     if any(callable(leaf) and not isinstance(leaf, type) and id(leaf) not in shared for leaf in result.leaves):
         raise CaptureError("the result holds a function or module that forward has just made")
-    if any(tensor.grad_fn is not None for tensor in result.tensors):
-        raise CaptureError("the result needs gradients")
+    if not has_gradients and any(tensor.grad_fn is not None for tensor in result.tensors):
+        raise CaptureError("forward turns gradients on by itself")
     if any(tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() for tensor in result.tensors):
         raise CaptureError("the result is a sparse tensor or a lazily conjugated view")
     outputs = _outputs(recorder.graph, [recorder.node_of(tensor) for tensor in result.tensors])
     numbers = {position: leaf for position, leaf in enumerate(result.leaves) if isinstance(leaf, SYMBOLIC)}
     sources = (inputs, recorder.weights, recorder.constants)
-    traced = Traced(world, recorder.graph, specs, *sources, [], outputs, numbers, result.digest(numbers))
+    differentiable = [has_gradients and tensor.requires_grad for tensor in result.tensors]
+    traced = Traced(
+        world, recorder.graph, specs, *sources, [], outputs, numbers, result.digest(numbers), differentiable
+    )
     return traced, recorder.mutates
 
 
@@ -125,13 +134,14 @@ def _outputs(graph: fx.Graph, nodes: list[fx.Node]) -> list[tuple[fx.Node, Any]]
     return outputs
 
 
-def _without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
+def without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
     """Replays the graph with each in-place operator made pure. Changes to inputs and weights become updates."""
     recorder = Recorder(raw.world, watcher)
-    sources = {
-        node: recorder.placeholder(TensorSpec.of(node.meta[VALUE], raw.world.name_of))
-        for node in raw.graph.find_nodes(op="placeholder")
-    }
+    with torch.inference_mode(False):
+        sources = {
+            node: recorder.placeholder(TensorSpec.of(node.meta[VALUE], raw.world.name_of))
+            for node in raw.graph.find_nodes(op="placeholder")
+        }
     computed = [node for node, _ in raw.outputs if node not in sources]
 
     def replay(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -144,13 +154,13 @@ def _without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
 
         for node in raw.graph.nodes:
             if node not in sources:
-                watcher.scope = node.meta[SCOPE]
+                watcher.scope, watcher.region = node.meta[SCOPE], node.meta[REGION]
                 args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
                 values[node] = node.target(*args, **kwargs)
-        watcher.scope = ()
+        watcher.scope, watcher.region = (), 0
         return [_laid_out_like(values[node], node.meta[VALUE]) for node in computed]
 
-    with _recording(recorder):
+    with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad(), recording(recorder):
         results = torch.func.functionalize(replay)(*[node.meta[VALUE] for node in sources.values()])
 
     renamed = sources | {node: recorder.node_of(result) for node, result in zip(computed, results, strict=True)}
@@ -172,6 +182,7 @@ def _without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
         [(renamed[node], view) for node, view in raw.outputs],
         raw.numbers,
         raw.result_digest,
+        raw.differentiable,
     )
 
 

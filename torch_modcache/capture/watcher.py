@@ -13,6 +13,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.capture.code import is_library
 from torch_modcache.capture.effects import effect_of
+from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
 from torch_modcache.plan.traced import Scope
 
 # What happens below these is not the model's doing.
@@ -20,6 +21,7 @@ _MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.ex
 # A custom operator's body runs on every call of a plan too, so it needs no guard.
 _OPERATOR_BODIES = ("torch._ops", "torch._library")
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
+_CUSTOM_GRADIENT = torch.autograd.Function.apply.__code__
 _UNTRACEABLE = {
     id(torch.SymInt.__repr__.__code__): "turns a size into text",
     id(torch.SymFloat.__repr__.__code__): "turns a size into text",
@@ -30,6 +32,7 @@ _UNTRACEABLE = {
 
 class _State(threading.local):
     watching = False
+    tracing: "TraceWatcher | None" = None
 
 
 # A wrapped module inside a model that is being watched must run as the plain one.
@@ -53,7 +56,7 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
-        state.watching = True
+        state.watching, state.tracing = True, self if isinstance(self, TraceWatcher) else None
         sys.setprofile(self._event)
         try:
             yield
@@ -61,7 +64,7 @@ class Watcher:
             sys.setprofile(previous if callable(previous) else None)
             if hasattr(previous, "enable"):  # cProfile hooks in from C
                 previous.enable()
-            state.watching = False
+            state.watching, state.tracing = False, None
             self._skipping = None
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -89,21 +92,26 @@ class TraceWatcher(Watcher):
         super().__init__()
         self.fused_attention = id(torch.nn.functional.multi_head_attention_forward.__code__) not in eager.ran
         self.scope: Scope = ()
-        self.refusal: str | None = None
+        self.region = 0  # tells checkpoints apart; 0 outside them
+        self.in_custom_operator = False  # that was called with gradients on
+        self.refusal: CaptureError | None = None
+        self._has_gradients = torch.is_grad_enabled()
         self._names = {id(module): name for name, module in model.named_modules()}
         self._calls = 0
 
-    def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason
+    def refuse(self, reason: str, kind: type[CaptureError] = NeedsPython) -> NoReturn:
+        self.refusal = self.refusal or kind(reason)
         raise Refusal
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._skipping is None:
             if event == "c_call":
                 if effect := effect_of(argument, not is_library(frame.f_globals.get("__name__"))):
-                    self.refuse(f"forward {effect}")
+                    self.refuse(f"forward {effect}", NeedsInterpreter)
             elif event == "call" and (reason := _UNTRACEABLE.get(id(frame.f_code))):
                 self.refuse(f"forward {reason}")
+            elif frame.f_code is _CUSTOM_GRADIENT and self._has_gradients and not self.in_custom_operator:
+                self.refuse("forward uses an autograd.Function, whose backward is Python", NeedsInterpreter)
             elif frame.f_code is internals.module_call.__code__:
                 if event == "call":
                     module = frame.f_locals["self"]

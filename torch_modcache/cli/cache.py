@@ -9,11 +9,13 @@ from typing import Any
 from humanfriendly import format_size
 from tabulate import tabulate
 
+from torch_modcache.cache.archive import export_entries, import_entries
 from torch_modcache.cache.store import DiskStore, configured_limit, default_folder, parse_size
+from torch_modcache.errors import ModcacheError
 
 
 def add_commands(commands: Any) -> None:
-    actions = commands.add_parser("cache", help="look at or shrink the disk cache").add_subparsers(
+    actions = commands.add_parser("cache", help="look at, shrink or carry the disk cache").add_subparsers(
         required=True, metavar="ACTION"
     )
     for name, run, summary in [
@@ -21,6 +23,8 @@ def add_commands(commands: Any) -> None:
         ("list", _list, "every entry, most recently used first"),
         ("prune", _prune, "remove damaged entries, then the least recently used until the rest fit"),
         ("clear", _clear, "remove every entry"),
+        ("export", _export, "write every entry to one file"),
+        ("import", _import, "add the entries of such a file; they are native code, so import only what you trust"),
     ]:
         action = actions.add_parser(name, help=summary, description=summary)
         action.add_argument("--dir", type=Path, help="default: $TORCH_MODCACHE_DIR, else the user's cache folder")
@@ -28,6 +32,10 @@ def add_commands(commands: Any) -> None:
         action.set_defaults(run=run)
         if name == "prune":
             action.add_argument("--max-size", metavar="SIZE", help="such as 500MB (default: the cache's limit)")
+        if name in ("export", "import"):
+            action.add_argument("file", type=Path)
+        if name == "import":
+            action.add_argument("--readable", action="store_true", help="let every user read them, as an image needs")
 
 
 def _store(options: argparse.Namespace) -> DiskStore:
@@ -87,6 +95,24 @@ def _prune(options: argparse.Namespace) -> None:
 
 def _clear(options: argparse.Namespace) -> None:
     _print_removed(options, _store(options).prune(0))
+
+
+def _export(options: argparse.Namespace) -> None:
+    count = len(export_entries(_store(options), options.file))
+    print(json.dumps({"exported": count}) if options.json else f"Entries exported: {count}.")
+
+
+def _import(options: argparse.Namespace) -> None:
+    def fail(problem: str) -> None:
+        raise ModcacheError(problem)
+
+    store = DiskStore(options.dir or default_folder(), configured_limit(), fail)
+    names = import_entries(store, options.file)
+    if options.readable:
+        store.folder.chmod(0o755)
+        for name in names:
+            (store.folder / name).chmod(0o644)
+    print(json.dumps({"imported": len(names)}) if options.json else f"Entries imported: {len(names)}.")
 
 
 def _print_removed(options: argparse.Namespace, listings: Any) -> None:

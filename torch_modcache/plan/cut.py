@@ -20,7 +20,7 @@ class Piece:
 
 
 class Cutter:
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Traced, repeats_all_views: bool = False) -> None:
         self._traced = traced
         self._results = {node for node, _ in traced.outputs} | {source for _, source in traced.updates}
         for node in reversed(traced.graph.nodes):
@@ -33,11 +33,11 @@ class Cutter:
             if node.op == "call_function" and is_view(node) and node not in self._results:
                 base, value = node.all_input_nodes[0], node.meta[VALUE]
                 awkward = not isinstance(value, torch.Tensor) or not is_dense(value)
-                if awkward or base.op == "placeholder" or base in self._repeated:
+                if repeats_all_views or awkward or base.op == "placeholder" or base in self._repeated:
                     self._repeated.add(node)
         self.nodes = [node for node in traced.graph.nodes if node.op == "call_function" and node not in self._repeated]
 
-    def cut(self, members: Sequence[fx.Node]) -> Piece:
+    def cut(self, members: Sequence[fx.Node], results_only: bool = False) -> Piece:
         """Values and symbols are numbered by first use, so that equal blocks give equal graphs."""
         inside = set(members)
         body: dict[fx.Node, None] = {}
@@ -54,6 +54,7 @@ class Cutter:
         for node in members:
             include(node)
         writes = [node for node in members if node in self._results or self._used_outside(node, inside)]
+        writes = [node for node in writes if node in self._results or not results_only]
         numbers = {node: number for number, node in enumerate([*reads, *body])}
         symbols: dict[str, str] = {}
 

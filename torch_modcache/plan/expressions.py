@@ -103,6 +103,12 @@ def symbols_in(expression: Expression) -> set[str]:
     return {expression} if isinstance(expression, str) else set()
 
 
+def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
+    if isinstance(expression, list):
+        return [expression[0], *(renamed(operand, names) for operand in expression[1:])]
+    return names[expression] if isinstance(expression, str) else expression
+
+
 def shown(expression: Expression, nested: bool = False) -> str:
     if not isinstance(expression, list):
         return str(expression)

@@ -12,7 +12,7 @@ from torch import fx
 
 from torch_modcache.cache.keys import digest_json
 from torch_modcache.errors import CaptureError
-from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number
+from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
@@ -29,6 +29,10 @@ class TensorSpec(NamedTuple):
         shape = [from_number(size, rename) for size in tensor.shape]
         strides = [from_number(stride, rename) for stride in tensor.stride()]
         return cls(_short_name(tensor.dtype), str(tensor.device), shape, strides)
+
+    def renamed(self, names: Mapping[str, str]) -> "TensorSpec":
+        shape, strides = ([renamed(number, names) for number in part] for part in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
 
     def zeros(self, sizes: Mapping[str, int]) -> torch.Tensor:
         shape, strides = ([evaluate(number, sizes) for number in part] for part in (self.shape, self.strides))

@@ -1,6 +1,6 @@
 """Runs a graph one operator at a time. Back ends also trace this to get the graph in their own form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,9 +29,15 @@ class Interpreter:
     def __call__(
         self, arguments: Sequence[torch.Tensor], call: Callable[..., Any] = call_operator
     ) -> list[torch.Tensor]:
+        if symbols := self.graph.symbols:
+            return self.run(arguments[1:], dict(zip(symbols, arguments[0].shape, strict=True)), call)
+        return self.run(arguments, {}, call)
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], sizes: Mapping[str, Any], call: Callable[..., Any]
+    ) -> list[torch.Tensor]:
         graph = self.graph
-        values: list[Any] = list(arguments)
-        sizes = dict(zip(graph.symbols, values.pop(0).shape, strict=True)) if graph.symbols else {}
+        values: list[Any] = list(inputs)
         for node, operator, dead in zip(graph.nodes, self._operators, self._dead_after, strict=True):
             kwargs = {name: decode_argument(value, values, sizes) for name, value in node.kwargs.items()}
             values.append(call(operator, decode_argument(node.args, values, sizes), kwargs))

@@ -55,6 +55,15 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def sources_of(node: fx.Node) -> list[fx.Node]:
+    """What a node reads, and what those are views of."""
+    found = list(node.all_input_nodes)
+    for source in found:
+        if source.op != "placeholder" and is_view(source):
+            found.extend(source.all_input_nodes)
+    return found
+
+
 def is_removable(node: fx.Node) -> bool:
     """Whether leaving it out is unnoticeable when nothing reads it. Others can raise, or advance the generator."""
     if node.target is operator.getitem or is_view(node):

@@ -13,7 +13,7 @@ from torch import fx
 
 from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.operators import eager_reason, is_view, short_name
+from torch_modcache.plan.operators import eager_reason, is_view, short_name, sources_of
 from torch_modcache.plan.traced import SCOPE, VALUE, Traced
 
 HOME = ""  # stands for the device on which the plain model runs the operator
@@ -54,7 +54,7 @@ def place(traced: Traced, cutter: Cutter, blocks: Mapping[fx.Node, object], wish
     choices = {}
     for node in nodes:
         wanted = dict.fromkeys((pinned[node], *default) if node in pinned else default)
-        operators = [node, *(view for view in _sources(node) if view.op != "placeholder" and is_view(view))]
+        operators = [node, *(view for view in sources_of(node) if view.op != "placeholder" and is_view(view))]
         operators = [item for item in operators if item.target is not operator.getitem]
         able = (name for name in wanted if name == HOME or all(map(wishes.candidates[name].supports, operators)))
         choices[node] = tuple(able) or (HOME,)
@@ -89,15 +89,6 @@ def _first_match(pattern: str, path: list[str]) -> int | None:
     return next((length for length in range(len(path) + 1) if fnmatchcase(".".join(path[:length]), pattern)), None)
 
 
-def _sources(node: fx.Node) -> list[fx.Node]:
-    """What a node reads, and what those are views of."""
-    found = list(node.all_input_nodes)
-    for source in found:
-        if source.op != "placeholder" and is_view(source):
-            found.extend(source.all_input_nodes)
-    return found
-
-
 def _spill(
     choices: dict[fx.Node, Choices],
     blocks: Mapping[fx.Node, object],
@@ -108,7 +99,7 @@ def _spill(
     """Fills each device in the model's order. A block moves whole, so that it still shares its code."""
     held: dict[str, set[fx.Node]] = defaultdict(set)
     for node, device in pinned.items():
-        held[device] |= weights.intersection(_sources(node))
+        held[device] |= weights.intersection(sources_of(node))
     full: set[str] = set()
     for _, unit in groupby([node for node in choices if node not in pinned], key=lambda node: blocks.get(node, node)):
         members = list(unit)
@@ -116,7 +107,7 @@ def _spill(
             needs: dict[str, set[fx.Node]] = defaultdict(set)
             for node in members:
                 choices[node] = tuple(name for name in choices[node] if name not in full) or (HOME,)
-                needs[choices[node][0]] |= weights.intersection(_sources(node))
+                needs[choices[node][0]] |= weights.intersection(sources_of(node))
             over = {name for name, more in needs.items() if not _fits(held[name] | more, wishes.candidates.get(name))}
             # What would not fit even on the empty device is no reason to keep the rest off it.
             too_large = {name for name in over if not _fits(needs[name], wishes.candidates.get(name))}

@@ -33,6 +33,26 @@ class Output(NamedTuple):
     view: list[Expression] | None  # shape, strides and offset, if the output is a view of the value
 
 
+class Backward(NamedTuple):
+    """How gradients pass back through one step."""
+
+    step: int  # the position of the step that computes them
+    graph: str  # the forward step as it was before it wrote what that step needs
+    symbols: list[str]  # of that graph, as are the reads and writes
+    reads: list[int]
+    writes: list[int]
+    tangents: list[tuple[int, int]]  # (what it writes, where its gradient arrives)
+    gradients: list[tuple[int, int, list[int]]]  # (what it reads, its gradient, the tangents that reach it)
+
+
+class Training(NamedTuple):
+    first_backward_step: int
+    trainable: list[int]  # the inputs and weights that get gradients
+    backward: dict[str, Backward]  # by the position of the forward step
+    live: list[int]  # the steps that run under torch's own autograd
+    differentiable: list[bool]  # for each output
+
+
 @dataclass(frozen=True)
 class Plan:
     """Values are numbered: the call's tensors, the weights, the constants, then what the steps write."""
@@ -49,6 +69,19 @@ class Plan:
     numbers: dict[str, Expression]  # non-tensor leaves of the result that depend on sizes, by position
     result_digest: str  # of the rest of the result: its structure and its other leaves
     random: bool
+    training: Training | None = None
+
+    @cached_property
+    def forward_steps(self) -> list[Step]:
+        return self.steps[: self.training.first_backward_step] if self.training else self.steps
+
+    @cached_property
+    def has_batch_norm(self) -> bool:
+        return any("batch_norm" in node.operator for graph in self.graphs.values() for node in graph.nodes)
+
+    @cached_property
+    def value_count(self) -> int:
+        return max([self.source_count, *(value + 1 for step in self.forward_steps for value in step.writes)])
 
     @cached_property
     def digest(self) -> str:
@@ -65,7 +98,7 @@ class Plan:
     @cached_property
     def dead_after(self) -> list[list[int]]:
         """For each step, the values that nothing needs once it has run."""
-        last_use = {value: position for position, step in enumerate(self.steps) for value in step.reads}
+        last_use = {value: position for position, step in enumerate(self.forward_steps) for value in step.reads}
         dead: list[list[int]] = [[] for _ in self.steps]
         for value, position in last_use.items():
             if value >= self.source_count and value not in self.results:
@@ -104,13 +137,17 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
-        typed = {
+        typed: dict[str, Any] = {
             "inputs": [TensorSpec(*spec) for spec in data["inputs"]],
             "graphs": {digest: Graph.from_json(graph) for digest, graph in data["graphs"].items()},
             "steps": [Step(*step) for step in data["steps"]],
             "updates": [tuple(update) for update in data["updates"]],
             "outputs": [Output(*output) for output in data["outputs"]],
         }
+        if data.get("training"):
+            training = Training(*data["training"])
+            backward = {position: Backward(*one) for position, one in training.backward.items()}
+            typed["training"] = training._replace(backward=backward)
         return cls(**{**data, **typed})
 
 

@@ -11,13 +11,16 @@ from torch import fx
 from torch_modcache.plan.blocks import find_blocks
 from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import from_number
-from torch_modcache.plan.operators import eager_reason, is_random
+from torch_modcache.plan.operators import eager_reason, is_random, sources_of
 from torch_modcache.plan.place import HOME, Wishes, place
 from torch_modcache.plan.plan import Output, Plan, Step
-from torch_modcache.plan.traced import SCOPE, VALUE, Traced
+from torch_modcache.plan.traced import REGION, SCOPE, VALUE, Traced
 
 
-def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], wishes: Wishes) -> Plan:
+def split(
+    traced: Traced, weight_paths: list[str], constant_digests: list[str], wishes: Wishes
+) -> tuple[Plan, set[int]]:
+    """Also returns the positions of the steps that lie inside a checkpoint."""
     cutter = Cutter(traced)
     blocks = find_blocks(cutter)
     placed = place(traced, cutter, blocks, wishes)
@@ -29,9 +32,14 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], 
             reasons[node] = eager_reason(node) or wishes.declines(node, placed[node][0] or _home_device([node]))
     sources = [*traced.inputs, *(node for node, _ in traced.weights), *(node for node, _ in traced.constants)]
     numbers = {node: number for number, node in enumerate(sources)}
-    graphs, steps = {}, []
+    graphs = {}
+    steps: list[Step] = []
     names: Counter[str] = Counter()
-    for (block, _), nodes in groupby(cutter.nodes, key=lambda node: (blocks.get(node), placed[node][0])):
+    sections, checkpointed = _sections(traced, cutter.nodes), set()
+    runs = groupby(
+        cutter.nodes, key=lambda node: (blocks.get(node), node.meta[REGION], placed[node][0], sections[node])
+    )
+    for (block, region, _, _), nodes in runs:
         for members, reason in _separate_eager(list(nodes), reasons):
             piece = cutter.cut(members)
             for node in piece.writes:
@@ -43,6 +51,7 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], 
             name = block[0] if block else _name(members)
             names[name] += 1
             graphs[piece.graph.digest] = piece.graph
+            checkpointed |= {len(steps)} if region else set()
             steps.append(
                 Step(
                     name if names[name] == 1 else f"{name} #{names[name]}",
@@ -61,7 +70,7 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], 
     for node, view in traced.outputs:
         layout = view and [[from_number(number, rename) for number in part] for part in view[:2]]
         outputs.append(Output(numbers[node], [*layout, from_number(view[2], rename)] if view and layout else None))
-    return Plan(
+    plan = Plan(
         inputs=traced.input_specs,
         weights=weight_paths,
         constants=constant_digests,
@@ -75,6 +84,20 @@ def split(traced: Traced, weight_paths: list[str], constant_digests: list[str], 
         result_digest=traced.result_digest,
         random=any(map(is_random, cutter.nodes)),
     )
+    return plan, checkpointed
+
+
+def _sections(traced: Traced, nodes: list[fx.Node]) -> dict[fx.Node, int]:
+    """A caller can ask for the gradient of one output with respect to another, so autograd must see what joins them."""
+    exposed = {node for (node, _), flag in zip(traced.outputs, traced.differentiable, strict=True) if flag}
+    sections, section = {}, 0
+    written: set[fx.Node] = set()
+    for node in nodes:
+        if written and not written.isdisjoint(sources_of(node)):
+            section, written = section + 1, set()
+        sections[node] = section
+        written |= exposed & {node}
+    return sections
 
 
 def _separate_eager(nodes: list[fx.Node], reasons: dict[fx.Node, str]) -> list[tuple[list[fx.Node], str]]:

@@ -9,8 +9,8 @@ from torch import fx
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.symbols import SymbolicWorld
 
-# In each node's meta: its result as a tensor without data, and the module calls that it ran under.
-VALUE, SCOPE = "val", "scope"
+# In each node's meta: its result as a tensor without data, the module calls that it ran under, and its checkpoint.
+VALUE, SCOPE, REGION = "val", "scope", "region"
 
 # From the outermost module to the innermost: its name in the model, and a number that tells its calls apart.
 Scope = tuple[tuple[str, int], ...]
@@ -30,3 +30,4 @@ class Traced:
     outputs: list[tuple[fx.Node, tuple[Any, Any, Any] | None]]  # with shape, strides and offset for a view
     numbers: dict[int, Any]
     result_digest: str
+    differentiable: list[bool]  # for each output

@@ -5,20 +5,24 @@ from typing import Any
 
 import torch
 
-from torch_modcache.capture.structure import tensors_in
+from torch_modcache.capture.structure import Flattened, Unread, builder
 from torch_modcache.encryption import container
 from torch_modcache.encryption.files import Readable
 from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
+from torch_modcache.errors import CaptureError
 from torch_modcache.runtime.context import Context
+from torch_modcache.runtime.fragments import latest_context
 from torch_modcache.runtime.options import Cache, Devices, Options
 from torch_modcache.runtime.packing.reader import PackedModel
 from torch_modcache.runtime.placement import require_matching_patterns
 from torch_modcache.runtime.report import Report
 from torch_modcache.runtime.side_effects import rehearsal
-from torch_modcache.runtime.wrapper import Model, engine_of, make_wrapper
+from torch_modcache.runtime.wrapper import Model, Wrapper, engine_of, make_wrapper
+
+_MOST_REHEARSALS = 8
 
 
 def wrap(
@@ -43,6 +47,7 @@ def wrap(
         placement: Pins modules to devices by name, as in {"encoder.layer.*": "cuda:0"}.
         backend: "auto", the name of a back end, or a mapping from device to name.
         cache: The cache folder. None: $TORCH_MODCACHE_DIR, else the user's cache folder. False: memory only.
+            A URL, such as "s3://bucket/path": a shared tier behind that folder. It needs $TORCH_MODCACHE_SECRET.
         freeze: A promise that weights change only through `load_state_dict`.
         background: Answer eagerly while compiling. False: the call that misses waits for the compiler.
         strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
@@ -72,8 +77,20 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
     engine = engine_of(fast)
     journal = engine.context.journal
     calls = journal.compiled_calls, journal.eager_calls
-    with rehearsal(engine.model, tensors_in((args, kwargs))):
-        fast(*args, **kwargs)
+    try:
+        given = Flattened((args, kwargs))
+    except CaptureError:
+        given = None
+    # A model that is not one graph shows its parts only on the next call, and a part may have parts of its own.
+    for _ in range(_MOST_REHEARSALS):
+        known = engine.context.detours
+        if given:  # fresh containers, so that a key/value cache does not grow
+            leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in given.leaves]
+            args, kwargs = builder(given.outline)(given.tensors, leaves, [])
+        with rehearsal(engine.model, given.tensors if given else []):
+            fast(*args, **kwargs)
+        if engine.context.detours == known:
+            break
     engine.context.wait()
     journal.compiled_calls, journal.eager_calls = calls
 
@@ -89,4 +106,7 @@ def report(fast: torch.nn.Module | PackedModel) -> Report:
 
 
 def _context_of(fast: torch.nn.Module | PackedModel) -> Context:
+    is_from_torch_compile = hasattr(fast, "get_compiler_config") and not isinstance(fast, Wrapper)
+    if is_from_torch_compile and (context := latest_context()):
+        return context
     return fast._context if isinstance(fast, PackedModel) else engine_of(fast).context

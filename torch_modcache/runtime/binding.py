@@ -6,26 +6,33 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.capture.call import Call
+from torch_modcache.capture.changes import Outcome
 from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.snapshot import Snapshot
-from torch_modcache.capture.structure import Flattened, builder
+from torch_modcache.capture.structure import Flattened, Unread, builder
 from torch_modcache.errors import CaptureError
 from torch_modcache.runtime.program import Program
 from torch_modcache.runtime.router import Itinerary, Router
 
 
 class Binding:
-    def __init__(self, router: Router, snapshot: Snapshot, constants: dict[str, torch.Tensor], result: Any) -> None:
-        """`result` is that of an eager call. Its classes and leaves are reused, so no plan has to store them."""
+    def __init__(
+        self, router: Router, snapshot: Snapshot, constants: dict[str, torch.Tensor], call: Call, outcome: Outcome
+    ) -> None:
+        """`outcome` is that of the call in eager. Its classes and leaves are reused, so no plan has to store them."""
         plan = router.plan
-        parts = Flattened(result, snapshot.seen)
+        parts = Flattened(outcome, snapshot.seen, call.parts.containers)
         if parts.digest(set(map(int, plan.numbers))) != plan.result_digest:
             raise CaptureError("the traced result differs from eager's in its structure or in a Python value")
+        if any(type(leaf) is Unread for leaf in parts.leaves):
+            raise CaptureError("forward passes a tokenizer's encodings on")
         self.router = router
         self.reads = snapshot.reads
         self._state_digest = snapshot.digest
         self._constants = [constants[name] for name in plan.constants]
-        self.outline, self.leaves, self._build = parts.outline, parts.leaves, builder(parts.outline)
+        self.changes_arguments = bool(outcome[1])
+        self.outline = parts.outline if self.changes_arguments else parts.outline[2][0]
+        self.leaves, self._build = parts.leaves, builder(self.outline)
         # A digest cannot tell these from their likes.
         self._pinned = [item for item in (*snapshot.opaque, *parts.leaves, *parts.classes) if id(item) in snapshot.seen]
         self._pinned += snapshot.library_callables
@@ -48,8 +55,10 @@ class Binding:
                 return program.compute(itinerary, call.tensors, state)
         return program.compute(itinerary, call.tensors, state)
 
-    def finish(self, program: Program, values: list[Any]) -> Any:
+    def outcome(self, program: Program, values: list[Any], containers: list[Any]) -> Outcome:
+        """`containers` are those among the call's arguments."""
         leaves = self.leaves
         if program.numbers:
             leaves = [program.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return self._build(program.finish(values), leaves)
+        built = self._build(program.finish(values), leaves, containers)
+        return built if self.changes_arguments else (built, ())

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 
 from torch_modcache.cache.plans import PlanCache
-from torch_modcache.cache.store import DiskStore, configured_limit
-from torch_modcache.errors import CompileError, NoDeviceError
+from torch_modcache.cache.store import DiskStore
+from torch_modcache.errors import CaptureError, CompileError, NoDeviceError
 from torch_modcache.plan.plan import Plan
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
@@ -34,26 +34,37 @@ class Context:
         """With a `secret`, code that holds weights is cached too. `shelf` is the code of a packed model."""
         self.options = options
         self.journal = Journal()
-        folder = options.cache_folder()
-        self.store = DiskStore(folder, configured_limit(), self.journal.cache_problem) if folder else None
+        self.store = store = options.store(self.journal.cache_problem)
         self.plans = PlanCache(self.store)
         # By the name of the module served: one, unless hooks divide the model.
         self.last_used: dict[str, tuple[HasWeights, Program]] = {}
-        vault = Vault(secret, self.store, self.journal) if secret and self.store else None
+        self.detours = 0  # how often a module has turned out not to be one graph
+        self.generating = 0  # calls of `generate` under way, in which several modules take turns
+        # Engines are as large as the model, so they never go to a shared tier.
+        disk = store and DiskStore(store.folder, store.limit, self.journal.cache_problem)
+        vault = Vault(secret, disk, self.journal) if secret and disk else None
         self._slots = Slots(options, self.store, self.journal, shelf, vault)
+        self._training_slots: Slots | None = None
         self._routers: dict[str, Router] = {}
         self._latest: dict[Router, tuple[HasWeights, Program]] = {}
 
     def router_for(self, digest: str, plan: Plan) -> Router:
         if digest not in self._routers:
-            self._routers[digest] = Router(plan, self._slots, self.options, self.journal)
+            slots = self._slots
+            if plan.training:
+                slots = self._training_slots = self._training_slots or Slots(
+                    self.options.for_training(), self.store, self.journal
+                )
+            self._routers[digest] = Router(plan, slots, self.options, self.journal)
         return self._routers[digest]
 
-    def prepare(self, binding: HasWeights, program: Program, state: list[torch.Tensor]) -> Itinerary:
+    def prepare(
+        self, binding: HasWeights, program: Program, state: list[torch.Tensor], trains: bool = False
+    ) -> Itinerary:
         """Asks for the program's code, and says how a call should run now."""
         self._latest[program.router] = binding, program
-        # Under deterministic algorithms the switch must come at the same call in every run.
-        patient = not self.options.background or torch.are_deterministic_algorithms_enabled()
+        # In training and under deterministic algorithms, the switch must come at the same call in every run.
+        patient = trains or not self.options.background or torch.are_deterministic_algorithms_enabled()
         # Only a miss waits. A move never does.
         is_miss = not program.router.started or (not program.itinerary.legs and not program.router.is_displaced())
         if patient and is_miss:
@@ -68,7 +79,10 @@ class Context:
             router.recheck()
 
         def awaited() -> list[Future[Any]]:
-            futures: list[Future[Any]] = list(self._slots.pending())
+            futures: list[Future[Any]] = [
+                *self._slots.pending(),
+                *(self._training_slots.pending() if self._training_slots else ()),
+            ]
             for binding, program in latest:
                 if live := binding.live:
                     with contextlib.suppress(NoDeviceError):  # nothing is pending then, and the next call will say why
@@ -85,7 +99,9 @@ class Context:
                 raise CompileError(f"{name}: {reason}")
             self.journal.warn_once(reason, f"{name} runs eagerly: {reason}")
 
-    def warn_eager(self, reason: str, name: str) -> None:
+    def answer_eagerly(self, reason: str, name: str) -> None:
+        if self.options.strict:
+            raise CaptureError(reason)
         self.journal.note("eager", reason, name or None)
         self.journal.warn_once(reason, f"{name or 'the model'} runs eagerly: {reason}")
 

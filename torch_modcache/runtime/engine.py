@@ -3,38 +3,53 @@
 import contextlib
 import threading
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 
 from torch_modcache.capture import watcher
 from torch_modcache.capture.call import Call
-from torch_modcache.capture.capture import observe
+from torch_modcache.capture.capture import Observation, observe
+from torch_modcache.capture.changes import apply_changes
+from torch_modcache.capture.dynamic import foreseen
+from torch_modcache.capture.dynamo import Fragment
+from torch_modcache.capture.structure import Outline
 from torch_modcache.devices.health import epoch
-from torch_modcache.errors import CaptureError, NoDeviceError
+from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython, NoDeviceError
+from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
-from torch_modcache.runtime.hooks import HookDetour
+from torch_modcache.runtime.detour import Answer, Detour, Serve
+from torch_modcache.runtime.fragments import Fragments
 from torch_modcache.runtime.placement import require_a_device
 from torch_modcache.runtime.planner import Planner
 from torch_modcache.runtime.program import InputRefused, Program
-from torch_modcache.runtime.variant import Variant
+from torch_modcache.runtime.training import program_for
+from torch_modcache.runtime.variant import Refused, Variant
 
 MOST_PLANS = 16
 _FIRST_PAUSE = 32
-_NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad() or torch.inference_mode()"
-
-# A call's result, and whether compiled code made it.
-Answer = tuple[Any, bool]
 
 
 class Engine:
-    def __init__(self, model: torch.nn.Module, context: Context, name: str = "") -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        context: Context,
+        name: str = "",
+        label: str = "",
+        fragment: Fragment | None = None,
+    ) -> None:
+        """`name` is the module's in the wrapped model. A graph of Dynamo's has a `label` too, for the report."""
         self.model, self.context, self._name = model, context, name
+        self._label, self._fragment = label or name, fragment
         self._variants: dict[Any, Variant] = {}
+        self._counters: dict[Outline, list[int]] = {}  # the leaves of the arguments that forward counts up
         self._misses: Counter[Any] = Counter()
         self._passed_over: Counter[Any] = Counter()
-        self._detour = HookDetour(model, lambda child, path: Engine(child, context, path).answer)
+        self._detour = Detour(model, lambda child, path: Engine(child, context, f"{name}.{path}".lstrip(".")).answer)
+        self._fragments: Fragments | None = None
         # Held from the observed call to the end of its trace, so that no other call's writes are taken for the trace's.
         self._lock = threading.RLock()
 
@@ -44,14 +59,21 @@ class Engine:
         try:
             call = Call(args, kwargs, self.model.training)
         except CaptureError as error:
-            reason = str(error)
+            reason, parts_may_be_graphs = str(error), isinstance(error, NeedsInterpreter)
         else:
+            if self._fragment:
+                call.treat_as_sizes(list(self._fragment.sizes))
+            elif self._counters and (counters := self._counters.get(call.parts.outline)):
+                call.treat_as_sizes(counters)
             variant = self._variants.get(call.signature)
             if variant and (known := variant.programs.get(call.layouts)):
                 binding, program = known
                 if (live := binding.live) and live[0].hold():
                     return self._run(binding, program, call, live[1])
             return self._answer_slowly(variant, call)
+        if parts_may_be_graphs and self._detour.has_parts():
+            self.context.journal.note("eager", f"{reason}, so only the modules below are compiled", self._label or None)
+            return self._go_round(self._detour.run, args, kwargs)
         return self._refuse(reason, args, kwargs)
 
     def hooked_modules(self) -> list[str]:
@@ -68,26 +90,23 @@ class Engine:
     def _answer_slowly(self, variant: Variant | None, call: Call) -> Answer:
         found = variant and variant.covering(call)
         if not found:
-            if torch.is_grad_enabled() and _any_needs_gradient(call.tensors, self.model):
-                self.context.warn_eager(_NEEDS_GRADIENTS, self._name)
-                return self._plain(call)
             if hooked := self.hooked_modules():
-                self.context.journal.note(
-                    "eager", "a hook runs here, so only the modules around it are compiled", hooked[0]
-                )
-                self.context.last_used = {}
-                return self._detour.run(call.args, call.kwargs)
+                reason = "a hook runs here, so only the modules around it are compiled"
+                self.context.journal.note("eager", reason, hooked[0])
+                return self._go_round(self._detour.run, call.args, call.kwargs)
             with self._lock:
                 variant = self._variants.get(call.signature)
                 found = variant and self._recover(variant, call)
-                reason = None if found else self._obstacle(variant, call)
-                if not found and reason is None:
+                refused = None if found else self._obstacle(variant, call)
+                if not found and refused is None:
                     return self._learn(call), False
-            if reason is not None:
-                return self._refuse(reason, call.args, call.kwargs)
+            if refused and refused.way_round:
+                return self._go_round(refused.way_round, call.args, call.kwargs)
+            if refused:
+                return self._refuse(refused.reason, call.args, call.kwargs)
         assert variant and found
         binding, sizes = found
-        program = Program(binding.router, sizes)
+        program = program_for(binding.router, sizes)
         variant.remember(call, binding, program)
         live = binding.live
         return self._run(binding, program, call, live[1]) if live else self._plain(call)
@@ -103,16 +122,17 @@ class Engine:
             return None  # the observed call will meet it again, and report it
         return variant.covering(call)
 
-    def _obstacle(self, variant: Variant | None, call: Call) -> str | None:
+    def _obstacle(self, variant: Variant | None, call: Call) -> Refused | None:
         if variant and variant.refused and variant.refused.stands():
-            return variant.refused.reason
+            return variant.refused
         kind = _kind_of(call)
         if (excess := self._misses[kind] - MOST_PLANS) >= 0:
             # What varied may settle, so try again after ever longer pauses.
             self._passed_over[kind] += 1
             if self._passed_over[kind] > _FIRST_PAUSE << excess:
                 return None
-            return f"{MOST_PLANS} calls of this kind have each needed another plan; pass values that vary as tensors"
+            reason = f"{MOST_PLANS} calls of this kind have each needed another plan; pass values that vary as tensors"
+            return Refused(reason, None, 0, None)
         return None
 
     def _learn(self, call: Call) -> Any:
@@ -120,35 +140,72 @@ class Engine:
         context = self.context
         require_a_device(context.options)
         seen = observe(self.model, call)
+        ahead = self._fragment.foreseen(call) if self._fragment else self._look_ahead(call) if seen.outcome[1] else []
         self._misses[_kind_of(call)] += 1
         for other in self._variants.values():
             other.release_stale()
         variant = self._variants.setdefault(call.signature, Variant(call))
         planner = Planner(self.model, self._name, call, seen, context)
         try:
-            binding = planner.bind(variant.earlier)
+            binding = planner.bind([*variant.earlier, *ahead])
         except CaptureError as error:
-            variant.refuse(str(error), planner.guards)
-            if context.options.strict:
-                raise
-            context.warn_eager(str(error), self._name)
-            return seen.result
+            way_round = self._way_round(error, seen)
+            variant.refuse(str(error), planner.guards, way_round)
+            if way_round:
+                context.detours += 1
+                context.journal.note("eager", f"{error}, so only the code around that is compiled", self._label or None)
+            else:
+                context.answer_eagerly(str(error), self._label)
+            return seen.outcome[0]
+        self._detour.forget()
         variant.refused = None
         variant.earlier.append(call.layouts)
         variant.bindings.append(binding)
-        context.journal.note("eager", "the first call of its kind runs eagerly, to find its plan", self._name or None)
-        program = Program(binding.router, binding.router.plan.sizes_for(call.layouts) or {})
+        context.journal.note("eager", "the first call of its kind runs eagerly, to find its plan", self._label or None)
+        program = program_for(binding.router, binding.router.plan.sizes_for(call.layouts) or {})
         variant.remember(call, binding, program)
         self._mark_used(binding, program)
         if live := binding.live:
             context.prepare(binding, program, live[1])
-        return seen.result
+        return seen.outcome[0]
+
+    def _look_ahead(self, call: Call) -> list[Layouts]:
+        """Forward has changed what it was given. If that is a cache which grows, one plan should serve every length."""
+        try:
+            after = Call(call.args, call.kwargs, self.model.training)
+        except CaptureError:
+            return []
+        outline = call.parts.outline
+        if after.parts.outline != outline:
+            return []
+        pairs = enumerate(zip(call.parts.leaves, after.parts.leaves, strict=True))
+        if counted := {n for n, (old, new) in pairs if type(old) is type(new) is int and old != new}:
+            self._counters[outline] = sorted({*counted, *self._counters.get(outline, ())})
+            call.treat_as_sizes(self._counters[outline])
+        after.treat_as_sizes(call.counters)
+        return foreseen(call.layouts, after.layouts) if after.kinds == call.kinds else []
+
+    def _way_round(self, error: CaptureError, seen: Observation) -> Serve | None:
+        # Torch's own attention modules give other values at padding once Dynamo has them.
+        leaves_fast_path = seen.stream is None and not torch.is_grad_enabled()
+        if not isinstance(error, NeedsPython) or self._fragment or leaves_fast_path:
+            return None
+        if isinstance(error, NeedsInterpreter):
+            return self._detour.run if self._detour.has_parts() else None
+        self._fragments = self._fragments or Fragments(self.context, self._name, self.model)
+        return partial(self._fragments.run, str(error))
+
+    def _go_round(self, serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        if not self._label and not self.context.generating:
+            self.context.last_used = {}
+        return serve(args, kwargs)
 
     def _run(self, binding: Binding, program: Program, call: Call, state: list[Any]) -> Answer:
         self._mark_used(binding, program)
         itinerary = program.itinerary
         if itinerary.epoch != epoch.value:
-            itinerary = self.context.prepare(binding, program, state)
+            trains = bool(program.router.plan.training) and self.model.training
+            itinerary = self.context.prepare(binding, program, state, trains)
         elif itinerary.failures:
             self.context.announce_failures(itinerary)
         if not itinerary.useful:
@@ -165,20 +222,18 @@ class Engine:
             if program.itinerary is not itinerary:  # something failed on the way, so ask for its new code
                 with contextlib.suppress(NoDeviceError):  # this call has its answer
                     self.context.prepare(binding, program, state)
-            return binding.finish(program, values), True
+            return apply_changes(binding.outcome(program, values, call.parts.containers)), True
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
         return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call)
 
     def _mark_used(self, binding: Binding, program: Program) -> None:
-        if self._name:
-            self.context.last_used[self._name] = binding, program
+        if self._label or self.context.generating:
+            self.context.last_used[self._label] = binding, program
         else:
             self.context.last_used = {"": (binding, program)}
 
     def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-        if self.context.options.strict:
-            raise CaptureError(reason)
-        self.context.warn_eager(reason, self._name)
+        self.context.answer_eagerly(reason, self._label)
         return self.model.forward(*args, **kwargs), False
 
     def _plain(self, call: Call) -> Answer:
@@ -187,7 +242,3 @@ class Engine:
 
 def _kind_of(call: Call) -> Any:
     return call.kinds, call.modes, call.signature[-1]
-
-
-def _any_needs_gradient(inputs: list[torch.Tensor], model: torch.nn.Module) -> bool:
-    return any(tensor.requires_grad for tensor in inputs) or any(weight.requires_grad for weight in model.parameters())

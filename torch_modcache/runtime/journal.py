@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch_modcache.errors import ModcacheWarning
 
@@ -30,6 +31,14 @@ class Journal:
         self.traces = self.compiles = self.compiled_calls = self.eager_calls = 0
         self._events: OrderedDict[Hashable, Event] = OrderedDict()
         self._warned: set[Hashable] = set()
+
+    def count(self, answer: tuple[Any, bool]) -> Any:
+        """Takes a call's result and whether compiled code made it, and returns the result."""
+        if answer[1]:
+            self.compiled_calls += 1
+        else:
+            self.eager_calls += 1
+        return answer[0]
 
     def events(self) -> list[Event]:
         return list(self._events.copy().values())

@@ -1,8 +1,8 @@
 """The arguments of `wrap`, checked once."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +10,8 @@ import torch
 
 from torch_modcache.backends import Backend, find_backend
 from torch_modcache.backends.protocol import embeds_weights
-from torch_modcache.cache.store import default_folder, parse_size
+from torch_modcache.cache.shared import SharedStore, is_url
+from torch_modcache.cache.store import DiskStore, configured_limit, default_folder, parse_size
 from torch_modcache.devices import Device, best_present, find_device
 
 Cache = str | os.PathLike[str] | Literal[False] | None
@@ -32,9 +33,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if not (self.cache is None or self.cache is False or isinstance(self.cache, str | os.PathLike)):
-            raise TypeError(f"cache must be a folder, None or False, not {self.cache!r}")
-        if isinstance(self.cache, str) and (not self.cache or "://" in self.cache):
-            raise ValueError(f"cache must be a folder on this machine, not {self.cache!r}")
+            raise TypeError(f"cache must be a folder, a URL, None or False, not {self.cache!r}")
+        if self.cache == "":
+            raise ValueError("cache must be a folder or a URL, not an empty text")
         for name in ("placement", "memory"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise TypeError(f"{name} must be a dict, not {getattr(self, name)!r}")
@@ -57,8 +58,29 @@ class Options:
             names = ", ".join(device.name for device in devices)
             raise ValueError(f"the back end {name} does not run on {names}; name one of its devices in `devices`")
 
-    def cache_folder(self) -> Path | None:
-        return None if self.cache is False else Path(self.cache or default_folder())
+    def for_training(self) -> "Options":
+        """Without the devices and back ends whose code holds the weights."""
+
+        def is_live(name: str) -> bool:
+            return name == "auto" or not embeds_weights(find_backend(name))
+
+        backend = self.backend
+        if isinstance(backend, Mapping):
+            backend = {device: name for device, name in backend.items() if is_live(name)}
+        return replace(
+            self,
+            backend=backend if isinstance(backend, Mapping) or is_live(backend) else "auto",
+            freeze=False,
+            devices=[device.name for device in self.order() if device.runs_torch] or None,
+            placement={pattern: device.name for pattern, device in self.pins().items() if device.runs_torch} or None,
+        )
+
+    def store(self, on_problem: Callable[[str], None]) -> DiskStore | None:
+        if self.cache is False:
+            return None
+        if is_url(self.cache):
+            return SharedStore(str(self.cache), default_folder(), configured_limit(), on_problem)
+        return DiskStore(Path(self.cache or default_folder()), configured_limit(), on_problem)
 
     def order(self) -> list[Device]:
         names = best_present() if isinstance(self.devices, str) and self.devices == "auto" else self.devices or []

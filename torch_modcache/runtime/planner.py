@@ -1,6 +1,7 @@
 """Finds the plan for an observed call in the cache, or makes one, and says why it had to."""
 
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch_modcache.capture.capture import Observation, capture, survey
 from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.reads import Reads
 from torch_modcache.capture.snapshot import Snapshot
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
@@ -28,7 +29,8 @@ class Planner:
     def __init__(self, model: torch.nn.Module, name: str, call: Call, seen: Observation, context: Context) -> None:
         self._model, self._call, self._seen = model, call, seen
         self._plans, self._router_for, self._journal = context.plans, context.router_for, context.journal
-        self._wishes, placement = wishes_for(context.options, name)
+        trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
+        self._wishes, placement = wishes_for(context.options.for_training() if trains else context.options, name)
         stream = seen.stream
         self._parts = plan_parts(
             type(model).__qualname__,
@@ -42,9 +44,8 @@ class Planner:
         self.guards: Guards | None = None  # of the state that a failed capture saw
 
     def bind(self, earlier: Sequence[Layouts]) -> Binding:
-        """`earlier` has the sizes of this wrapper's other calls of the same kind."""
-        if self._call.arguments_changed():
-            raise CaptureError("forward changes an object that it is given")
+        """`earlier` has the sizes of this wrapper's other calls of the same kind, past or foreseen."""
+        self._call.require_undisturbed()
         earlier = list(earlier)
         for record in self._plans.matching(self._parts):
             snapshot = self._snapshot_for(record)
@@ -71,10 +72,12 @@ class Planner:
         if plan.sizes_for(self._call.layouts) is None or not constants.keys() >= set(plan.constants):
             return None
         try:
-            binding = Binding(self._router_for(record["plan"], plan), snapshot, constants, self._seen.result)
+            binding = Binding(
+                self._router_for(record["plan"], plan), snapshot, constants, self._call, self._seen.outcome
+            )
             # At other sizes the operators' constants are others too, so the stream cannot vouch for them.
             if not (same_sizes and stream):
-                verify(self._model, binding, self._call, self._seen.result, snapshot.seen)
+                verify(self._model, binding, self._call, self._seen, snapshot.seen)
         except CaptureError:
             return None
         return binding
@@ -87,13 +90,13 @@ class Planner:
         try:
             captured = capture(model, call, seen.watcher, before, earlier, self._wishes)
         except CaptureError as error:
-            if not earlier:
+            if not earlier or isinstance(error, NeedsInterpreter):
                 raise
             self._journal.note("miss", f"sizes stay fixed, because with dynamic ones {error}")
             return self._trace([])
         plan, snapshot = captured.plan, captured.snapshot
-        binding = Binding(self._router_for(plan.digest, plan), snapshot, captured.constants, seen.result)
-        verify(model, binding, call, seen.result, snapshot.seen)
+        binding = Binding(self._router_for(plan.digest, plan), snapshot, captured.constants, call, seen.outcome)
+        verify(model, binding, call, seen, snapshot.seen)
         facts = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
         self._plans.keep(Record.of(self._parts, plan, snapshot.value_digests(), layouts=self._layouts, **facts))
         return binding
@@ -120,14 +123,12 @@ class Planner:
         if snapshot.digest != record["state"]:
             found += changed_parts(record.value_digests(), snapshot.value_digests())
         if record["layouts"] != self._layouts:
-            found.append(f"input sizes or strides ({_shapes(record['layouts'])} to {_shapes(self._layouts)})")
+            pairs: Any = zip_longest(record["layouts"], self._layouts, fillvalue=[[]])
+            old, new = next(pair for pair in pairs if pair[0] != pair[1])
+            found.append(f"input sizes or strides ({old[0]} to {new[0]})")
         # Any other change shows in the operators too, so they are named only when nothing else is.
         return found or (["operators"] if parts or record["numbers"] != self._numbers else [])
 
 
 def _as_lists(layouts: Layouts) -> list[Any]:
     return [[list(shape), list(strides)] for shape, strides in layouts]
-
-
-def _shapes(layouts: list[Any]) -> str:
-    return " ".join(str(shape) for shape, _ in layouts)

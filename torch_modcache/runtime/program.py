@@ -10,9 +10,10 @@ from torch_modcache.devices import find_device
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.expressions import evaluate
-from torch_modcache.plan.graph import TensorSpec, size_carrier
+from torch_modcache.plan.graph import size_carrier
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.runtime.faults import Failure, Unavailable, blame_device
+from torch_modcache.runtime.layouts import Layout, conform, numbers
 from torch_modcache.runtime.router import Itinerary, Leg, Router
 from torch_modcache.runtime.side_effects import RandomState
 from torch_modcache.runtime.transfers import transfer
@@ -24,17 +25,10 @@ class InputRefused(Exception):
     """Eager kernels refuse the call too. The plain model should answer it, which mostly means raising."""
 
 
-class _Layout(NamedTuple):
-    value: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
 class _SizedStep(NamedTuple):
     carrier: list[torch.Tensor]
     read: Callable[[list[Any]], Sequence[torch.Tensor]]
-    writes: list[_Layout]
+    writes: list[Layout]
     dead: list[int]
 
 
@@ -60,14 +54,14 @@ class Program:
                 _SizedStep(
                     [size_carrier(list(own.values()))] if own else [],
                     itemgetter(*step.reads) if len(step.reads) > 1 else _few(step.reads),
-                    [_layout(value, spec, own) for value, spec in written],
+                    [Layout.of(value, spec, own) for value, spec in written],
                     dead,
                 )
             )
-        self._blanks = [None] * sum(len(step.writes) for step in plan.steps)
+        self._blanks = [None] * (plan.value_count - plan.source_count)
         self._updates, self._random = plan.updates, plan.random
         self._outputs = [
-            (value, view and (_numbers(view[0], sizes), _numbers(view[1], sizes), evaluate(view[2], sizes)))
+            (value, view and (numbers(view[0], sizes), numbers(view[1], sizes), evaluate(view[2], sizes)))
             for value, view in plan.outputs
         ]
 
@@ -77,9 +71,7 @@ class Program:
 
     def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
         """Every value that `finish` needs. It changes no tensor, so any step can be run again on another device."""
-        values: list[Any] = inputs + state + self._blanks
-        if self._updates:
-            _require_own_memory([target for target, _ in self._updates], inputs + state)
+        values = self._start(inputs, state)
         random = RandomState(step.home for step in self.router.plan.steps) if self._random else None
         copies: Copies | None = {} if itinerary.travels else None
         steps, position, failures = self._steps, 0, 0
@@ -92,12 +84,10 @@ class Program:
                     if not leg.health.available:
                         raise Unavailable
                     results = leg.function(
-                        [*carrier, *(read(values) if copies is None else _fetch(leg, values, copies))]
+                        [*carrier, *(read(values) if copies is None else fetch(leg, values, copies))]
                     )
-                    for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):
-                        if tensor.stride() != strides or tensor.shape != shape or tensor.dtype is not dtype:
-                            tensor = _conform(tensor, dtype, shape, strides)
-                        values[value] = tensor
+                    for layout, tensor in zip(writes, results, strict=True):
+                        values[layout.value] = conform(tensor, layout)
                     for value in dead:
                         values[value] = None
                         if copies:
@@ -127,17 +117,19 @@ class Program:
 
     def compute_plainly(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
         """As `compute`, but on eager kernels where the plain model has them, and raising whatever they raise."""
-        plan = self.router.plan
-        values: list[Any] = inputs + state + self._blanks
-        if self._updates:
-            _require_own_memory([target for target, _ in self._updates], inputs + state)
-        for step, (carrier, read, writes, dead) in zip(plan.steps, self._steps, strict=True):
+        plan, values = self.router.plan, self._start(inputs, state)
+        for step, (carrier, read, writes, dead) in zip(plan.forward_steps, self._steps, strict=False):
             results = Interpreter(plan.graphs[step.graph])([*carrier, *read(values)])
-            for (value, dtype, shape, strides), tensor in zip(writes, results, strict=True):
-                values[value] = _conform(tensor, dtype, shape, strides)
+            for layout, tensor in zip(writes, results, strict=True):
+                values[layout.value] = conform(tensor, layout)
             for value in dead:
                 values[value] = None
         return values
+
+    def _start(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
+        if self._updates:
+            _require_own_memory([target for target, _ in self._updates], inputs + state)
+        return [*inputs, *state, *self._blanks]
 
     def _account_for(
         self, failure: Failure, itinerary: Itinerary, position: int, values: list[Any], failures: int
@@ -175,11 +167,13 @@ class Program:
     def finish(self, values: list[Any]) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""
         for target, source in self._updates:
-            values[target].copy_(values[source])
+            # Batch norm changes its statistics unseen by autograd, which may hold them for an earlier eager call.
+            unseen = self.router.plan.has_batch_norm and values[target].ndim == 1
+            (values[target].data if unseen else values[target].detach()).copy_(values[source].detach())
         return [_view(values[value], *view) if view else values[value] for value, view in self._outputs]
 
 
-def _fetch(leg: Leg, values: list[Any], copies: Copies) -> list[torch.Tensor]:
+def fetch(leg: Leg, values: list[Any], copies: Copies) -> list[torch.Tensor]:
     route, arguments = leg.route, []
     for position, (value, place) in enumerate(zip(route.step.reads, route.places, strict=True)):
         tensor = values[value]
@@ -212,25 +206,6 @@ def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], 
 
 def _few(numbers: list[int]) -> Callable[[list[Any]], list[torch.Tensor]]:
     return lambda values: [values[number] for number in numbers]
-
-
-def _numbers(expressions: list[Any], sizes: dict[str, int]) -> tuple[int, ...]:
-    return tuple([evaluate(expression, sizes) for expression in expressions])
-
-
-def _layout(value: int, spec: TensorSpec, sizes: dict[str, int]) -> _Layout:
-    return _Layout(value, getattr(torch, spec.dtype), _numbers(spec.shape, sizes), _numbers(spec.strides, sizes))
-
-
-def _conform(
-    tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> torch.Tensor:
-    """Compiled code trusts the layout of its inputs, so what a step returns must be exactly as planned."""
-    if tensor.shape != shape or tensor.dtype is not dtype:
-        raise ValueError(f"it returned {tensor.dtype}{list(tensor.shape)} in place of {dtype}{list(shape)}")
-    if all(size == 1 or old == new for size, old, new in zip(shape, tensor.stride(), strides, strict=True)):
-        return tensor.as_strided(shape, strides)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor)
 
 
 def _require_own_memory(targets: list[int], sources: list[torch.Tensor]) -> None:

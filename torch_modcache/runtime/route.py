@@ -50,6 +50,7 @@ class Route:
         """From a position among the step's reads to the value, for the weights that forward leaves unchanged."""
         plan = self._plan
         unchanging = set(range(len(plan.inputs), plan.source_count)) - {target for target, _ in plan.updates}
+        unchanging -= set(plan.training.trainable if plan.training else ())
         return {position: value for position, value in enumerate(self.step.reads) if value in unchanging}
 
     @cached_property

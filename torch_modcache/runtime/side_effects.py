@@ -25,13 +25,15 @@ class RandomState:
 @contextmanager
 def tensors_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     saved = [(tensor, tensor.detach().clone()) for tensor in tensors if _has_plain_data(tensor)]
-    try:
-        yield
-    finally:
-        for tensor, copy in saved:
-            if tensor.shape == copy.shape and not torch.equal(_bytes(tensor), _bytes(copy)):
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    tensor.copy_(copy)
+    # Autograd may hold one of them for an earlier call, and would refuse it at another version.
+    with internals.version_kept(tuple(tensor for tensor, _ in saved if not tensor.is_inference())):
+        try:
+            yield
+        finally:
+            for tensor, copy in saved:
+                if tensor.shape == copy.shape and not torch.equal(_bytes(tensor), _bytes(copy)):
+                    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                        tensor.copy_(copy)
 
 
 @contextmanager

@@ -181,7 +181,7 @@ class Slot:
             self._use(compiled[self.key], "memory")
         elif self._store and (entry := self._store.get(self.key)):
             try:
-                self._use(self._load(entry), "disk")
+                self._use(self._load(entry), "remote" if self.key in self._store.fetched else "disk")
             except Exception as error:
                 self._store.remove(self.key)
                 self._journal.cache_problem(f"cached code for {self.label} does not load: {summarize(error)}")
@@ -223,7 +223,12 @@ class Slot:
         self.stored_entry = code.entry if self._backend.stored else None
         self.conditions = code.entry.header["conditions"]
         self.code, self.origin, self.future = code.function, origin, None
-        if self._store and self._backend.stored and origin not in ("disk", "packed") and not self._store.get(self.key):
+        if (
+            self._store
+            and self._backend.stored
+            and origin not in ("disk", "remote", "packed")
+            and not self._store.get(self.key)
+        ):
             self._store.put(self.key, code.entry)
 
 

@@ -10,6 +10,7 @@ from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
+from torch_modcache.runtime.detour import Serve
 from torch_modcache.runtime.program import Program
 
 _MOST_SIZES = 512
@@ -22,6 +23,7 @@ class Refused:
     reason: str
     guards: Guards | None
     patience: int  # calls to let pass before trying again
+    way_round: Serve | None  # serves the call partly compiled
     calls: int = 0
 
     def stands(self) -> bool:
@@ -39,9 +41,9 @@ class Variant:
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
         self.refused: Refused | None = None
 
-    def refuse(self, reason: str, guards: Guards | None) -> None:
+    def refuse(self, reason: str, guards: Guards | None, way_round: Serve | None) -> None:
         patience = (self.refused.patience or 1) * _PATIENCE_GROWTH if self.refused else 0
-        self.refused = Refused(reason, guards, patience)
+        self.refused = Refused(reason, guards, patience, way_round)
 
     def covering(self, call: Call) -> tuple[Binding, dict[str, int]] | None:
         """A binding whose guards hold and whose plan covers the call, with the sizes to run it at."""

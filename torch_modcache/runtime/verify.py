@@ -1,12 +1,14 @@
 """Compares a plan with eager once before it is trusted. Tracing can take another branch than eager does."""
 
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
+from functools import partial
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.capture.call import Call
+from torch_modcache.capture.capture import Observation
+from torch_modcache.capture.changes import outcome_of
 from torch_modcache.capture.structure import Flattened, describe
 from torch_modcache.errors import CaptureError, summarize
 from torch_modcache.runtime.binding import Binding
@@ -18,7 +20,7 @@ from torch_modcache.runtime.side_effects import RandomState, tensors_restored
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 3e-2
 
 
-def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: Any, shared: Container[int]) -> None:
+def verify(model: torch.nn.Module, binding: Binding, call: Call, seen: Observation, shared: Container[int]) -> None:
     plan = binding.router.plan
     sizes = plan.sizes_for(call.layouts)
     if sizes is None or binding.live is None:
@@ -27,14 +29,24 @@ def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: A
     sources = call.tensors + state
     changed = [sources[target] for target, _ in plan.updates]
 
-    def outcome(run: Any) -> tuple[str, list[torch.Tensor]]:
+    def summary(run: Callable[[], Flattened]) -> tuple[str, list[torch.Tensor]]:
         random = RandomState(step.home for step in plan.steps) if plan.random else None
         try:
             with tensors_restored(changed):
-                parts = Flattened(run(), shared)
-                flags = tuple((tensor.requires_grad, tuple(vars(tensor))) for tensor in parts.tensors)
-                tensors = [tensor.clone() for tensor in (*parts.tensors, *changed)] if changed else parts.tensors
-                return describe((parts.outline, tuple(parts.leaves), flags)), tensors
+                for target, _ in plan.updates:
+                    if target in seen.positions:  # or a static cache would be written past its end
+                        sources[target].copy_(seen.positions[target])
+                parts = run()
+                flags = [tensor.requires_grad for tensor in parts.tensors]
+                if plan.training and run is run_plan:
+                    flags = plan.training.differentiable
+                # Hints for Dynamo, which transformers puts on its static caches, mean nothing here.
+                attributes = tuple(
+                    tuple(name for name in vars(tensor) if not name.startswith("_dynamo")) for tensor in parts.tensors
+                )
+                tensors = [tensor.detach() for tensor in (*parts.tensors, *changed)]
+                text = describe((parts.outline, tuple(parts.leaves), tuple(flags), attributes))
+                return text, [tensor.clone() for tensor in tensors] if changed else tensors
         except CaptureError:
             raise
         except Exception as error:
@@ -43,17 +55,24 @@ def verify(model: torch.nn.Module, binding: Binding, call: Call, eager_result: A
             if random:
                 random.restore()
 
-    def run_plan() -> Any:
-        with internals.DisableAutocast():
-            return binding.finish(program, program.compute_plainly(call.tensors, state))
+    def run_plan() -> Flattened:
+        containers = call.rebuilt(call.tensors)[2]
+        with internals.DisableAutocast(), torch.no_grad():
+            values = program.compute_plainly(call.tensors, state)
+            return Flattened(binding.outcome(program, values, list(containers)), shared, containers)
 
-    planned = outcome(run_plan)
+    def run_eagerly() -> Flattened:
+        args, kwargs, containers = call.rebuilt(call.tensors)
+        return Flattened(outcome_of(model.forward, args, kwargs, containers), shared, containers)
+
+    planned = summary(run_plan)
     half = bool(call.autocast) or any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in sources)
     tolerance = _HALF_PRECISION_TOLERANCE if half else _TOLERANCE
-    if not changed and not plan.random and _agree(planned, outcome(lambda: eager_result), tolerance):
+    at_hand = partial(Flattened, seen.outcome, shared, call.parts.containers)
+    if not changed and not plan.random and _agree(planned, summary(at_hand), tolerance):
         return
     # The result at hand came from an earlier state: of buffers, of the generator, or of a first-call flag.
-    if not _agree(planned, outcome(lambda: model.forward(*call.args, **call.kwargs)), tolerance):
+    if not _agree(planned, summary(run_eagerly), tolerance):
         raise CaptureError("the traced graph gives another result than eager")
 
 

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache.runtime.context import Context
+from torch_modcache.runtime.detour import undiverted
 from torch_modcache.runtime.engine import Engine
+from torch_modcache.runtime.generation import Generation
 from torch_modcache.runtime.options import Options
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -16,7 +18,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 class Wrapper(torch.nn.Module):
     # Slots, because everything in __dict__ is shared with the model.
-    __slots__ = ("_modcache_engine", "_modcache_forward")
+    __slots__ = ("_modcache_engine", "_modcache_forward", "_modcache_generation")
     _modcache_engine: Engine
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +55,9 @@ def make_wrapper(model: Model, options: Options, secret: bytes | None = None) ->
     plain = model._modcache_engine.model if isinstance(model, Wrapper) else model
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
-    object.__setattr__(wrapper, "_modcache_engine", Engine(plain, Context(options, secret)))
+    context = Context(options, secret)
+    object.__setattr__(wrapper, "_modcache_engine", Engine(plain, context))
+    object.__setattr__(wrapper, "_modcache_generation", Generation(plain, context))
     object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper
 
@@ -75,19 +79,17 @@ class _Forward:
     def __init__(self, original: Any) -> None:
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             engine = self._modcache_engine
-            journal = engine.context.journal
-            result, compiled = engine.answer(args, kwargs)
-            if compiled:
-                journal.compiled_calls += 1
-            else:
-                journal.eager_calls += 1
-            return result
+            context = engine.context
+            answer = undiverted(engine.answer, args, kwargs) if context.generating else engine.answer(args, kwargs)
+            return context.journal.count(answer)
 
         self._function = functools.update_wrapper(forward, original) if original else forward
 
     def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
         if wrapper is None:
             return self._function
+        if torch.compiler.is_dynamo_compiling():
+            return wrapper._modcache_engine.model.forward
         return wrapper._modcache_forward or types.MethodType(self._function, wrapper)
 
     def __set__(self, wrapper: Any, forward: Any) -> None:
@@ -96,6 +98,15 @@ class _Forward:
 
     def __delete__(self, wrapper: Any) -> None:
         self.__set__(wrapper, None)
+
+
+def _generate(original: Any) -> Any:
+    @functools.wraps(original)
+    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._modcache_generation.serving_parts():
+            return original(self, *args, **kwargs)
+
+    return generate
 
 
 def _wrapper_class(base: type[torch.nn.Module]) -> Any:
@@ -109,4 +120,6 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
         "__doc__": base.__doc__,
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
     }
+    if isinstance(generate := getattr(base, "generate", None), types.FunctionType):
+        members["generate"] = _generate(generate)
     return types.new_class(base.__name__, (Wrapper, base), exec_body=lambda namespace: namespace.update(members))

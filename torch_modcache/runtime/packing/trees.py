@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_modcache.capture.structure import LEAF, MAPPING, SEQUENCE, TENSOR, Outline, leaf_key
+from torch_modcache.capture.structure import KNOWN, LEAF, MAPPING, SEQUENCE, TENSOR, Outline, leaf_key
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.graph import decode_argument, encode_argument
 
@@ -50,6 +50,10 @@ def tree_of(outline: Outline, leaves: Sequence[Any], varying: Container[str] = (
         if outline[0] == LEAF:
             position, leaf = next(numbered)
             return {"number": position} if str(position) in varying else {"value": literal(leaf)}
+        if outline[0] == KNOWN:
+            raise ValueError(
+                "one list, dict or object appears twice among the arguments and the result, which cannot be packed"
+            )
         kind = outline[1]
         if outline[0] == SEQUENCE:
             names = list(getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ()))

@@ -53,7 +53,7 @@ def pack(
         raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
     if any(vars(engine.model)[hooks] for hooks in internals.FORWARD_HOOKS) or engine.hooked_modules():
         raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
-    held = engine.current_plans()
+    held = [one for one in engine.current_plans() if not (one[1].router.plan.training or one[1].changes_arguments)]
     if not held:
         reasons = [event.reason for event in engine.context.journal.events() if event.kind == "eager"]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
@@ -97,7 +97,7 @@ def _entry(
         "autocast": describe(variant.autocast),
         "result": tree_of(binding.outline, binding.leaves, plan.numbers),
         "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],
-        "plan": plan.to_json(),
+        "plan": {name: value for name, value in plan.to_json().items() if name != "training"},
     }
 
 

@@ -1,0 +1,94 @@
+"""Lets Dynamo find the graphs between a forward's awkward lines. Each is then captured like any other module."""
+
+import re
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache import internals
+from torch_modcache.capture.call import Call
+from torch_modcache.capture.watcher import state
+from torch_modcache.plan.plan import Layouts
+from torch_modcache.plan.traced import Scope
+
+_SETTINGS = {
+    # Dynamo's own versions of these are not exactly Python's, or end in operators that no plan can hold.
+    "trace_numpy": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "specialize_float": True,
+    "skip_nnmodule_hook_guards": False,
+    "allow_unspec_int_on_nn_module": True,  # a counter must not cost a trace for each value
+    "recompile_limit": 32,  # for one piece of code, which all the modules of a class share
+    "suppress_errors": True,
+}
+_STEP_OF_PATH = re.compile(r"\['(\w+)'\]|\[(\d+)\]|\.([^\W_]\w*)")
+
+
+def through_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    config, compiled = internals.dynamo_config, torch.compile(function, backend=backend)
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(settings):
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+class Fragment:
+    """One of Dynamo's graphs. Its arguments are tensors, weights among them, and numbers."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self.module = _with_scopes(graph)
+        values = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+        leaves = [value for value in values if not isinstance(value, torch.Tensor)]
+        codes: dict[str, int] = {}
+
+        def code(size: Any) -> int:
+            return codes.setdefault(str(size), -1 - len(codes)) if isinstance(size, torch.SymInt) else 0
+
+        # The positions of the numbers that Dynamo has seen vary.
+        self.sizes = {position: code(leaf) for position, leaf in enumerate(leaves) if code(leaf)}
+        self._shapes = [list(map(code, value.shape)) for value in values if isinstance(value, torch.Tensor)]
+
+    def foreseen(self, call: Call) -> list[Layouts]:
+        """A made-up call that differs from this one wherever Dynamo has seen a size vary."""
+        shapes = [*self._shapes, *([self.sizes[position]] for position in call.counters)]
+        if list(map(len, shapes)) != [len(shape) for shape, _ in call.layouts]:
+            return []
+        pairs = zip(shapes, call.layouts, strict=True)
+        return [
+            [
+                ([code or size for code, size in zip(codes, shape, strict=True)], strides)
+                for codes, (shape, strides) in pairs
+            ]
+        ]
+
+
+def _with_scopes(graph: fx.GraphModule) -> fx.GraphModule:
+    """A copy that tells a trace which module each operator came from, for splitting at repeated blocks."""
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph.graph, {}))
+    calls: dict[str, int] = {}
+    computing = [node for node in copy.nodes if node.op not in ("placeholder", "output")]
+    for stack, nodes in groupby(computing, key=lambda node: node.meta.get("nn_module_stack", {})):
+        scope = tuple((_name(path), calls.setdefault(call, len(calls))) for call, (path, _) in stack.items())
+        with copy.inserting_before(next(nodes)):
+            copy.call_function(enter_scope, (tuple(call for call in scope if call[0]),))
+    module = fx.GraphModule(graph, copy)
+    type(module).__qualname__ = "Fragment"  # each has a class of its own
+    return module
+
+
+def enter_scope(scope: Scope) -> None:
+    if state.tracing:
+        state.tracing.scope = scope
+
+
+def _name(path: str) -> str:
+    """From "L['self']._modules['layers'][0]" to "layers.0"."""
+    return ".".join(["".join(step) for step in _STEP_OF_PATH.findall(path)][1:])
