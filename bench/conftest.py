@@ -9,6 +9,14 @@ from figures import CLOCK, FIGURES
 from tabulate import tabulate
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the models run, such as cuda")
+
+
+def pytest_configure(config):
+    os.environ["BENCH_DEVICE"] = config.getoption("--device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory):
     """Empty caches for us and for torch.compile, whose precompiled headers go to the temporary folder."""

@@ -4,10 +4,16 @@ import ctypes
 import gc
 import json
 import os
+import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+
+import torch
+
+from torch_modcache.demo.examples import load_example
+from torch_modcache.demo.timing import take_turns
 
 # Name, and tokens for a text model. Batch 1, fp32.
 MODELS = {
@@ -33,6 +39,32 @@ class Clock:
 
 
 CLOCK = Clock()
+
+
+def device():
+    return os.environ.get("BENCH_DEVICE", "cpu")  # set by --device, and so passed on to the scripts
+
+
+def load(name):
+    model, inputs = load_example(*MODELS[name])
+    return model.to(device()), {key: one.to(device()) if torch.is_tensor(one) else one for key, one in inputs.items()}
+
+
+def finished(function):
+    """The function, followed by a wait for the work that it has queued."""
+    return function if device() == "cpu" else lambda: (function(), torch.accelerator.synchronize())
+
+
+def steady(title, name, functions, seconds, ours="modcache"):
+    """Times the functions in turns. A turn starts with a call that is not timed, while other thread pools go idle."""
+    pairs = {(label, timed): finished(one) for label, one in functions.items() for timed in (False, True)}
+    times = {label: samples for (label, timed), samples in take_turns(pairs, seconds).items() if timed}
+    FIGURES[title][name] = {f"{label} (ms)": statistics.median(samples) * 1e3 for label, samples in times.items()} | {
+        f"vs {label}": statistics.median(a / b for a, b in zip(samples, times[ours], strict=True))
+        for label, samples in times.items()
+        if label != ours
+    }
+    return times
 
 
 def run_script(name, *arguments, **environment):

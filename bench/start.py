@@ -1,27 +1,54 @@
-"""Times one start in this new process, from `wrap` or `torch.compile` to the first result. Prints JSON."""
+"""Times one start in this new process, from `wrap` or a peer's first step to the first result. Prints JSON."""
 
+import functools
 import json
 import sys
 import time
 
+import peers
 import torch
-from figures import MODELS
+from figures import finished, load
+from workloads import generate, training_inputs, training_step
 
 import torch_modcache as modcache
-from torch_modcache.demo.examples import load_example
 
-name, peer = sys.argv[1:]
-model, inputs = load_example(*MODELS[name])
+name, peer, work = sys.argv[1:4]
+model, inputs = load(name)
 for weight in model.state_dict().values():
-    weight.numpy().max()  # the file is mapped, and reading it in is no part of a start
+    weight.max()  # the file is mapped, and reading it in is no part of a start
+
+
+def compile_forward(model):
+    """In place, so that `generate` finds it."""
+    model.forward = torch.compile(model.forward)
+    return model
+
+
+WAYS = {
+    "eager": lambda model: model,
+    "torch.compile": compile_forward,
+    "torch.compile, frozen": peers.compile_frozen,
+    "AOTInductor": lambda model: peers.load_package(sys.argv[4]),
+    "ONNX Runtime": lambda model: peers.load_onnx(sys.argv[4]),
+    "modcache": modcache.wrap,
+    "modcache, frozen": functools.partial(modcache.wrap, freeze=True, backend="inductor"),
+}
+if work == "training step":
+    torch.optim.SGD(model.train().parameters()).zero_grad()  # which imports Dynamo, for every peer
 
 with torch.no_grad():
     start = time.perf_counter()
-    fast = {"eager": lambda model: model, "torch.compile": torch.compile, "modcache": modcache.wrap}[peer](model)
-    fast(**inputs)
+    fast = WAYS[peer](model)
+    if work == "training step":
+        run = training_step(fast, training_inputs(inputs))
+    elif work == "token":
+        run = functools.partial(generate, fast, {**inputs, "use_cache": True}, 1)
+    else:
+        run = functools.partial(fast, **inputs)
+    finished(run)()
     result = {"first": time.perf_counter() - start}
-    if peer == "modcache":
-        fast(**inputs)
+    if peer.startswith("modcache"):
+        run()
         result["second_compiled"] = modcache.report(fast).compiled_calls == 1
         modcache.wait(fast)
         report = modcache.report(fast)

@@ -13,6 +13,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.cache import compiled, plans
 from torch_modcache.encryption import container
+from torch_modcache.runtime import contest
 
 TESTS = Path(__file__).parent
 
@@ -21,6 +22,7 @@ def forget_process_state():
     """Leaves only the disk cache, as a restart would."""
     compiled.compiled.clear()
     plans._in_memory.clear()
+    contest._choices.clear()
 
 
 def wrap(model, **options):

@@ -94,9 +94,13 @@ def test_the_compiler_process_uploads_native_code(bucket, tmp_path):
 def test_what_fails_authentication_is_a_miss_and_is_replaced(bucket, machine, monkeypatch, harm):
     machine("first")
     contents = {path: path.read_bytes() for path in files_in(bucket)}
+    files = fsspec.filesystem("s3")
     others = [*contents.values()]
     for (path, data), other in zip(contents.items(), others[1:] + others[:1], strict=True):
-        path.write_bytes({"flip": data[:-1] + b"?", "empty": b"", "swap": other}.get(harm, data))
+        files.pipe_file(
+            str(path.relative_to(bucket.parent)),
+            {"flip": data[:-1] + b"?", "empty": b"", "swap": other}.get(harm, data),
+        )
     if harm == "another secret":
         monkeypatch.setenv("TORCH_MODCACHE_SECRET", "what another fleet shares")
     with pytest.warns(modcache.ModcacheWarning, match="damaged, or was made with another secret") as caught:

@@ -28,6 +28,7 @@ NAMES = {
     "is_legacy_batched": "torch:_C._functorch.is_legacy_batchedtensor",
     "backward_keeps_graph": "torch:_C._autograd._get_current_graph_task_keep_graph",
     "version_kept": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
+    "is_profiling": "torch:_C._autograd._profiler_enabled",
     "module_call": "torch.nn:Module._call_impl",
     # Tracing
     "OpOverload": "torch._ops:OpOverload",
@@ -54,10 +55,8 @@ NAMES = {
     "aot_compile": "torch._inductor:aot_compile",
     "inductor_options": "torch._inductor:list_options",
     "run_compile_command": "torch._inductor.cpp_builder:run_compile_cmd",
-    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",
-    "lowerings": "torch._inductor.lowering:lowerings",
-    "TensorBox": "torch._inductor.ir:TensorBox",
-    "LinearUnary": "torch._inductor.mkldnn_ir:LinearUnary",
+    "decompositions": "torch._inductor.decomposition:decompositions",
+    "make_fallback": "torch._inductor.lowering:make_fallback",
     "aoti": "torch:_C._aoti",
 }
 

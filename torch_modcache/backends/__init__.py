@@ -17,6 +17,7 @@ _BUILT_IN = {
     "torchscript": "torch_modcache.backends.torchscript:TorchScriptBackend",
     "eager": "torch_modcache.backends.eager:EagerBackend",
     "openvino": "torch_modcache.backends.openvino:OpenVINOBackend",
+    "openvino-cpu": "torch_modcache.backends.openvino:OpenVINOOnCpuBackend",
     "tensorrt": "torch_modcache.backends.tensorrt:TensorRTBackend",
 }
 _backends: dict[str, Backend] = {}

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,10 +13,12 @@ import torch
 from torch_modcache import internals
 from torch_modcache.backends import host, native_build, tuning
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
-from torch_modcache.backends.protocol import Code
+from torch_modcache.backends.cpu_kernels import CpuKernels, inductor_options
+from torch_modcache.backends.freezing import freeze
+from torch_modcache.backends.protocol import Code, Preparation
 from torch_modcache.cache.compiled import Function
-from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.interpreter import call_operator
 from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 
 OPTIONS = {
@@ -55,27 +57,44 @@ class InductorBackend:
         return host.native_target(device)
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        return self.compile_frozen(graph, device, examples, ())
+
+    def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
+        kernels = CpuKernels(self._capability() if device == "cpu" else "")
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
-                commands = stack.enter_context(native_build.commands_recorded(folder)) if device == "cpu" else []
-                conditions = self._generate(graph, examples, folder / _LIBRARY)
-            native_build.build(commands)
+                commands = []
+                if device == "cpu":
+                    commands = stack.enter_context(native_build.commands_recorded(folder))
+                    stack.enter_context(tuning.sums_in_eagers_order(graph))
+                world = SymbolicWorld(examples)
+                preparation = self._generate(graph, world, frozen, kernels, folder / _LIBRARY)
+                conditions = world.conditions()
+            native_build.build(commands, kernels.panel_width)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
-            dispatched = next((listing for listing in listed if "nodes" in listing), None)
-            return Code(json.dumps(dispatched).encode() + b"\n" + (folder / _LIBRARY).read_bytes(), conditions)
+            dispatched = next((listing for listing in listed if listing.get("nodes")), None)
+            data = json.dumps(dispatched).encode() + b"\n" + (folder / _LIBRARY).read_bytes()
+        return Code(data, conditions, preparation)
 
-    def _generate(self, graph: Graph, examples: Mapping[str, int], library: Path) -> list[Expression]:
-        tuning.allow_live_weights()
-        world = SymbolicWorld(examples)
-        module, inputs = checked_module(graph, world, tuning.faster_equivalent)
-        options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module)}
+    def _capability(self) -> str:
+        return torch.backends.cpu.get_cpu_capability()
+
+    def _generate(
+        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
+    ) -> Preparation | None:
+        required = {**self._required_options, **inductor_options(), "aot_inductor.output_path": str(library)}
+        module, inputs = checked_module(graph, world, call_operator if frozen else kernels.call)
+        preparation = None
+        if frozen:
+            module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
+        options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module, bool(frozen))}
         known = set(internals.inductor_options())  # they come and go between versions of torch
-        options = {name: value for name, value in options.items() if name in known} | self._required_options
+        options = {name: value for name, value in options.items() if name in known}
         with torch.no_grad(), world.any_convolution_kernel():
-            internals.aot_compile(module, tuple(inputs), options={**options, "aot_inductor.output_path": str(library)})
-        return world.conditions()
+            internals.aot_compile(module, tuple(inputs), options=options | required)
+        return preparation
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
         dispatched, _, library = data.partition(b"\n")
@@ -97,6 +116,9 @@ class InductorAvx2Backend(InductorBackend):
         if device != "cpu" or not set(AVX2_FLAGS) <= set(host.cpu_flags()):
             return "AVX2 code is built on, and for, an x86-64 processor that has it"
         return super().unavailable(device)
+
+    def _capability(self) -> str:
+        return "AVX2"
 
 
 def _memory_file(data: bytes) -> str:

@@ -25,6 +25,7 @@ class Job:
     graph: Graph
     device: str
     examples: dict[str, int]
+    frozen: list[int]  # positions among the arguments
 
     @property
     def name(self) -> str:
@@ -48,6 +49,8 @@ class Job:
             store.put(self.name, entry)
         return Built(entry, True)
 
-    def _compile(self, backend: Backend) -> Entry:
-        code = backend.compile(self.graph, self.device, self.examples)
-        return Entry({"label": self.label, "parts": self.parts, "conditions": code.conditions}, code.data)
+    def _compile(self, backend: Any) -> Entry:
+        given = self.graph, self.device, self.examples
+        code = backend.compile_frozen(*given, self.frozen) if self.frozen else backend.compile(*given)
+        header = {"label": self.label, "parts": self.parts, "conditions": code.conditions}
+        return Entry(header | ({"preparation": code.preparation.to_json()} if code.preparation else {}), code.data)

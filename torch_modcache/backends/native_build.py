@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from torch_modcache import internals
@@ -41,7 +42,7 @@ _UNUSED_ENTRY_POINTS = [
     "UpdateConstantsFromBlob",
 ]
 
-_lock = threading.Lock()
+_lock, _kernels_lock = threading.Lock(), threading.Lock()
 _libraries_built: Counter[tuple[str, ...]] = Counter()
 _precompiled: dict[tuple[str, ...], Path] = {}
 
@@ -71,12 +72,26 @@ def commands_recorded(folder: Path) -> Iterator[list[Command]]:
         internals.replace("run_compile_command", run_now)
 
 
-def build(commands: list[Command]) -> None:
+def build(commands: list[Command], panel_width: int) -> None:
+    sources = [(word, command) for command in commands for word in command if word.endswith(".cpp")]
+    if any("aoti_torch_cpu_modcache_" in Path(source).read_text().partition("::run_impl(")[2] for source, _ in sources):
+        source, command = sources[-1]
+        compiler = [word for word in command if word not in (source, "-c", "-o", str(_output_of(command)))]
+        with _kernels_lock:
+            commands[-1].insert(1, _own_kernels((*compiler, f"-DPANEL_WIDTH={panel_width}")))
     try:
         _build_lean(commands)
     except CompileError:  # this version of torch generates something else
         for command in commands:
             _run(command)
+
+
+@cache
+def _own_kernels(compiler: tuple[str, ...]) -> str:
+    """Not named .o, which are the files that a lean build leaves out."""
+    source, output = Path(__file__).with_name("cpu_kernels.cpp"), str(Path(tempfile.mkdtemp(), "kernels.obj"))
+    _run([*compiler, "-O2", "-ffp-contract=fast", "-c", str(source), "-o", output])
+    return output
 
 
 def _build_lean(commands: list[Command]) -> None:
@@ -93,6 +108,7 @@ def _build_lean(commands: list[Command]) -> None:
         *(f'extern "C" int AOTInductorModel{name}() {{ return 1; }}' for name in _UNUSED_ENTRY_POINTS),
         f"namespace {{ const std::size_t input_count = {wrapper['inputs']}, output_count = {wrapper['outputs']}; }}",
         wrapper["declarations"],
+        *(f'extern "C" {declared}' for declared in re.findall(r"extern (AOTITorchError .*;)", wrapper.string)),
         "namespace torch::aot_inductor {",
         '__attribute__((optimize("O1")))',  # it only makes calls
         re.sub(r".*auto& kernels = .*", "", wrapper["body"]),

@@ -109,6 +109,29 @@ class OpenVINOBackend:
         return _Engine(core().compile_model(model, unit, settings(unit)), fed, len(graph.outputs), device)
 
 
+class OpenVINOOnCpuBackend(OpenVINOBackend):
+    """The same runtime as a back end of the device `cpu`, where it competes with Inductor."""
+
+    name = "openvino-cpu"
+
+    def serves(self, device: str) -> bool:
+        return device == "cpu"
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        module, _ = traced_module(graph, SymbolicWorld(examples))
+        for node in module.graph.nodes:
+            if (
+                getattr(node.target, "namespace", "") == "aten"
+                and "sym_" not in str(node.target)
+                and not self.supports(node)
+            ):
+                raise CompileError(f"OpenVINO cannot compute {node.target} as torch does")
+        return super().compile(graph, device, examples)
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Binder:
+        return super().load(data, graph, f"{PREFIX}CPU")
+
+
 class _InMemory(OpenVINOBackend):
     """Converts each time it binds, in this process, because OpenVINO can write its format only to a file."""
 

@@ -136,6 +136,13 @@ def submit(backend: Backend, job: Job, store: DiskStore | None) -> Future[Built]
     return future
 
 
+def start_early() -> None:
+    """Lets the worker import its compilers while this process traces."""
+    global _worker
+    with _lock, contextlib.suppress(OSError):
+        _worker = _worker or _Worker()
+
+
 def _send(request: Request) -> None:
     global _worker
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeGuard, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from torch import fx
@@ -12,11 +12,27 @@ from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import Graph
 
 
+class Preparation(NamedTuple):
+    """Code for frozen weights is called with the arguments that it `keeps`, and then with this graph's outputs."""
+
+    graph: Graph
+    reads: list[int]  # positions among the arguments, as in `keeps`
+    keeps: list[int]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"graph": self.graph.to_json(), "reads": self.reads, "keeps": self.keeps}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Preparation":
+        return cls(Graph.from_json(data["graph"]), data["reads"], data["keeps"])
+
+
 @dataclass(frozen=True)
 class Code:
     data: bytes
     # What the compiler assumed of the graph's symbols. Sizes that break an assumption do not get this code.
     conditions: list[Expression] = field(default_factory=list)
+    preparation: Preparation | None = None
 
 
 @runtime_checkable
@@ -24,6 +40,9 @@ class Backend(Protocol):
     """Compiles graphs, which hold no weights, into functions from a list of tensors to a list of tensors.
 
     A function must leave its inputs as they are, and return tensors that it will not touch again.
+
+    A back end may also have `compile_frozen(graph, device, examples, positions)`, which is told the arguments that
+    are frozen weights, and whose code may have a `preparation`.
     """
 
     name: str

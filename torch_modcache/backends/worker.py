@@ -17,6 +17,7 @@ from typing import Any
 
 import filelock
 
+from torch_modcache import internals
 from torch_modcache.backends.job import TIME_LIMIT_SECONDS, Job
 from torch_modcache.backends.process import TICKET
 from torch_modcache.cache.shared import SharedStore
@@ -40,6 +41,7 @@ def main() -> None:
         ThreadPoolExecutor(1) as replier,
         ThreadPoolExecutor(_THREADS) as compilers,
     ):
+        internals.aot_compile, internals.make_fallback  # noqa: B018 - seconds of imports, before the first job is there
         running: list[Future[Reply]] = []
         while ticket := sys.stdin.buffer.read(TICKET.size):
             offset, length = TICKET.unpack(ticket)

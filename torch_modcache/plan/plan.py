@@ -105,6 +105,15 @@ class Plan:
                 dead[position].append(value)
         return dead
 
+    @cached_property
+    def _unchanging(self) -> set[int]:
+        changing = {target for target, _ in self.updates}.union(self.training.trainable if self.training else ())
+        return set(range(len(self.inputs), self.source_count)) - changing
+
+    def weights_of(self, step: Step) -> dict[int, int]:
+        """From a position among the step's reads to the value, for the weights that no call of the plan changes."""
+        return {position: value for position, value in enumerate(step.reads) if value in self._unchanging}
+
     def is_consistent(self) -> bool:
         """Whether every value is written before it is read, and every step fits its graph."""
         known = self.source_count

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -12,7 +13,9 @@ import torch
 from torch_modcache.cache.plans import PlanCache
 from torch_modcache.cache.store import DiskStore
 from torch_modcache.errors import CaptureError, CompileError, NoDeviceError
+from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.plan import Plan
+from torch_modcache.runtime.contest import Contest, is_open_to_contest
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
 from torch_modcache.runtime.packing.shelf import Shelf
@@ -44,7 +47,10 @@ class Context:
         disk = store and DiskStore(store.folder, store.limit, self.journal.cache_problem)
         vault = Vault(secret, disk, self.journal) if secret and disk else None
         self._slots = Slots(options, self.store, self.journal, shelf, vault)
+        self._is_packed = shelf is not None
         self._training_slots: Slots | None = None
+        self.contests: dict[Router, tuple[HasWeights, Contest]] = {}
+        self._contest_lock = threading.RLock()
         self._routers: dict[str, Router] = {}
         self._latest: dict[Router, tuple[HasWeights, Program]] = {}
 
@@ -55,6 +61,8 @@ class Context:
                 slots = self._training_slots = self._training_slots or Slots(
                     self.options.for_training(), self.store, self.journal
                 )
+            elif self.options.freeze and not self._is_packed:
+                plan = carry_layouts(plan)
             self._routers[digest] = Router(plan, slots, self.options, self.journal)
         return self._routers[digest]
 
@@ -68,10 +76,25 @@ class Context:
         # Only a miss waits. A move never does.
         is_miss = not program.router.started or (not program.itinerary.legs and not program.router.is_displaced())
         if patient and is_miss:
-            wait_for(lambda: program.settle(state).awaited)
+            wait_for(lambda: [*program.settle(state).awaited, *self.advance_contests()])
         itinerary = program.settle(state)
         self.announce_failures(itinerary)
         return itinerary
+
+    def open_contest(self, binding: HasWeights, program: Program, inputs: list[torch.Tensor]) -> None:
+        router = program.router
+        if is_open_to_contest(router.plan, self.options) and not router.timings and router not in self.contests:
+            self.contests[router] = binding, Contest(program, inputs, self.options, self.store, self.journal)
+
+    def advance_contests(self) -> list[Future[Any]]:
+        with self._contest_lock:
+            for router, (binding, contest) in list(self.contests.items()):
+                if live := binding.live:
+                    with contextlib.suppress(NoDeviceError):
+                        contest.advance(live[1])
+                if contest.is_over or not live:
+                    del self.contests[router]
+            return [future for _, contest in self.contests.values() for future in contest.awaited]
 
     def wait(self) -> None:
         latest = [*self._latest.values(), *self.last_used.values()]
@@ -83,6 +106,7 @@ class Context:
                 *self._slots.pending(),
                 *(self._training_slots.pending() if self._training_slots else ()),
             ]
+            futures += self.advance_contests()
             for binding, program in latest:
                 if live := binding.live:
                     with contextlib.suppress(NoDeviceError):  # nothing is pending then, and the next call will say why

@@ -166,7 +166,9 @@ class Engine:
         variant.remember(call, binding, program)
         self._mark_used(binding, program)
         if live := binding.live:
+            context.open_contest(binding, program, call.tensors)
             context.prepare(binding, program, live[1])
+            context.advance_contests()
         return seen.outcome[0]
 
     def _look_ahead(self, call: Call) -> list[Layouts]:
@@ -202,6 +204,8 @@ class Engine:
 
     def _run(self, binding: Binding, program: Program, call: Call, state: list[Any]) -> Answer:
         self._mark_used(binding, program)
+        if self.context.contests:
+            self.context.advance_contests()
         itinerary = program.itinerary
         if itinerary.epoch != epoch.value:
             trains = bool(program.router.plan.training) and self.model.training

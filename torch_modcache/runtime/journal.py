@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,8 +26,19 @@ class Event:
     count: int = 1
 
 
+@dataclass(frozen=True)
+class Move:
+    subgraphs: list[str]
+    source: str
+    destination: str
+    cause: str
+    time: float
+
+
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, warns: bool = True) -> None:
+        self._warns = warns
+        self.moves: deque[Move] = deque(maxlen=MOST_EVENTS)
         self.traces = self.compiles = self.compiled_calls = self.eager_calls = 0
         self._events: OrderedDict[Hashable, Event] = OrderedDict()
         self._warned: set[Hashable] = set()
@@ -60,11 +71,12 @@ class Journal:
         logger.warning(
             "%s from %s", f"{subgraphs[0]} moves" if len(subgraphs) == 1 else f"{len(subgraphs)} subgraphs move", reason
         )
+        self.moves.append(Move(subgraphs, source, destination, cause, time.time()))
         for name in subgraphs:
             self.note("move", reason, name)
 
     def warn_once(self, topic: Hashable, message: str) -> None:
-        if topic not in self._warned and len(self._warned) < _MOST_WARNINGS:
+        if self._warns and topic not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(topic)
             warnings.warn(message, ModcacheWarning, stacklevel=_depth_of_user())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_modcache.backends import host, process
 from torch_modcache.cache.keys import changed_parts
 from torch_modcache.cache.plans import Record, plan_parts
 from torch_modcache.capture.call import Call
@@ -31,6 +32,7 @@ class Planner:
         self._plans, self._router_for, self._journal = context.plans, context.router_for, context.journal
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
         self._wishes, placement = wishes_for(context.options.for_training() if trains else context.options, name)
+        self._expects_to_compile = context.options.backend in ("auto", "inductor") and not host.missing_compiler()
         stream = seen.stream
         self._parts = plan_parts(
             type(model).__qualname__,
@@ -55,6 +57,8 @@ class Planner:
                     return binding
                 earlier.append(record["layouts"])
         self._journal.note("miss", self._explain())
+        if self._expects_to_compile and not any(self._plans.of_same_class(self._parts)):
+            process.start_early()
         return self._trace([layouts for layouts in earlier if _as_lists(layouts) != self._layouts])
 
     def _snapshot_for(self, record: Record) -> Snapshot:

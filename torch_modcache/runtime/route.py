@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.cache.compiled import Function
 from torch_modcache.devices import Device
 from torch_modcache.devices.health import Health, epoch
@@ -18,6 +20,7 @@ from torch_modcache.plan.plan import Plan, Step
 from torch_modcache.plan.retarget import retarget
 from torch_modcache.runtime.comparison import close
 from torch_modcache.runtime.embedded import Embedded
+from torch_modcache.runtime.prepared import Frozen
 from torch_modcache.runtime.slots import Effort, Slot, Slots
 from torch_modcache.runtime.transfers import WeightCopy, transfer
 
@@ -37,21 +40,19 @@ class Route:
         self.step, self.device = step, device
         self.away = device.torch_device != step.home
         self.keeps_weights = keeps_weights
+        self.seconds: float | None = None  # of its latest run
         self.rejection: str | None = None  # why the device's own runtime will never run it
         self._plan, self.slots = plan, slots
         self._copies: dict[int, WeightCopy] = {}
         self._engines: dict[tuple[int, ...], Embedded] = {}
+        self._frozen: dict[Slot, Frozen] = {}
         self._compared = self._suspended = False
         # Trouble of this step alone, above all a lack of memory, which other steps on the device may not have.
         self.own_health = Health(partial(_diagnose, device, plan, step))
 
     @cached_property
     def weights(self) -> dict[int, int]:
-        """From a position among the step's reads to the value, for the weights that forward leaves unchanged."""
-        plan = self._plan
-        unchanging = set(range(len(plan.inputs), plan.source_count)) - {target for target, _ in plan.updates}
-        unchanging -= set(plan.training.trainable if plan.training else ())
-        return {position: value for position, value in enumerate(self.step.reads) if value in unchanging}
+        return self._plan.weights_of(self.step)
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -62,6 +63,22 @@ class Route:
         """Where each of its reads must be."""
         return [torch.device(spec.device) for spec in self.interpreter.graph.inputs]
 
+    def timed(self, function: Function) -> Function:
+        """The function as its device runs it, and under the step's name in torch's profiler."""
+        function, is_profiling = self.device.wrap(function), internals.is_profiling
+
+        def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+            start = perf_counter()
+            if is_profiling():
+                with torch.profiler.record_function(f"modcache: {self.step.name}"):
+                    results = function(arguments)
+            else:
+                results = function(arguments)
+            self.seconds = perf_counter() - start
+            return results
+
+        return run
+
     def obstacle(self) -> str | None:
         return self.device.health.cause or self.own_health.cause
 
@@ -70,6 +87,10 @@ class Route:
         slot = self.slots.find(self._plan, self.step, self.device, sizes, effort)
         if slot.failure and not self.device.runs_torch:
             self.rejection = slot.failure
+        if slot.preparation and not self.rejection:
+            if slot not in self._frozen:
+                self._frozen[slot] = Frozen(slot.code, slot.preparation)
+            return Readiness(slot, self._frozen[slot])
         if slot.embedder is None or self.rejection:
             return Readiness(slot, None if self.rejection else slot.code, slot.future)
 
@@ -137,7 +158,7 @@ class Route:
 
     def release(self) -> None:
         """Frees what it holds on the device. Its code stays cached."""
-        self._copies = {}
+        self._copies, self._frozen = {}, {}
         if self.device.health.fault:
             # Freeing an engine can hang with the device, and most outages leave it good. It is checked on return.
             self._compared, self._suspended = False, True

@@ -42,7 +42,8 @@ class Itinerary(NamedTuple):
 
 class Router:
     def __init__(self, plan: Plan, slots: Slots, options: Options, journal: Journal) -> None:
-        self.plan, self._journal = plan, journal
+        self.plan, self.slots, self._journal = plan, slots, journal
+        self.timings: dict[str, float] = {}  # seconds for a call on each back end, if they have been compared
         # A copy of the weights is a kind of freezing, so it is kept only where the user has asked for the device.
         keeps = options.freeze or options.devices is not None or bool(options.placement)
         self.routes = [
@@ -74,6 +75,11 @@ class Router:
             return Itinerary(
                 legs, valid_for, list(dict.fromkeys(awaited)), travels, failures, self.started and has_code
             )
+
+    def take_routes_of(self, other: "Router") -> None:
+        with self._lock:
+            self.routes, self.current = other.routes, other.current
+        epoch.advance()
 
     def is_displaced(self) -> bool:
         """Whether some step is off, or about to leave, the best device that this machine has for it."""
@@ -130,7 +136,7 @@ class Router:
         if route is not current:
             moves[current, route] = current.obstacle() or current.rejection or f"{route.device.name} is back"
             self.current[position] = route
-        function = route.device.wrap(ready.function or route.interpreter)
+        function = route.timed(ready.function or route.interpreter)
         return Leg(function, route.device.health, route, ready.slot, ready.function is not None, ready.embedded)
 
     def _finish_moves(self, moves: dict[tuple[Route, ...], str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_modcache.backends import Backend, process
 from torch_modcache.backends.job import Built, Job
-from torch_modcache.backends.protocol import embeds_weights
+from torch_modcache.backends.protocol import Preparation, embeds_weights
 from torch_modcache.cache.compiled import Compiled, code_name, code_parts, compiled, explain_code_miss
 from torch_modcache.cache.keys import digest, digest_json
 from torch_modcache.cache.store import DiskStore, Entry
@@ -53,7 +53,8 @@ class Slots:
     ) -> None:
         self.vault = vault
         self._settings = (options, store, journal, shelf)
-        self._slots: dict[tuple[str, str, str], Slot] = {}
+        self._freezes = options.freeze
+        self._slots: dict[tuple[Any, ...], Slot] = {}
 
     def pending(self) -> list[Future[Built]]:
         """Takes in the builds that have ended, and returns the rest."""
@@ -69,11 +70,12 @@ class Slots:
         another slot, which is compiled with them as its example.
         """
         ranges, examples = "", plan.examples
+        frozen = [position + bool(step.symbols) for position in plan.weights_of(step)] if self._freezes else []
         for _ in range(_MOST_SIZE_RANGES):
-            key = (step.graph, device.name, ranges)
+            key = (step.graph, device.name, ranges, *frozen)
             if key not in self._slots:
                 graph = retarget(plan.graphs[step.graph], step.home, device.torch_device)
-                self._slots[key] = Slot(step, graph, device, step.own_sizes(examples), ranges, *self._settings)
+                self._slots[key] = Slot(step, graph, device, step.own_sizes(examples), ranges, frozen, *self._settings)
             slot = self._slots[key]
             slot.poll(effort)
             own = step.own_sizes(sizes)
@@ -95,6 +97,7 @@ class Slot:
         device: Device,
         examples: dict[str, int],
         ranges: str,
+        frozen: list[int],
         options: Options,
         store: DiskStore | None,
         journal: Journal,
@@ -103,12 +106,14 @@ class Slot:
         self.label, self.graph = step.name, graph
         self.code: Any = None  # a Function, or a Binder if `embedder` is set. None: use eager kernels.
         self.embedder: Any = None  # the back end, if its code holds weights
+        self.preparation: Preparation | None = None
         self.conditions: list[Expression] = []
         self.backend, self.key, self.origin = "eager", step.graph, "pending"
         self.stored_entry: Entry | None = None  # the code, if it is of a kind that can be kept
         self.failure: str | None = None
         self.future: Future[Built] | None = None
         self._step, self._device, self._examples, self._ranges = step, device, examples, ranges
+        self._frozen = frozen
         self._options, self._store, self._journal, self._shelf = options, store, journal, shelf
 
     def poll(self, effort: Effort) -> None:
@@ -126,7 +131,7 @@ class Slot:
 
     def _use_eager_kernels(self, reason: str) -> None:
         self.backend, self.origin, self.conditions = "eager", "eager", []
-        self.code = self.embedder = self.future = self.stored_entry = None
+        self.code = self.embedder = self.preparation = self.future = self.stored_entry = None
         self._journal.note("eager", reason, self.label)
 
     def _request(self, effort: Effort) -> None:
@@ -145,7 +150,12 @@ class Slot:
             if not backend.stored and (obstacle := backend.unavailable(target)):
                 obstacles.append(obstacle)
                 continue
-            facts = {**backend.target(target), "range of sizes": self._ranges}
+            frozen = self._frozen if hasattr(backend, "compile_frozen") else []
+            facts = {
+                **backend.target(target),
+                "range of sizes": self._ranges,
+                **({"frozen weights": str(frozen)} if frozen else {}),
+            }
             parts = code_parts(self._step.graph, backend.name, self._device.name, facts)
             self._backend, self.backend, self.key = backend, backend.name, code_name(parts)
             if self._find_cached():
@@ -156,12 +166,14 @@ class Slot:
             if effort is Effort.NONE:
                 return
             self._journal.note("miss", "; ".join([explain_code_miss(self._store, parts), *obstacles]), self.label)
-            self._start(backend, Job(self.label, parts, self.graph, target, self._examples), effort)
+            self._start(backend, Job(self.label, parts, self.graph, target, self._examples, frozen), effort)
             return
         self.give_up("; ".join(obstacles))
 
     def _find_packed(self, shelf: Shelf) -> bool:
         for backend, entry, obstacle in shelf.candidates(self._step.graph, self._device.target, self._ranges):
+            if not set(self._frozen).issuperset(entry.header.get("preparation", {}).get("reads", ())):
+                continue  # it is for another step with this graph, whose weights are other arguments
             if backend and not obstacle:
                 # A key of its own, so that no wrapper with a disk cache ever finds it.
                 self._backend, self.backend = backend, backend.name
@@ -221,6 +233,8 @@ class Slot:
     def _use(self, code: Compiled, origin: str) -> None:
         self.embedder = self._backend if embeds_weights(self._backend) else None
         self.stored_entry = code.entry if self._backend.stored else None
+        stored = code.entry.header.get("preparation")
+        self.preparation = Preparation.from_json(stored) if stored else None
         self.conditions = code.entry.header["conditions"]
         self.code, self.origin, self.future = code.function, origin, None
         if (

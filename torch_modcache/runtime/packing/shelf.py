@@ -11,7 +11,7 @@ from torch_modcache.cache.keys import changed_parts
 from torch_modcache.cache.store import Entry
 
 # Compared in their own way: a host may have more CPU features, a newer C library, and its own name for a device.
-_LOOSE_PARTS = ("CPU features", "operating system", "device")
+_LOOSE_PARTS = ("CPU features", "operating system", "device", "frozen weights")
 
 
 @dataclass(frozen=True)

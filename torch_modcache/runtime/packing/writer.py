@@ -20,6 +20,7 @@ from torch_modcache.encryption.header import MODEL, to_json
 from torch_modcache.encryption.keys import KeyLike, Keys
 from torch_modcache.encryption.tensors import as_member
 from torch_modcache.errors import CompileError, ModcacheError
+from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Step
 from torch_modcache.runtime.binding import Binding
@@ -86,7 +87,7 @@ def _entry(
     state: list[torch.Tensor],
     weights: dict[int, tuple[str, torch.Tensor]],
 ) -> dict[str, Any]:
-    plan = binding.router.plan
+    plan = carry_layouts(binding.router.plan)
     args, kwargs = tree_of(variant.outline, variant.leaves)["items"]
 
     def leaf(tree: Any) -> Any:
@@ -104,7 +105,7 @@ def _entry(
 def _collect_code(engine: Engine, held: list[Any], isa: str) -> tuple[list[dict[str, Any]], bytes]:
     """Code for each step on each of its devices that this machine has, so that failover finds code too."""
     context = engine.context
-    options = context.options
+    options = dataclasses.replace(context.options, freeze=True)
     if isa == "avx2":
         on_cpu = {device.name for _, _, device, _ in _uses(held) if device.target == "cpu"}
         others = {device.name: options.backends_for(device)[0].name for _, _, device, _ in _uses(held)}
@@ -128,10 +129,9 @@ def _collect_code(engine: Engine, held: list[Any], isa: str) -> tuple[list[dict[
         if slot.failure:
             context.journal.warn_once(("pack", slot.failure), f"{slot.label} is packed without code: {slot.failure}")
         entry = slot.stored_entry
-        if (
-            entry
-            and (identity := (slot.graph.digest, device.target, entry.header["parts"]["range of sizes"])) not in seen
-        ):
+        parts = entry.header["parts"] if entry else {}
+        identity = (slot.graph.digest, device.target, parts.get("range of sizes"), parts.get("frozen weights"))
+        if entry and identity not in seen:
             seen.add(identity)
             flags = AVX2_FLAGS if slot.backend == InductorAvx2Backend.name else host.cpu_flags()
             place = {"start": len(code), "stop": len(code) + len(entry.payload)}
@@ -146,8 +146,9 @@ def _uses(held: list[Any]) -> Iterator[tuple[Plan, Step, Device, dict[str, int]]
     for variant, binding, _ in held:
         router = binding.router
         run_at = [program.sizes for owner, program in list(variant.programs.values()) if owner is binding]
-        for routes in router.routes:
+        plan = carry_layouts(router.plan)
+        for step, routes in zip(plan.steps, router.routes, strict=True):
             for route in routes:
                 if not route.device.health.absence:
-                    for sizes in run_at or [router.plan.examples]:
-                        yield router.plan, route.step, route.device, sizes
+                    for sizes in run_at or [plan.examples]:
+                        yield plan, step, route.device, sizes

@@ -93,14 +93,28 @@ Plan parse_plan(const Json& entry) {
   return plan;
 }
 
+std::optional<Preparation> parse_preparation(const Json& header) {
+  if (!header.contains("preparation")) return std::nullopt;
+  const Json &data = header["preparation"], &graph = field(data, "graph");
+  Preparation parsed{Graph::parse(graph), graph.dump(), parse_values(field(data, "reads"), SIZE_MAX),
+                     parse_values(field(data, "keeps"), SIZE_MAX)};
+  require(parsed.graph.symbols.empty() && parsed.reads.size() == parsed.graph.inputs.size(), "preparation of weights");
+  return parsed;
+}
+
 Code parse_code(const Json& item, std::string_view member) {
   const Json &header = field(item, "header"), &parts = field(header, "parts");
   const std::size_t start = as_integer(field(item, "start"), "start of code", 0, member.size());
   const std::size_t stop = as_integer(field(item, "stop"), "end of code", start, member.size());
-  return {as_text(field(parts, "graph"), "code's graph"), as_text(field(item, "target"), "code's device"),
-          as_text(field(parts, "back end"), "back end"),  as_text(field(parts, "torch version"), "version of torch"),
-          as_text(field(item, "platform"), "platform"),   parse_names(field(item, "cpu")),
-          parse_expressions(field(header, "conditions")), member.substr(start, stop - start)};
+  return {as_text(field(parts, "graph"), "code's graph"),
+          as_text(field(item, "target"), "code's device"),
+          as_text(field(parts, "back end"), "back end"),
+          as_text(field(parts, "torch version"), "version of torch"),
+          as_text(field(item, "platform"), "platform"),
+          parse_names(field(item, "cpu")),
+          parse_expressions(field(header, "conditions")),
+          member.substr(start, stop - start),
+          parse_preparation(header)};
 }
 
 Weight parse_weight(const Json& layout, const StoredTensor& stored) {

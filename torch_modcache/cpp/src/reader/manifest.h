@@ -46,11 +46,19 @@ struct Plan {
   std::size_t value_count = 0;
 };
 
+// Code for frozen weights is called with the arguments that it keeps, and then with this graph's outputs.
+struct Preparation {
+  Graph graph;
+  std::string identity;  // the same for equal graphs
+  std::vector<std::size_t> reads, keeps;
+};
+
 struct Code {
   std::string graph, target, backend, torch_version, platform;
   std::vector<std::string> cpu_flags;
   std::vector<Expression> conditions;
   std::string_view bytes;
+  std::optional<Preparation> preparation;
 };
 
 struct Weight {

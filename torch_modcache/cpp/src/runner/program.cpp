@@ -19,6 +19,12 @@ at::Tensor size_carrier(const Step& step, const Sizes& sizes) {
   return at::empty_strided(shape, std::vector<std::int64_t>(shape.size()), at::kByte);
 }
 
+Tensors picked(const Tensors& tensors, const std::vector<std::size_t>& positions) {
+  Tensors chosen;
+  for (const std::size_t position : positions) chosen.push_back(tensors.at(position));
+  return chosen;
+}
+
 // Compiled code trusts the layout of its inputs, so what a step returns must be exactly as planned.
 at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes) {
   if (tensor.sizes() != integers(spec.shape, sizes) || tensor.scalar_type() != dtype_named(spec.dtype)) {
@@ -45,7 +51,11 @@ Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Rout
     for (std::size_t n = 0; n < step.writes.size(); ++n) {
       if (kept.count(step.writes[n])) results_.emplace(step.writes[n], home_device(graph.output_specs[n].device));
     }
-    stages_.push_back({&step, &graph, routes.of(step), {}});
+    std::set<std::size_t> frozen;
+    for (std::size_t n = 0; n < step.reads.size(); ++n) {
+      if (unchanging_.count(step.reads[n])) frozen.insert(n + !step.symbols.empty());
+    }
+    stages_.push_back({&step, &graph, routes.of(step), {}, frozen});
   }
   for (const auto& [value, position] : last_use) {
     if (!kept.count(value)) stages_[position].dead.push_back(value);
@@ -133,7 +143,13 @@ void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values,
     arguments.push_back(keeps_a_copy ? place.copy_of_weight(tensor) : moved_to(tensor, wanted));
   }
   const Sizes own = sizes_of_graph(step, *stage.graph, sizes);
-  const Tensors results = (attempt.on_eager_kernels ? route.graph : route.code_for(own)).function(std::move(arguments));
+  const LoadedCode& code = attempt.on_eager_kernels ? route.graph : route.code_for(own, stage.frozen);
+  if (code.preparation) {
+    const Tensors prepared = place.prepared(*code.preparation, picked(arguments, code.preparation->reads));
+    arguments = picked(arguments, code.preparation->keeps);
+    arguments.insert(arguments.end(), prepared.begin(), prepared.end());
+  }
+  const Tensors results = code.function(std::move(arguments));
   for (std::size_t n = 0; n < step.writes.size(); ++n) {
     values[step.writes[n]] = conform(results.at(n), stage.graph->output_specs[n], own);
   }
@@ -144,7 +160,7 @@ std::vector<Subgraph> Program::subgraphs() const {
   std::vector<Subgraph> subgraphs;
   for (const Stage& stage : stages_) {
     const Route& route = route_for(stage, {});
-    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.step, *stage.graph, plan_.examples));
+    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.step, *stage.graph, plan_.examples), stage.frozen);
     subgraphs.push_back({stage.step->name, route.place->device.str(), code.backend, code.loaded_from});
   }
   return subgraphs;

@@ -19,6 +19,7 @@ class Program {
     const Graph* graph;
     std::vector<const Route*> routes;
     std::vector<std::size_t> dead;  // the values that nothing needs once it has run
+    std::set<std::size_t> frozen;   // positions among the arguments
   };
 
   // How one try at a call goes.

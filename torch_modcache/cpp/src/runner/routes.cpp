@@ -1,5 +1,7 @@
 #include "runner/routes.h"
 
+#include <algorithm>
+
 #include "runner/interpreter.h"
 
 namespace modcache::detail {
@@ -8,6 +10,7 @@ void DeviceState::rest() {
   rests_until_ = Clock::now() + std::chrono::seconds(5);
   const std::lock_guard lock(mutex_);
   copies_.clear();
+  prepared_.clear();
 }
 
 at::Tensor DeviceState::copy_of_weight(const at::Tensor& weight) {
@@ -17,8 +20,26 @@ at::Tensor DeviceState::copy_of_weight(const at::Tensor& weight) {
   return copy;
 }
 
-const LoadedCode& Route::code_for(const Sizes& sizes) const {
+Tensors DeviceState::prepared(const Preparation& preparation, const Tensors& weights) {
+  std::vector<const void*> identities;
+  for (const at::Tensor& weight : weights) identities.push_back(weight.unsafeGetTensorImpl());
+  const std::lock_guard lock(mutex_);
+  Tensors& known = prepared_[{identities, preparation.identity}];
+  if (known.empty() && !preparation.graph.outputs.empty()) {
+    Tensors made = interpreter_for(preparation.graph, device.str(), device)(weights);
+    for (std::size_t n = 0; n < made.size(); ++n) {
+      made[n] = with_strides(made[n], integers(preparation.graph.output_specs[n].strides, {}));
+    }
+    known = std::move(made);
+  }
+  return known;
+}
+
+const LoadedCode& Route::code_for(const Sizes& sizes, const std::set<std::size_t>& frozen) const {
   for (const LoadedCode& candidate : code) {
+    const auto is_frozen = [&](std::size_t position) { return frozen.count(position); };
+    const Preparation* preparation = candidate.preparation;
+    if (preparation && !std::all_of(preparation->reads.begin(), preparation->reads.end(), is_frozen)) continue;
     if (all_hold(candidate.conditions, sizes)) return candidate;
   }
   return graph;

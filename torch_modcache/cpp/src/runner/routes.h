@@ -17,6 +17,8 @@ class DeviceState {
   // After a fault: calls avoid it for a while, and what it held is not trusted again.
   void rest();
   at::Tensor copy_of_weight(const at::Tensor& weight);
+  // Worked out on first use.
+  Tensors prepared(const Preparation& preparation, const Tensors& weights);
 
   const c10::Device device;
 
@@ -26,12 +28,13 @@ class DeviceState {
   std::atomic<Clock::time_point> rests_until_{};
   std::mutex mutex_;
   std::map<const c10::TensorImpl*, at::Tensor> copies_;
+  std::map<std::pair<std::vector<const void*>, std::string_view>, Tensors> prepared_;
 };
 
 // One graph on one device.
 struct Route {
-  // Code may assume things of the sizes. Where none serves them, the graph does.
-  const LoadedCode& code_for(const Sizes& sizes) const;
+  // Code may assume things of the sizes, and that some arguments are `frozen`. Where none serves, the graph does.
+  const LoadedCode& code_for(const Sizes& sizes, const std::set<std::size_t>& frozen) const;
 
   DeviceState* place;
   std::vector<LoadedCode> code;

@@ -66,7 +66,8 @@ std::optional<LoadedCode> load_code(const Code& code, const Graph& graph, const 
   if (!is_inductor || !starts_with(code.bytes, kNoDispatchedOperators)) return std::nullopt;
   require_fit(code);
   const LibraryFile file = library_file(code.bytes.substr(kNoDispatchedOperators.size()), options.allow_temporary_file);
-  return {{load_inductor(file.path, code.target, graph.outputs.size()), code.backend, file.kind, code.conditions}};
+  return {{load_inductor(file.path, code.target, graph.outputs.size()), code.backend, file.kind, code.conditions,
+           code.preparation ? &*code.preparation : nullptr}};
 }
 
 }  // namespace modcache::detail

@@ -11,6 +11,7 @@ struct LoadedCode {
   Function function;
   std::string backend, loaded_from;
   std::vector<Expression> conditions;
+  const Preparation* preparation = nullptr;
 };
 
 // Nothing if C++ has no runtime for it. Throws UnfitCodeError before any native code is loaded.

@@ -1,0 +1,53 @@
+"""Other ways to run a model. Each takes the model and its keyword arguments, and returns a callable like it."""
+
+import torch
+
+
+class FirstOutput(torch.nn.Module):
+    """For exporters, which know none of transformers' classes."""
+
+    def __init__(self, model, inputs):
+        super().__init__()
+        self.model, self.tensors = model, {name: one for name, one in inputs.items() if torch.is_tensor(one)}
+        self.others = {name: value for name, value in inputs.items() if name not in self.tensors}
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.tensors, tensors, strict=True)), **self.others)[:1]
+
+
+def export_package(model, inputs, path):
+    module = FirstOutput(model, inputs).eval()
+    program = torch.export.export(module, tuple(module.tensors.values()))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": True})
+
+
+def load_package(path):
+    run = torch._inductor.aoti_load_package(str(path))
+    return lambda **inputs: run(*filter(torch.is_tensor, inputs.values()))
+
+
+def export_onnx(model, inputs, path):
+    module = FirstOutput(model, inputs).eval()
+    torch.onnx.export(module, tuple(module.tensors.values()), path, input_names=list(module.tensors), verbose=False)
+
+
+def load_onnx(path):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [one.name for one in session.get_inputs()]
+    return lambda **inputs: [torch.from_numpy(session.run(None, {name: inputs[name].numpy() for name in names})[0])]
+
+
+def compile_frozen(model):
+    compiled = torch.compile(model)
+
+    def run(**inputs):
+        with torch._inductor.config.patch(freezing=True):  # Dynamo reads it too, so it cannot be an option
+            return compiled(**inputs)
+
+    return run

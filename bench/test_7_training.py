@@ -1,0 +1,53 @@
+"""Training steps and text generation."""
+
+import copy
+import functools
+import statistics
+
+import pytest
+import torch
+from figures import FIGURES, load, run_script, steady
+from workloads import NEW_TOKENS, generate, generating_model, training_inputs, training_step
+
+import torch_modcache as modcache
+
+SECONDS, WARM_ROUNDS = 15, 2
+LANGUAGE_MODEL = "SmolLM2-135M"
+
+
+@pytest.mark.parametrize("name", ["MiniLM-L6", "ResNet-50"])
+def test_training_step(record, name):
+    model, inputs = load(name)
+    inputs = training_inputs(inputs)
+    torch.compiler.reset()
+    ways = {"eager": lambda model: model, "torch.compile": torch.compile, "modcache": modcache.wrap}
+    peers = {label: way(copy.deepcopy(model).train()) for label, way in ways.items()}
+    steps = {label: training_step(peer, inputs) for label, peer in peers.items()}
+    for step in [*steps.values()] * 2:
+        step()
+    record(f"training, {name}", steady("Training step", name, steps, SECONDS)["modcache"])
+    assert modcache.report(peers["modcache"]).eager_calls == 1
+
+
+def test_tokens_per_second(record):
+    model, inputs = generating_model(LANGUAGE_MODEL)
+    fast = modcache.wrap(model, strict=True)
+    assert torch.equal(generate(fast, inputs), generate(model, inputs))
+    modcache.wait(fast)
+    assert (
+        torch.equal(generate(fast, inputs), generate(model, inputs))
+        and modcache.report(fast).compiled_calls >= NEW_TOKENS
+    )
+    runs = {label: functools.partial(generate, peer, inputs) for label, peer in (("eager", model), ("modcache", fast))}
+    record("generation", steady(f"Generating {NEW_TOKENS} tokens", LANGUAGE_MODEL, runs, SECONDS)["modcache"])
+
+
+@pytest.mark.parametrize(("work", "name"), [("training step", "MiniLM-L6"), ("token", LANGUAGE_MODEL)])
+def test_warm_start(record, work, name):
+    peers = ("torch.compile", "modcache")
+    _, *rounds = [{peer: run_script("start.py", name, peer, work) for peer in peers} for _ in range(1 + WARM_ROUNDS)]
+    assert all(turn["modcache"]["second_compiled"] and not turn["modcache"]["work"] for turn in rounds)
+    theirs = statistics.median(turn["torch.compile"]["first"] for turn in rounds)
+    ours = record(f"first {work}", [turn["modcache"]["first"] for turn in rounds])
+    row = {"modcache (s)": ours, "torch.compile (s)": theirs, "vs torch.compile": theirs / ours}
+    FIGURES["Warm start of other work"][f"first {work}, {name}"] = row

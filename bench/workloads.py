@@ -1,0 +1,31 @@
+"""A training step and a generation, the same for every peer."""
+
+import torch
+from figures import load
+
+BATCH, NEW_TOKENS = 8, 32
+
+
+def training_inputs(inputs):
+    return {name: tensor.repeat_interleave(BATCH, 0) for name, tensor in inputs.items()}
+
+
+def training_step(model, inputs):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+
+    @torch.enable_grad()
+    def step():
+        optimizer.zero_grad()
+        model(**inputs)[0].sin().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def generating_model(name):
+    model, inputs = load(name)
+    return model, {**inputs, "use_cache": True}
+
+
+def generate(model, inputs, tokens=NEW_TOKENS):
+    return model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)

@@ -1,0 +1,48 @@
+"""Keeps images channels-last where they pass from one convolutional subgraph to the next."""
+
+import dataclasses
+import math
+
+from torch_modcache.plan.graph import Graph, TensorSpec
+from torch_modcache.plan.plan import Plan
+
+
+def carry_layouts(plan: Plan) -> Plan:
+    """A graph means the same for inputs of any layout, so only the strides that it declares change."""
+    flexible = {digest for digest, graph in plan.graphs.items() if _prefers_channels_last(graph)}
+    rigid = [step for step in plan.steps if step.graph not in flexible or step.eager_reason]
+    carried = {
+        value
+        for step in plan.steps
+        for value, spec in zip(step.writes, plan.graphs[step.graph].output_specs, strict=True)
+        if len(spec.shape) == 4 and spec.dtype.startswith(("float", "bfloat"))
+    }
+    carried -= plan.results | {value for step in rigid for value in (*step.reads, *step.writes)}
+    if not carried:
+        return plan
+
+    def specs(values: list[int], old: list[TensorSpec]) -> list[TensorSpec]:
+        return [_channels_last(spec) if value in carried else spec for value, spec in zip(values, old, strict=True)]
+
+    graphs, steps = {}, []
+    for step in plan.steps:
+        old = plan.graphs[step.graph]
+        new = dataclasses.replace(
+            old, inputs=specs(step.reads, old.inputs), output_specs=specs(step.writes, old.output_specs)
+        )
+        graphs[new.digest] = new
+        steps.append(step._replace(graph=new.digest))
+    return dataclasses.replace(plan, graphs=graphs, steps=steps)
+
+
+def _prefers_channels_last(graph: Graph) -> bool:
+    operators = {node.operator for node in graph.nodes}
+    return "aten.convolution.default" in operators and not any("strided" in name for name in operators)
+
+
+def _channels_last(spec: TensorSpec) -> TensorSpec:
+    _, channels, height, width = spec.shape
+    products = [(height, width, channels), (1,), (width, channels), (channels,)]
+    return spec._replace(
+        strides=[math.prod(one) if all(type(n) is int for n in one) else ["*", 1, *one] for one in products]
+    )

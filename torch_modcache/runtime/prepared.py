@@ -1,0 +1,56 @@
+"""What frozen code needs of its weights, worked out on its first call and again after they have changed."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.backends.protocol import Preparation
+from torch_modcache.cache.compiled import Function
+from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.runtime.layouts import Layout, conform
+from torch_modcache.runtime.transfers import stamp
+
+
+class PreparedWeights:
+    """They live for as long as a route that uses them. Plans for other sizes share them."""
+
+    _shared: ClassVar["WeakValueDictionary[Any, PreparedWeights]"] = WeakValueDictionary()
+
+    def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
+        self.stamps, self._weights = _stamps(weights), weights  # held, so that no other tensor gets their addresses
+        graph = preparation.graph
+        with torch.no_grad():
+            pairs = zip(Interpreter(graph)(weights), graph.output_specs, strict=True)
+            self.tensors = [conform(tensor, Layout.of(0, spec, {})) for tensor, spec in pairs]
+
+    @classmethod
+    def of(cls, preparation: Preparation, weights: list[torch.Tensor]) -> "PreparedWeights":
+        key = (preparation.graph.digest, *_stamps(weights))
+        if (prepared := cls._shared.get(key)) is None:
+            prepared = cls._shared[key] = cls(preparation, weights)
+        return prepared
+
+
+class Frozen:
+    def __init__(self, function: Function, preparation: Preparation) -> None:
+        self._function, self._preparation = function, preparation
+        self._prepared: PreparedWeights | None = None
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        preparation, prepared = self._preparation, self._prepared
+        weights = [arguments[position] for position in preparation.reads]
+        if prepared is None or prepared.stamps != _stamps(weights):
+            prepared = self._prepared = None  # first, so that memory never holds both
+            prepared = self._prepared = PreparedWeights.of(preparation, weights)
+        return self._function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])
+
+
+def _stamps(weights: list[torch.Tensor]) -> list[Any]:
+    """A tensor made in inference mode has no version, and training leaves that of batch norm's statistics alone."""
+    return [
+        stamp(weight) if weight.ndim == 1 or weight.is_inference() else (weight.data_ptr(), internals.version(weight))
+        for weight in weights
+    ]
