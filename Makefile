@@ -23,11 +23,11 @@ test: $(READY) cpp-tools test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms
+	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

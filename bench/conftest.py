@@ -3,9 +3,10 @@
 import os
 import statistics
 
+import chart
 import pytest
 import torch
-from figures import CLOCK, FIGURES
+from figures import CLOCK, FIGURES, MODELS, device
 from tabulate import tabulate
 
 
@@ -45,6 +46,9 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section(f"figures: torch {torch.__version__}, {torch.get_num_threads()} threads")
+    starts, steady = (FIGURES.get(title, {}) for title in ("Warm start", "Steady speed, frozen"))
+    if len(starts) == len(steady) == len(MODELS) and device() == "cpu":
+        chart.draw(starts, steady)
     for title, rows in FIGURES.items():
         table = [{"": name, **row} for name, row in rows.items()]
         ratios = [column for column in table[0] if column.startswith("vs ")]

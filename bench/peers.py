@@ -1,6 +1,9 @@
 """Other ways to run a model. Each takes the model and its keyword arguments, and returns a callable like it."""
 
+import functools
+
 import torch
+from figures import load
 
 
 class FirstOutput(torch.nn.Module):
@@ -41,6 +44,16 @@ def load_onnx(path):
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [one.name for one in session.get_inputs()]
     return lambda **inputs: [torch.from_numpy(session.run(None, {name: inputs[name].numpy() for name in names})[0])]
+
+
+@functools.cache
+def exported(peer, name, folder):
+    """The file that the peer starts from, or "" if it needs none."""
+    export = {"AOTInductor": export_package, "ONNX Runtime": export_onnx}.get(peer)
+    if export is None:
+        return ""
+    export(*load(name), path := folder / f"{name}.{'pt2' if peer == 'AOTInductor' else 'onnx'}")
+    return path
 
 
 def compile_frozen(model):

@@ -27,7 +27,6 @@ def compile_forward(model):
 WAYS = {
     "eager": lambda model: model,
     "torch.compile": compile_forward,
-    "torch.compile, frozen": peers.compile_frozen,
     "AOTInductor": lambda model: peers.load_package(sys.argv[4]),
     "ONNX Runtime": lambda model: peers.load_onnx(sys.argv[4]),
     "modcache": modcache.wrap,

@@ -5,47 +5,61 @@ import shutil
 import statistics
 
 import pytest
-from figures import FIGURES, MODELS, run_script
+from figures import FIGURES, MODELS, device, run_script
+from peers import exported
 
-WARM_ROUNDS = 3
-PEERS = ("eager", "torch.compile", "modcache")
-
-
-def start(model, peer, folder):
-    caches = {"TORCH_MODCACHE_DIR": str(folder / "modcache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
-    return run_script("start.py", model, peer, **caches, TMPDIR=str(folder))
+WARM_ROUNDS = 2
+COMPILERS = ("torch.compile", "modcache", "modcache, frozen")
+PEERS = ("eager", *COMPILERS, "AOTInductor", *["ONNX Runtime"] * (device() == "cpu"))
 
 
 @functools.cache
 def starts(model, shared):
     folder = shared / model
     folder.mkdir()
-    cold = {peer: start(model, peer, folder) for peer in PEERS[1:]}
-    rounds = [{peer: start(model, peer, folder) for peer in PEERS} for _ in range(WARM_ROUNDS)]
-    assert all(turn["modcache"]["second_compiled"] and not turn["modcache"]["work"] for turn in rounds)
+    caches = {"TORCH_MODCACHE_DIR": str(folder / "modcache"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
+
+    def start(peer):
+        return run_script("start.py", model, peer, "call", exported(peer, model, shared), **caches, TMPDIR=str(folder))
+
+    cold = {peer: start(peer) for peer in COMPILERS}
+    rounds = [{peer: start(peer) for peer in PEERS} for _ in range(WARM_ROUNDS)]
+    assert all(turn[peer]["second_compiled"] and not turn[peer]["work"] for turn in rounds for peer in COMPILERS[1:])
     for name in ("modcache", "inductor"):
         shutil.copytree(folder / name, shared / name, dirs_exist_ok=True)
     shutil.rmtree(folder)
 
     warm = {peer: [turn[peer]["first"] for turn in rounds] for peer in PEERS}
-    eager, theirs, ours = (statistics.median(warm[peer]) for peer in PEERS)
+    times = {peer: statistics.median(warm[peer]) for peer in PEERS}
     FIGURES["Warm start"][model] = {
-        "eager (ms)": eager * 1e3,
-        "modcache (ms)": ours * 1e3,
-        "2 x eager + 50 (ms)": eager * 2e3 + 50,
-        "torch.compile (s)": theirs,
-        "vs torch.compile": theirs / ours,
+        **{f"{peer} (ms)": times[peer] * 1e3 for peer in PEERS},
+        "vs torch.compile": times["torch.compile"] / times["modcache"],
+        "vs torch.compile, when frozen": times["torch.compile"] / times["modcache, frozen"],
     }
+    theirs = cold["torch.compile"]["first"]
     FIGURES["Empty cache"][model] = {
         "first result (s)": cold["modcache"]["first"],
         "all compiled (s)": cold["modcache"]["ready"],
-        "torch.compile (s)": cold["torch.compile"]["first"],
-        "vs torch.compile": cold["torch.compile"]["first"] / cold["modcache"]["first"],
+        "torch.compile (s)": theirs,
+        "vs torch.compile, first result": theirs / cold["modcache"]["first"],
+        "vs torch.compile, all compiled": theirs / cold["modcache"]["ready"],
     }
-    return {"warm": warm, "cold": {peer: [result["first"]] for peer, result in cold.items()}}
+    return warm
 
 
-@pytest.mark.parametrize(("cache", "peer"), [("cold", peer) for peer in PEERS[1:]] + [("warm", peer) for peer in PEERS])
+@pytest.mark.parametrize("peer", PEERS)
 @pytest.mark.parametrize("model", MODELS)
-def test_first_result(record, caches, model, cache, peer):
-    assert record(f"{cache} start, {model}", starts(model, caches)[cache][peer]) > 0
+def test_first_result(record, caches, model, peer):
+    assert record(f"warm start, {model}", starts(model, caches)[peer]) > 0
+
+
+def test_depth(record, tmp_path):
+    shallow, deep = (
+        run_script("depth.py", layers, TORCH_MODCACHE_DIR=str(tmp_path / str(layers))) for layers in (12, 120)
+    )
+    record("120 layers", [deep])
+    FIGURES["Depth, to fully compiled"]["BERT, 128 wide"] = {
+        "12 layers (s)": shallow,
+        "120 layers (s)": deep,
+        "ratio": deep / shallow,
+    }

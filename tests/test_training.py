@@ -312,8 +312,9 @@ def test_a_bad_label_raises_as_in_eager():
 
 @pytest.mark.native
 def test_native_code_and_the_switch_at_the_second_call():
-    model = nn.Sequential(convolutions()[:7], nn.Flatten(), nn.Linear(36, 8), Lookup())
+    odd = nn.Conv2d(4, 4, (3, 1), padding=(1, 0))
+    model = nn.Sequential(convolutions()[:7], odd, nn.Flatten(), nn.Linear(36, 8), Lookup())
     fast = compare(
-        model, (2, 4, 6, 6), rounds=2, backend="inductor", background=True, tolerances={"rtol": 1e-3, "atol": 1e-4}
+        model, (130, 4, 6, 6), rounds=2, backend="inductor", background=True, tolerances={"rtol": 1e-3, "atol": 1e-4}
     )
     assert {part.backend for part in modcache.report(fast).subgraphs if "backward" in part.name} == {"inductor"}

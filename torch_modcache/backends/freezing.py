@@ -78,10 +78,7 @@ def _rewrite_linears(graph: fx.Graph, constant: set[fx.Node], kernels: CpuKernel
     def linear(x: torch.Tensor, transposed: list[torch.Tensor], biases: list[torch.Tensor]) -> Any:
         weight = torch.cat([one.t() for one in transposed]) if transposed[1:] else transposed[0].t()
         bias = torch.cat(biases) if biases else None
-        if kernels.serve(weight):
-            merged = kernels.convolve(x[None, None], weight[:, None, None], bias)[0, 0]
-        else:
-            merged = torch.nn.functional.linear(x, weight, bias)
+        merged = kernels.linear(x, weight, bias) if kernels.serve(weight) else aten.linear(x, weight, bias)
         return merged.split([one.shape[1] for one in transposed], 1)
 
     siblings: dict[Any, list[Any]] = defaultdict(list)
@@ -110,8 +107,7 @@ def _rewrite_convolution(node: Any, constant: set[fx.Node], kernels: CpuKernels)
     result = after and _only_user(after, operator.getitem)
     if result and result.args[1] == 0 and constant.issuperset(after.all_input_nodes[1:]) and after.args[0] is node:
         last, norm = result, (*after.args[1:5], after.args[6])
-    is_plain = len(_shape(weight)) == 4 and groups == 1 and set(dilation) == {1}
-    is_ours = is_plain and all(type(n) is int for n in (*stride, *padding)) and kernels.serve(weight.meta[VALUE])
+    is_ours = kernels.serve_convolution(weight.meta[VALUE], stride, padding, dilation, transposed, groups)
     if (
         is_ours
         and (after := _only_user(last, aten.add.Tensor))
@@ -138,9 +134,7 @@ def _rewrite_convolution(node: Any, constant: set[fx.Node], kernels: CpuKernels)
         if not is_ours:
             weight = weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
             return aten.convolution(x, weight, bias, *settings)
-        x, weight, residual = (one if one is None else one.permute(0, 2, 3, 1) for one in (x, weight, residual))
-        x = aten.constant_pad_nd(x, [0, 0, *[padding[-1]] * 2, *[padding[0]] * 2]) if any(padding) else x
-        return kernels.convolve(x, weight, bias, (stride[0], stride[-1]), residual, relu).permute(0, 3, 1, 2)
+        return kernels.convolve(x, weight, bias, stride, padding, residual, relu)
 
     _replace(last, convolution, x, weight, bias, norm, residual, *node.args[3:])
     while last is not node:  # so that the residual has one user again

@@ -12,7 +12,7 @@ from torch_modcache.cache.store import DiskStore, Entry
 Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 # Raise this when the same key would lead to other code.
-CODE_VERSION = "1"
+CODE_VERSION = "2"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch_modcache.cache.store import DiskStore, Entry
 from torch_modcache.plan.plan import Plan
 
 # Raise this when capture or splitting would make another plan of the same call.
-PLAN_VERSION = "2"
+PLAN_VERSION = "3"
 _MOST_IN_MEMORY = 512
 _MOST_COMPARED = 32
 

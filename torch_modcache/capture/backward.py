@@ -10,9 +10,10 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.capture.recorder import Recorder
-from torch_modcache.capture.trace import failures_explained, recording, without_mutation
+from torch_modcache.capture.trace import failures_explained, laid_out_like, recording, without_mutation
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError, NeedsPython
+from torch_modcache.plan.channels import prefers_channels_last
 from torch_modcache.plan.cut import Cutter, Piece
 from torch_modcache.plan.derivatives import call_differentiably
 from torch_modcache.plan.expressions import evaluate
@@ -22,6 +23,7 @@ from torch_modcache.plan.operators import eager_reason, is_dense
 from torch_modcache.plan.plan import Backward, Plan, Step, Training
 from torch_modcache.plan.traced import SCOPE, VALUE, Traced
 
+aten = torch.ops.aten
 _IN_BACKWARD = (("backward", 0),)
 
 
@@ -112,11 +114,13 @@ def _differentiate(
     inputs = [recorder.placeholder(spec.renamed(names)) for spec in graph.inputs]
     fakes = [node.meta[VALUE].requires_grad_(flag) for node, flag in zip(inputs, wanted, strict=True)]
     sizes = {own: evaluate(name, world.sizes) for own, name in names.items()}
+    planned = [world.tensor(spec.renamed(names)) for spec in graph.output_specs]
     watcher.scope, watcher.region = (), 0
     with failures_explained(watcher), recording(recorder):
-        results = Interpreter(graph).run(fakes, sizes, call_differentiably)
+        is_flexible = prefers_channels_last(graph) and step.home == "cpu" and not step.eager_reason
+        results = Interpreter(graph).run(fakes, sizes, _call_channels_last if is_flexible else call_differentiably)
         # Each output needs a node of its own.
-        results = [torch.ops.aten.alias(result) for result in results]
+        results = [aten.alias(laid_out_like(one, like)) for one, like in zip(results, planned, strict=True)]
     flags = [result.requires_grad for result in results]
     if step.eager_reason or not any(flags):
         return flags, step.eager_reason if any(flags) else ""
@@ -125,6 +129,13 @@ def _differentiate(
             return flags, _derive(recorder, inputs, results, recomputes)
     except CaptureError as error:
         return flags, f"its gradient cannot be traced: {error}"
+
+
+def _call_channels_last(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The CPU's convolutions would otherwise convert every image there and back, in both directions."""
+    if operator is aten.convolution.default and args[0].ndim == 4:
+        args[0] = args[0].contiguous(memory_format=torch.channels_last)
+    return call_differentiably(operator, args, kwargs)
 
 
 def _derive(recorder: Recorder, inputs: list[fx.Node], results: list[torch.Tensor], recomputes: bool) -> _Derived:

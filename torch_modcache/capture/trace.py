@@ -158,7 +158,7 @@ def without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
                 args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), resolve)
                 values[node] = node.target(*args, **kwargs)
         watcher.scope, watcher.region = (), 0
-        return [_laid_out_like(values[node], node.meta[VALUE]) for node in computed]
+        return [laid_out_like(values[node], node.meta[VALUE]) for node in computed]
 
     with internals.DisableAutocast(), torch.inference_mode(False), torch.no_grad(), recording(recorder):
         results = torch.func.functionalize(replay)(*[node.meta[VALUE] for node in sources.values()])
@@ -186,7 +186,7 @@ def without_mutation(raw: Traced, watcher: TraceWatcher) -> Traced:
     )
 
 
-def _laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+def laid_out_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     """The pure form of an operator may choose other strides than the tensor that eager changed in place."""
     if list(map(example, tensor.stride())) == list(map(example, model.stride())):
         return tensor

@@ -9,7 +9,7 @@ from torch_modcache.plan.plan import Plan
 
 def carry_layouts(plan: Plan) -> Plan:
     """A graph means the same for inputs of any layout, so only the strides that it declares change."""
-    flexible = {digest for digest, graph in plan.graphs.items() if _prefers_channels_last(graph)}
+    flexible = {digest for digest, graph in plan.graphs.items() if prefers_channels_last(graph)}
     rigid = [step for step in plan.steps if step.graph not in flexible or step.eager_reason]
     carried = {
         value
@@ -35,7 +35,7 @@ def carry_layouts(plan: Plan) -> Plan:
     return dataclasses.replace(plan, graphs=graphs, steps=steps)
 
 
-def _prefers_channels_last(graph: Graph) -> bool:
+def prefers_channels_last(graph: Graph) -> bool:
     operators = {node.operator for node in graph.nodes}
     return "aten.convolution.default" in operators and not any("strided" in name for name in operators)
 
