@@ -49,11 +49,30 @@ def load_onnx(path):
 @functools.cache
 def exported(peer, name, folder):
     """The file that the peer starts from, or "" if it needs none."""
-    export = {"AOTInductor": export_package, "ONNX Runtime": export_onnx}.get(peer)
-    if export is None:
+    ways = {
+        "AOTInductor": (export_package, "pt2"),
+        "ONNX Runtime": (export_onnx, "onnx"),
+        "precompile": (export_precompiled, "py"),
+    }
+    if peer not in ways:
         return ""
-    export(*load(name), path := folder / f"{name}.{'pt2' if peer == 'AOTInductor' else 'onnx'}")
+    export, suffix = ways[peer]
+    export(*load(name), path := folder / f"{name}.{suffix}")
     return path
+
+
+def _call(model, inputs):
+    return model(**inputs)[:1]
+
+
+def export_precompiled(model, inputs, path):
+    with torch.compiler.precompile.capture(_call, artifact_path=path, cache_path=f"{path}.cache") as capture:
+        capture(model, inputs)
+
+
+def load_precompiled(model, path):
+    run = torch.compiler.precompile.load(path, f"{path}.cache")
+    return lambda **inputs: run(model, inputs)
 
 
 def compile_frozen(model):

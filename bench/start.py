@@ -29,6 +29,7 @@ WAYS = {
     "torch.compile": compile_forward,
     "AOTInductor": lambda model: peers.load_package(sys.argv[4]),
     "ONNX Runtime": lambda model: peers.load_onnx(sys.argv[4]),
+    "precompile": lambda model: peers.load_precompiled(model, sys.argv[4]),
     "modcache": modcache.wrap,
     "modcache, frozen": functools.partial(modcache.wrap, freeze=True, backend="inductor"),
 }

@@ -5,12 +5,14 @@ import shutil
 import statistics
 
 import pytest
+import torch
 from figures import FIGURES, MODELS, device, run_script
 from peers import exported
 
 WARM_ROUNDS = 2
 COMPILERS = ("torch.compile", "modcache", "modcache, frozen")
 PEERS = ("eager", *COMPILERS, "AOTInductor", *["ONNX Runtime"] * (device() == "cpu"))
+PEERS += ("precompile",) * hasattr(torch.compiler, "precompile")
 
 
 @functools.cache

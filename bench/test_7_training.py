@@ -15,6 +15,18 @@ SECONDS, WARM_ROUNDS = 15, 2
 LANGUAGE_MODEL = "SmolLM2-135M"
 
 
+@torch.enable_grad()
+def assert_same_gradients(fast, model, inputs):
+    model.load_state_dict(fast.state_dict())
+    gradients = []
+    for one in (fast, model):
+        torch.manual_seed(0)
+        one.zero_grad()
+        one(**inputs)[0].sin().mean().backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in one.parameters() if weight.grad is not None]))
+    assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[1].norm()  # rounding flips a few ReLUs
+
+
 @pytest.mark.parametrize("name", ["MiniLM-L6", "ResNet-50"])
 def test_training_step(record, name):
     model, inputs = load(name)
@@ -25,6 +37,7 @@ def test_training_step(record, name):
     steps = {label: training_step(peer, inputs) for label, peer in peers.items()}
     for step in [*steps.values()] * 2:
         step()
+    assert_same_gradients(peers["modcache"], model.train(), inputs)
     record(f"training, {name}", steady("Training step", name, steps, SECONDS)["modcache"])
     assert modcache.report(peers["modcache"]).eager_calls == 1
 

@@ -7,7 +7,8 @@ BATCH, NEW_TOKENS = 8, 32
 
 
 def training_inputs(inputs):
-    return {name: tensor.repeat_interleave(BATCH, 0) for name, tensor in inputs.items()}
+    batch = {name: tensor.repeat_interleave(BATCH, 0) for name, tensor in inputs.items()}
+    return {name: torch.randn_like(one) if one.is_floating_point() else one for name, one in batch.items()}
 
 
 def training_step(model, inputs):

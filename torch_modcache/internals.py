@@ -57,6 +57,7 @@ NAMES = {
     "run_compile_command": "torch._inductor.cpp_builder:run_compile_cmd",
     "decompositions": "torch._inductor.decomposition:decompositions",
     "make_fallback": "torch._inductor.lowering:make_fallback",
+    "keep_traced_strides": "torch._inductor.lowering:constrain_to_fx_strides",
     "aoti": "torch:_C._aoti",
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_modcache.backends import host
+from torch_modcache.backends import host, tuning
 from torch_modcache.plan.expressions import example
 
 aten = torch.ops.aten
@@ -72,7 +72,7 @@ class CpuKernels:
             aten.convolution_backward.default: self._convolution_backward,
         }
         result = ways[operator](*args) if operator in ways and not kwargs else None
-        return operator(*args, **kwargs) if result is None else result
+        return operator(*tuning.in_one_layout(operator, args), **kwargs) if result is None else result
 
     def _product(self, bias: torch.Tensor | None, x: torch.Tensor, other: torch.Tensor) -> Any:
         weight, rows, features = other.t(), example(x.shape[0]), other.shape[1]

@@ -27,7 +27,7 @@ def options_for(module: torch.fx.GraphModule, frozen: bool) -> dict[str, Any]:
 @contextlib.contextmanager
 def sums_in_eagers_order(graph: Graph) -> Iterator[None]:
     """Generated code would add into one place from several threads, so that no two runs agree."""
-    _keep_embedding_gradient()
+    _keep_torchs_kernels()
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(
         any(name in node.operator for node in graph.nodes for name in _ACCUMULATE), warn_only=True
@@ -38,7 +38,20 @@ def sums_in_eagers_order(graph: Graph) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
+def in_one_layout(operator: Any, args: list[Any]) -> list[Any]:
+    """Generated code trusts the strides foretold for batch norm's result, which holds only for plain layouts."""
+    count = {internals.batch_norm_functional: 1, aten.native_batch_norm_backward.default: 2}.get(operator, 0)
+    if not count:
+        return args
+    x = args[count - 1]
+    layout = torch.channels_last if x.ndim == 4 and example(x.stride(1)) == 1 else torch.contiguous_format
+    return [*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:]]
+
+
 @cache
-def _keep_embedding_gradient() -> None:
-    internals.decompositions.pop(aten.embedding_dense_backward.default, None)
-    internals.make_fallback(aten.embedding_dense_backward.default, warn=False)
+def _keep_torchs_kernels() -> None:
+    """Batch norm is among them for its speed: generated code sums a channels-last image column by column."""
+    norm = internals.batch_norm_functional, aten.native_batch_norm_backward.default
+    for operator in (aten.embedding_dense_backward.default, *norm):
+        internals.decompositions.pop(operator, None)
+        internals.make_fallback(operator, internals.keep_traced_strides, warn=False)
