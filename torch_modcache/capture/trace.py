@@ -1,5 +1,6 @@
 """Traces one call into a functional graph."""
 
+import traceback
 from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
@@ -46,6 +47,8 @@ def failures_explained(watcher: TraceWatcher) -> Iterator[None]:
     except CaptureError:
         raise
     except (Refusal, Exception) as error:
+        # Torch 2.11's checkpoint takes its hooks off only when its frame goes.
+        traceback.clear_frames(error.__traceback__)
         refusal, watcher.refusal = watcher.refusal, None
         raise (refusal or CaptureError(f"tracing failed with {summarize(error)}")) from error
 

@@ -21,7 +21,6 @@ _MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.ex
 # A custom operator's body runs on every call of a plan too, so it needs no guard.
 _OPERATOR_BODIES = ("torch._ops", "torch._library")
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
-_CUSTOM_GRADIENT = torch.autograd.Function.apply.__code__
 _UNTRACEABLE = {
     id(torch.SymInt.__repr__.__code__): "turns a size into text",
     id(torch.SymFloat.__repr__.__code__): "turns a size into text",
@@ -106,12 +105,15 @@ class TraceWatcher(Watcher):
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._skipping is None:
             if event == "c_call":
+                is_custom = (
+                    isinstance(argument.__self__, type(torch.autograd.Function)) and argument.__name__ == "apply"
+                )
+                if is_custom and self._has_gradients and not self.in_custom_operator:
+                    self.refuse("forward uses an autograd.Function, whose backward is Python", NeedsInterpreter)
                 if effect := effect_of(argument, not is_library(frame.f_globals.get("__name__"))):
                     self.refuse(f"forward {effect}", NeedsInterpreter)
             elif event == "call" and (reason := _UNTRACEABLE.get(id(frame.f_code))):
                 self.refuse(f"forward {reason}")
-            elif frame.f_code is _CUSTOM_GRADIENT and self._has_gradients and not self.in_custom_operator:
-                self.refuse("forward uses an autograd.Function, whose backward is Python", NeedsInterpreter)
             elif frame.f_code is internals.module_call.__code__:
                 if event == "call":
                     module = frame.f_locals["self"]

@@ -46,10 +46,10 @@ class SymbolicWorld:
         time, so it must not become a condition of the plan."""
         select = internals.select_conv_backend
 
-        def select_without_conditions(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            ours = getattr(tensor, "fake_mode", None) is self.mode
+        def select_without_conditions(*args: Any, **kwargs: Any) -> Any:
+            ours = getattr(args[0] if args else kwargs["input"], "fake_mode", None) is self.mode
             with self._shapes.suppress_guards() if ours else nullcontext():
-                return select(tensor, *args, **kwargs)
+                return select(*args, **kwargs)
 
         internals.replace("select_conv_backend", select_without_conditions)
         try:
