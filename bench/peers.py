@@ -1,9 +1,12 @@
 """Other ways to run a model. Each takes the model and its keyword arguments, and returns a callable like it."""
 
 import functools
+import os
 
 import torch
 from figures import load
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when it is imported, which the exporter may do too
 
 
 class FirstOutput(torch.nn.Module):
@@ -37,7 +40,6 @@ def export_onnx(model, inputs, path):
 def load_onnx(path):
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 import torch
 from helpers import forget_process_state
 
 from torch_modcache.testing import SimulatedDevice
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """A model by name, with keyword arguments to call it with."""
 
+import os
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ def load_example(name: str | None, tokens: int = 32) -> tuple[torch.nn.Module, d
     torch.manual_seed(0)
     if name is None:
         return Transformer().eval(), {"input_ids": torch.randint(VOCABULARY, (1, tokens))}
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         import transformers
     except ImportError:

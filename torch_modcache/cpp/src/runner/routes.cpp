@@ -38,7 +38,7 @@ Tensors DeviceState::prepared(const Preparation& preparation, const Tensors& wei
 const LoadedCode& Route::code_for(const Sizes& sizes, const std::set<std::size_t>& frozen) const {
   for (const LoadedCode& candidate : code) {
     const auto is_frozen = [&](std::size_t position) { return frozen.count(position); };
-    const Preparation* preparation = candidate.preparation;
+    const auto& preparation = candidate.preparation;
     if (preparation && !std::all_of(preparation->reads.begin(), preparation->reads.end(), is_frozen)) continue;
     if (all_hold(candidate.conditions, sizes)) return candidate;
   }

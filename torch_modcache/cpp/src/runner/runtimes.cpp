@@ -67,7 +67,7 @@ std::optional<LoadedCode> load_code(const Code& code, const Graph& graph, const 
   require_fit(code);
   const LibraryFile file = library_file(code.bytes.substr(kNoDispatchedOperators.size()), options.allow_temporary_file);
   return {{load_inductor(file.path, code.target, graph.outputs.size()), code.backend, file.kind, code.conditions,
-           code.preparation ? &*code.preparation : nullptr}};
+           code.preparation}};
 }
 
 }  // namespace modcache::detail

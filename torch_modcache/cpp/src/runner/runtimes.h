@@ -11,7 +11,7 @@ struct LoadedCode {
   Function function;
   std::string backend, loaded_from;
   std::vector<Expression> conditions;
-  const Preparation* preparation = nullptr;
+  std::optional<Preparation> preparation = std::nullopt;
 };
 
 // Nothing if C++ has no runtime for it. Throws UnfitCodeError before any native code is loaded.
