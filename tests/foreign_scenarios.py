@@ -31,6 +31,7 @@ def transfers(fast, *args):
 
 
 def test_found_through_torch_accelerator():
+    torch.ones(1, device=Card.name)  # its first operator imports much of torch, which can outlast a probe
     assert best_present() == BOTH and find_device("toy").diagnose() is None
 
 

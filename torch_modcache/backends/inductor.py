@@ -47,6 +47,7 @@ class InductorBackend:
     stored = True
     concurrent = True
     _required_options: ClassVar[dict[str, Any]] = {}
+    _architecture = "native"
 
     def unavailable(self, device: str) -> str | None:
         if torch.device(device).type not in ("cpu", "cuda"):
@@ -66,7 +67,7 @@ class InductorBackend:
             with tracing_lock, contextlib.ExitStack() as stack:
                 commands = []
                 if device == "cpu":
-                    commands = stack.enter_context(native_build.commands_recorded(folder))
+                    commands = stack.enter_context(native_build.commands_recorded(folder, self._architecture))
                     stack.enter_context(tuning.sums_in_eagers_order(graph))
                 world = SymbolicWorld(examples)
                 preparation = self._generate(graph, world, frozen, kernels, folder / _LIBRARY)
@@ -110,7 +111,8 @@ class InductorAvx2Backend(InductorBackend):
     """For any x86-64 processor with AVX2, in place of this one."""
 
     name = "inductor-avx2"
-    _required_options: ClassVar[dict[str, Any]] = {"cpp.simdlen": 256, "cpp.march": "x86-64-v3"}
+    _required_options: ClassVar[dict[str, Any]] = {"cpp.simdlen": 256}
+    _architecture = "x86-64-v3"
 
     def unavailable(self, device: str) -> str | None:
         if device != "cpu" or not set(AVX2_FLAGS) <= set(host.cpu_flags()):

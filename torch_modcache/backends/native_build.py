@@ -48,7 +48,7 @@ _precompiled: dict[tuple[str, ...], Path] = {}
 
 
 @contextlib.contextmanager
-def commands_recorded(folder: Path) -> Iterator[list[Command]]:
+def commands_recorded(folder: Path, architecture: str) -> Iterator[list[Command]]:
     """Holds back the commands that write into the folder, and keeps their sources from being removed."""
     commands: list[Command] = []
     run_now = internals.run_compile_command
@@ -59,7 +59,9 @@ def commands_recorded(folder: Path) -> Iterator[list[Command]]:
             run_now(line, cwd)
             return
         for position, word in enumerate(command):
-            if word.endswith((".S", ".cpp")):
+            if word.startswith("-march=") and architecture != "native":
+                command[position] = f"-march={architecture}"
+            elif word.endswith((".S", ".cpp")):
                 command[position] = str(kept := folder / f"kept.{Path(word).name}")
                 kept.write_bytes(Path(word).read_bytes())
         _output_of(command).touch()

@@ -249,6 +249,8 @@ class MethodMonitor(TorchFunctionMode):
             # It checks its classes only on real tensors. This unused lookup refuses the same values.
             classes = args[0] if args else kwargs["tensor"]
             classes.new_zeros(result.shape[-1]).index_select(0, classes.flatten())
+        elif name == "lstm" and result[1].ndim == 4:  # torch 2.11's decomposition leaves a dimension in the states
+            result = result[0], result[1].squeeze(1), result[2].squeeze(1)
         elif name == "multi_head_attention_forward" and self._watcher.fused_attention:
             # Eager took the fused path, which no mode can follow. Its result is contiguous with the batch first.
             result = result[0].transpose(0, 1).contiguous().transpose(0, 1), result[1]

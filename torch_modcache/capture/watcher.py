@@ -108,6 +108,8 @@ class TraceWatcher(Watcher):
                 is_custom = (
                     isinstance(argument.__self__, type(torch.autograd.Function)) and argument.__name__ == "apply"
                 )
+                # Torch 2.11's checkpoint has one that only holds its inputs.
+                is_custom = is_custom and getattr(argument.__self__, "__name__", "") != "_NoopSaveInputs"
                 if is_custom and self._has_gradients and not self.in_custom_operator:
                     self.refuse("forward uses an autograd.Function, whose backward is Python", NeedsInterpreter)
                 if effect := effect_of(argument, not is_library(frame.f_globals.get("__name__"))):

@@ -42,9 +42,10 @@ def _row(name: str, examine: Any) -> dict[str, Any]:
 
 def _device(name: str) -> dict[str, Any]:
     device = find_device(name)
-    if reason := device.health.cause or device.diagnose():
-        return {"reason": reason}
-    return {"reason": None, "description": device.description(), "budget": device.budget()}
+    for _ in range(10):  # a driver may take several probes' time to start
+        if not (reason := device.health.cause or device.diagnose()):
+            return {"reason": None, "description": device.description(), "budget": device.budget()}
+    return {"reason": reason}
 
 
 def _backend(name: str, present: list[Device]) -> dict[str, Any]:

@@ -1,8 +1,29 @@
 # Defines modcache::modcache, a static library that is built with your project, against your libtorch.
 include(CMakeFindDependencyMacro)
 
-# Unless you name another, take the libtorch that is installed beside this package.
-find_dependency(Torch HINTS "${CMAKE_CURRENT_LIST_DIR}/../../torch/share/cmake/Torch")
+# Unless your project has found libtorch already. Torch's own package is not used for it, since that demands the CUDA
+# toolkit with every CUDA build, and those are what pip installs.
+if(TARGET torch)
+  set(_modcache_torch torch)
+elseif(NOT TARGET modcache::libtorch)
+  set(Torch_DIR "${CMAKE_CURRENT_LIST_DIR}/../../torch/share/cmake/Torch" CACHE PATH "Holds TorchConfig.cmake")
+  if(NOT EXISTS "${Torch_DIR}/TorchConfig.cmake")
+    message(FATAL_ERROR "No libtorch at ${Torch_DIR}. Name one with -DTorch_DIR=.../share/cmake/Torch")
+  endif()
+  get_filename_component(_modcache_root "${Torch_DIR}/../../.." ABSOLUTE)
+  set(_modcache_torch modcache::libtorch)
+  add_library(modcache::libtorch INTERFACE IMPORTED)
+  target_include_directories(modcache::libtorch INTERFACE
+    "${_modcache_root}/include" "${_modcache_root}/include/torch/csrc/api/include")
+  # Nothing calls into libtorch.so, but it brings in the accelerators' libraries.
+  target_link_libraries(modcache::libtorch INTERFACE
+    -Wl,--push-state,--no-as-needed "${_modcache_root}/lib/libtorch.so" -Wl,--pop-state
+    "${_modcache_root}/lib/libtorch_cpu.so" "${_modcache_root}/lib/libc10.so")
+  file(STRINGS "${Torch_DIR}/TorchConfig.cmake" _modcache_needs_20 REGEX "cxx_std_20")
+  if(_modcache_needs_20)
+    target_compile_features(modcache::libtorch INTERFACE cxx_std_20)
+  endif()
+endif()
 find_dependency(OpenSSL 3 COMPONENTS Crypto)
 find_dependency(nlohmann_json 3.9)
 find_dependency(Threads)
@@ -15,7 +36,7 @@ if(NOT TARGET modcache)
   add_library(modcache STATIC ${_modcache_runner})
   add_library(modcache::modcache ALIAS modcache)
   target_link_libraries(modcache_reader PUBLIC OpenSSL::Crypto nlohmann_json::nlohmann_json Threads::Threads)
-  target_link_libraries(modcache PUBLIC ${TORCH_LIBRARIES} PRIVATE modcache_reader)
+  target_link_libraries(modcache PUBLIC ${_modcache_torch} PRIVATE modcache_reader)
 
   foreach(_modcache_target modcache modcache_reader)
     target_compile_features(${_modcache_target} PUBLIC cxx_std_17)
