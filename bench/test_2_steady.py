@@ -1,5 +1,6 @@
 """Steady speed, with the peers taking turns in one process."""
 
+import copy
 import functools
 import statistics
 
@@ -42,9 +43,10 @@ def wrapped(model, inputs, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_live_weights(record, name):
     model, inputs = load(name)
-    ways = {"eager": model, "modcache": wrapped(model, inputs), "torch.compile": torch.compile(model)}
+    theirs = copy.deepcopy(model)  # torch.compile leaves marks on a model, which would cost us a new plan
+    ways = {"eager": model, "modcache": wrapped(model, inputs), "torch.compile": torch.compile(theirs)}
     if device() != "cpu":
-        ways["reduce-overhead"] = torch.compile(model, mode="reduce-overhead")
+        ways["reduce-overhead"] = torch.compile(theirs, mode="reduce-overhead")
     record(f"steady, {name}", timed("Steady speed", name, ways, inputs, "modcache"))
 
 
@@ -55,7 +57,7 @@ def test_frozen(record, caches, name):
         "eager": model,
         "modcache": wrapped(model, inputs, freeze=True),
         "no extras": wrapped(model, inputs, freeze=True, backend="inductor"),
-        "torch.compile": peers.compile_frozen(model),
+        "torch.compile": peers.compile_frozen(copy.deepcopy(model)),
         "AOTInductor": peers.load_package(peers.exported("AOTInductor", name, caches)),
     }
     if device() == "cpu":

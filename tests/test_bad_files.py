@@ -23,7 +23,7 @@ def test_files_of_format_1_open():
         assert state["step"].dtype == torch.int64 and state["step"] == 7
 
 
-@pytest.mark.filterwarnings("ignore:the packed code does not fit")
+@pytest.mark.filterwarnings("ignore:the packed code does not fit", "ignore:.*has no TorchScript")
 def test_packed_model_of_format_1_runs():
     run = modcache.load(FORMATS / "1-model.enc", KEY, trusted=FORMATS / "not-secret-vendor.pub")
     for rows in (2, 5):

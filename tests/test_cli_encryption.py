@@ -1,5 +1,6 @@
 import argparse
 import json
+import pickle
 import stat
 
 import pytest
@@ -53,10 +54,20 @@ CHECKPOINTS = {
 }
 
 
+def torch_reads_safely(path):
+    try:
+        return bool(torch.load(path, weights_only=True))
+    except pickle.UnpicklingError:
+        return False
+
+
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_encrypt_takes_what_users_have(run, kind):
     source, save = CHECKPOINTS[kind]
     save(state := dict(mlp().state_dict()))
+    if kind == "old bin" and not torch_reads_safely(source):
+        assert "old format" in run(f"encrypt {source} out.enc --key-file key", 1)
+        return
     assert "4 tensors" in run(f"encrypt {source} out.enc --key-file key")
     torch.testing.assert_close(modcache.load_encrypted("out.enc", "key"), state)
 

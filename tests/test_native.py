@@ -82,7 +82,7 @@ def awkward(self, x):
     total += features.mean((0, 2))
     x.mul_(2)
     ranks = features.sum(2).kthvalue(2).values  # an operator that generated code calls through the dispatcher
-    return total, features[:, 0], features, x.clone(), ranks, torch.ones(2), x * 1, x * 1, x.shape[0]
+    return total, features[:, 0], features, x.clone(), ranks, torch.ones(2), x * 1, x * 1, features * 1, x.shape[0]
 
 
 def test_dynamic_sizes_mutation_and_fresh_outputs():
@@ -94,8 +94,8 @@ def test_dynamic_sizes_mutation_and_fresh_outputs():
         theirs = ours.clone()
         result = fast(ours)
         torch.testing.assert_close((result, ours, fast.state_dict()), (plain(theirs), theirs, plain.state_dict()))
-        fresh = [result[position] for position in (0, 2, 3, 5, 6, 7)]
-        assert len({tensor.data_ptr() for tensor in [*fresh, ours]}) == 7
+        fresh = [result[position] for position in (0, 2, 3, 5, 6, 7, 8)]
+        assert len({tensor.data_ptr() for tensor in [*fresh, ours]}) == 8
         for tensor in fresh:
             tensor.add_(1)
     report = modcache.report(fast)

@@ -39,6 +39,7 @@ _UNUSED_ENTRY_POINTS = [
     *(f"Container{name}ConstantBuffer" for name in ("Update", "UpdateInactive", "UpdateUserManaged")),
     *(f"Container{name}ConstantBuffer" for name in ("Swap", "FreeInactive")),
     *(f"Container{name}" for name in ("RunConstantFolding", "ExtractConstantsMap", "UpdateConstantBufferFromCpu")),
+    *(f"Container{name}" for name in ("DidCallLoadConstants", "CreateWithExternalConstants")),
     "UpdateConstantsFromBlob",
 ]
 

@@ -75,6 +75,8 @@ def _read_file(path: Path) -> Any:
     except Exception as error:
         if "Unsupported global" in str(error) or "TorchScript" in str(error):
             advice = "holds Python objects, which are not safe to load; save model.state_dict() alone"
+        elif "not in the zipfile format" in str(error) and start.startswith(b"\x80"):  # as a pickle does
+            advice = "has torch's old format, which this torch cannot read safely; encrypt it with torch 2.13"
         else:
             advice = "is not a whole safetensors or PyTorch checkpoint"
         raise ModcacheError(f"{path} {advice}") from None

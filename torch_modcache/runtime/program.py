@@ -64,6 +64,7 @@ class Program:
             (value, view and (numbers(view[0], sizes), numbers(view[1], sizes), evaluate(view[2], sizes)))
             for value, view in plan.outputs
         ]
+        self._fresh = sorted({value for value, _ in plan.outputs if value >= plan.source_count})
 
     def settle(self, state: list[torch.Tensor], mid_call: bool = False) -> Itinerary:
         self.itinerary = itinerary = self.router.settle(self.sizes, state, mid_call)
@@ -170,6 +171,8 @@ class Program:
             # Batch norm changes its statistics unseen by autograd, which may hold them for an earlier eager call.
             unseen = self.router.plan.has_batch_norm and values[target].ndim == 1
             (values[target].data if unseen else values[target].detach()).copy_(values[source].detach())
+        if len(self._fresh) > 1:
+            _keep_apart(self._fresh, values)
         return [_view(values[value], *view) if view else values[value] for value, view in self._outputs]
 
 
@@ -198,6 +201,15 @@ def _on_device(value: int, device: torch.device, values: list[Any], copies: Copi
 
 def _is_readable(tensor: torch.Tensor | None) -> bool:
     return tensor is None or tensor.is_cpu or not find_device(tensor.device).health.fault
+
+
+def _keep_apart(results: list[int], values: list[Any]) -> None:
+    """A compiler may return one tensor for two equal results, and a change to one would then show in the other."""
+    taken = set()
+    for value in results:
+        if (memory := values[value].untyped_storage()) in taken:
+            values[value] = values[value].clone()
+        taken.add(memory)
 
 
 def _view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:

@@ -116,7 +116,12 @@ Tensors Program::compute(const Tensors& inputs, const Sizes& sizes, Attempt& att
   values.insert(values.end(), state_.begin(), state_.end());
   values.resize(plan_.value_count);
   for (const Stage& stage : stages_) run_stage(stage, sizes, values, attempt);
-  for (const auto& [value, home] : results_) values[value] = moved_to(values[value], home);
+  std::set<const c10::StorageImpl*> taken;
+  for (const auto& [value, home] : results_) {
+    values[value] = moved_to(values[value], home);
+    // A compiler may return one tensor for two equal results, and a change to one would then show in the other.
+    if (!taken.insert(values[value].storage().unsafeGetStorageImpl()).second) values[value] = values[value].clone();
+  }
   return values;
 }
 
