@@ -1,6 +1,7 @@
 """One save or load in this new process. Prints its time and how far it raised the peak of resident memory, as JSON."""
 
 import json
+import mmap
 import os
 import re
 import sys
@@ -54,9 +55,19 @@ def resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def use_and_free(megabytes):
+    """A virtual machine may give idle memory back to its host, and its next use is then many times slower."""
+    with mmap.mmap(-1, megabytes * 2**20 * 5 // 4, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(memory, dtype=torch.uint8).zero_()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+
+
+if action == "load, memory just used":
+    use_and_free(int(detail))
 given = weights(int(detail)) if action == "save" else None
 if action == "first_result":
     given = torch.randint(1000, (1, MODELS[detail][1]))
 before, start = resident("VmRSS"), time.perf_counter()
-result = {"save": save, "load": load, "first_result": first_result}[action](given)
+result = {"save": save, "first_result": first_result}.get(action, load)(given)
 print(json.dumps({"seconds": time.perf_counter() - start, "MiB": resident("VmHWM") - before}))

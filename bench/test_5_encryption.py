@@ -13,6 +13,7 @@ from torch_modcache.demo.examples import load_example
 ROUNDS = 3
 SIZES = {"1 GiB": 1024, "4 GB": 3840}  # in MiB; the second is ten models of 400 MB
 PEERS = ("torch", "tensorizer", "modcache")
+ACTIONS = ("save", "load", "load, memory just used")
 
 
 def median(results, field="seconds"):
@@ -21,7 +22,7 @@ def median(results, field="seconds"):
 
 @functools.cache
 def samples(size, folder):
-    results = {action: {peer: [] for peer in PEERS} for action in ("save", "load")}
+    results = {action: {peer: [] for peer in PEERS} for action in ACTIONS}
     for _ in range(ROUNDS):
         for peer in PEERS:
             path = folder / f"{peer}.weights"
@@ -29,20 +30,21 @@ def samples(size, folder):
             with path.open("rb") as file:
                 while file.read(2**24):
                     pass
-            results["load"][peer].append(run_script("loading.py", "load", peer, path, SIZES[size]))
+            for action in ACTIONS[1:]:
+                results[action][peer].append(run_script("loading.py", action, peer, path, SIZES[size]))
             path.unlink()
     for action, by_peer in results.items():
         times = {peer: median(by_peer[peer]) for peer in PEERS}
         FIGURES[f"Encrypted {action}"][size] = {
             **{f"{peer} (s)": times[peer] for peer in PEERS},
-            "peak above the payload (MiB)": median(by_peer["modcache"], "MiB") - SIZES[size] * (action == "load"),
+            "peak above the payload (MiB)": median(by_peer["modcache"], "MiB") - SIZES[size] * (action != "save"),
             **{f"vs {peer}": times[peer] / times["modcache"] for peer in PEERS[:2]},
         }
     return results
 
 
 @pytest.mark.parametrize("peer", PEERS)
-@pytest.mark.parametrize("action", ["save", "load"])
+@pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("size", SIZES)
 def test_weights(record, caches, size, action, peer):
     assert record(f"{action}, {size}", [one["seconds"] for one in samples(size, caches)[action][peer]]) > 0
