@@ -68,7 +68,9 @@ def _call(model, inputs):
 
 
 def export_precompiled(model, inputs, path):
-    with torch.compiler.precompile.capture(_call, artifact_path=path, cache_path=f"{path}.cache") as capture:
+    precompile = torch.compiler.precompile
+    tracer = precompile.DynamoTracer(require_no_risky_drops=False)  # or it refuses transformers' models
+    with precompile.capture(_call, artifact_path=path, cache_path=f"{path}.cache", tracer=tracer) as capture:
         capture(model, inputs)
 
 
