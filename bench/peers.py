@@ -69,7 +69,8 @@ def _call(model, inputs):
 
 def export_precompiled(model, inputs, path):
     precompile = torch.compiler.precompile
-    tracer = precompile.DynamoTracer(require_no_risky_drops=False)  # or it refuses transformers' models
+    # With its guards it refuses transformers' models, or matches no call in another process.
+    tracer = precompile.DynamoTracer(guard_filter_fn=lambda guards: [False] * len(guards), require_no_risky_drops=False)
     with precompile.capture(_call, artifact_path=path, cache_path=f"{path}.cache", tracer=tracer) as capture:
         capture(model, inputs)
 
