@@ -219,3 +219,19 @@ def test_four_threads_through_many_faults(npu, monkeypatch):
     for thread in threads:
         thread.join()
     assert all(alive) and all(right) and any("is back" in reason for reason in reasons(fast, "move"))
+
+
+def test_a_probe_from_the_outage_does_not_speak_for_the_recovered_device(npu, monkeypatch):
+    begun, recovered = threading.Event(), threading.Event()
+
+    def probe(needed_bytes):
+        if not begun.is_set():
+            begun.set()
+            recovered.wait()
+            raise RuntimeError("lost")
+
+    monkeypatch.setattr(npu, "probe", probe)
+    threading.Thread(target=npu.diagnose).start()
+    begun.wait()
+    threading.Timer(0.05, recovered.set).start()
+    assert npu.diagnose() is None

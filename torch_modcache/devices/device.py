@@ -72,8 +72,10 @@ class Device:
 
     def diagnose(self, needed_bytes: int = 0) -> str | None:
         """Probes under the time limit. Returns what is wrong, or None."""
-        probe = self._start_probe(needed_bytes)
+        earlier, probe = self._probes.get(needed_bytes), self._start_probe(needed_bytes)
         concurrent.futures.wait([probe], PROBE_LIMIT_SECONDS)
+        if probe is earlier and probe.done():  # it began before we asked, so its answer may be out of date
+            concurrent.futures.wait([probe := self._start_probe(needed_bytes)], PROBE_LIMIT_SECONDS)
         return _verdict(probe)
 
     def await_work(self, finished: Callable[[float], bool]) -> None:
