@@ -251,6 +251,6 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
     report, trace = traced(CUSTOMER, "open,openat,openat2,creat,mkdir,execve", PATH="")
     torch.testing.assert_close(torch.tensor(report["result"]), model(torch.ones(3, 8)))
     assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("inductor", "packed")]
-    started = set(re.findall(rb'execve\("(.*?)"', trace)) - {b"/sbin/ldconfig"}  # importing a CUDA build runs that
-    assert report["loaded"] == [] and started == {sys.executable.encode()}
+    started = re.findall(rb'execve\("(?!/sbin/ldconfig")(.*?)"', trace)  # importing a CUDA build runs ldconfig
+    assert report["loaded"] == [] and started == [sys.executable.encode()]
     assert not re.search(rb"O_CREAT|O_WRONLY|O_TMPFILE|mkdir\(", trace)
