@@ -8,6 +8,7 @@ from torch_modcache.encryption.keys import Key, Passphrase, PrivateKey, PublicKe
 from torch_modcache.encryption.weights import load_encrypted, save_encrypted
 from torch_modcache.errors import (
     CaptureError,
+    CheckError,
     CompileError,
     DamagedFileError,
     ExpiredError,
@@ -28,6 +29,7 @@ from torch_modcache.version import __version__
 
 __all__ = [
     "CaptureError",
+    "CheckError",
     "CompileError",
     "DamagedFileError",
     "ExpiredError",

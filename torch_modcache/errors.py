@@ -1,5 +1,8 @@
 """The errors and the warning that users can catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ModcacheError(Exception):
     """Base of every error of this package."""
@@ -19,6 +22,14 @@ class NeedsInterpreter(NeedsPython):
 
 class CompileError(ModcacheError):
     """A back end could not build a subgraph. Reaches the caller only with `strict=True`."""
+
+
+class CheckError(ModcacheError, AssertionError):
+    """With `check=True`: a call would not behave as the plain model does."""
+
+
+class Disturbed(ModcacheError):
+    """Another thread has changed what forward reads while its plan was being made. It never reaches the caller."""
 
 
 class NoDeviceError(ModcacheError):
@@ -55,6 +66,17 @@ class InputMismatchError(ModcacheError, ValueError):
 
 class ModcacheWarning(UserWarning):
     """Something costs speed. The answer is still right."""
+
+
+@contextmanager
+def failures_contained(work: str) -> Iterator[None]:
+    """Around work of our own that the plain model does not do. If it fails, the call can still run eagerly."""
+    try:
+        yield
+    except (CaptureError, Disturbed):
+        raise
+    except Exception as error:
+        raise CaptureError(f"{work} failed with {summarize(error)}") from error
 
 
 def summarize(error: BaseException) -> str:

@@ -29,6 +29,13 @@ NAMES = {
     "backward_keeps_graph": "torch:_C._autograd._get_current_graph_task_keep_graph",
     "version_kept": "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "is_profiling": "torch:_C._autograd._profiler_enabled",
+    "flash_attention_enabled": "torch:_C._get_flash_sdp_enabled",
+    "efficient_attention_enabled": "torch:_C._get_mem_efficient_sdp_enabled",
+    "cudnn_attention_enabled": "torch:_C._get_cudnn_sdp_enabled",
+    "math_attention_enabled": "torch:_C._get_math_sdp_enabled",
+    "math_attention_keeps_half": "torch:_C._get_math_sdp_allow_fp16_bf16_reduction",
+    "mkldnn_enabled": "torch:_C._get_mkldnn_enabled",
+    "cudnn_enabled": "torch:_C._get_cudnn_enabled",
     "module_call": "torch.nn:Module._call_impl",
     # Tracing
     "OpOverload": "torch._ops:OpOverload",
@@ -44,6 +51,7 @@ NAMES = {
     "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     "StorageWeakRef": "torch.multiprocessing.reductions:StorageWeakRef",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "SymNode": "torch.fx.experimental.sym_node:SymNode",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "select_conv_backend": "torch:_C._select_conv_backend",
@@ -56,7 +64,10 @@ NAMES = {
     "inductor_options": "torch._inductor:list_options",
     "run_compile_command": "torch._inductor.cpp_builder:run_compile_cmd",
     "decompositions": "torch._inductor.decomposition:decompositions",
-    "make_fallback": "torch._inductor.lowering:make_fallback",
+    "decompositions_in_use": "torch._inductor.decomposition:fast_random_decomps",
+    "lowerings": "torch._inductor.lowering:lowerings",
+    "layout_constraints": "torch._inductor.lowering:_maybe_layout_constraints",
+    "fallback_handler": "torch._inductor.lowering:fallback_handler",
     "keep_traced_strides": "torch._inductor.lowering:constrain_to_fx_strides",
     "aoti": "torch:_C._aoti",
 }
@@ -84,6 +95,11 @@ def replace(name: str, value: Any) -> None:
 
 def schema(operator: Any) -> Any:
     return operator._schema
+
+
+def dispatch_cache(operator: Any) -> dict[Any, Any]:
+    """Which Python kernel the operator has chosen for each dispatch key."""
+    return operator._dispatch_cache
 
 
 def version(tensor: Any) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.plan.compositions import composed_as_in_eager
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
@@ -17,5 +18,5 @@ def traced_module(
     """Also returns inputs for the module that have no data. `run` replaces the graph's plain interpreter."""
     function = run or Interpreter(graph)
     inputs = [world.tensor(spec) for spec in graph.argument_specs()]
-    with tracing_lock, torch.no_grad(), world.any_convolution_kernel(), world.mode:
+    with tracing_lock, torch.no_grad(), world.any_convolution_kernel(), composed_as_in_eager(), world.mode:
         return internals.make_fx(lambda *arguments: function(arguments), tracing_mode="symbolic")(*inputs), inputs

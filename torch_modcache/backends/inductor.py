@@ -1,17 +1,19 @@
 """Native code from AOTInductor: `torch.compile`'s compiler, with a result that loads without it."""
 
 import contextlib
+import copy
+import enum
 import json
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
 from torch_modcache import internals
-from torch_modcache.backends import host, native_build, tuning
+from torch_modcache.backends import host, native_build, torch_kernels, tuning
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.cpu_kernels import CpuKernels, inductor_options
 from torch_modcache.backends.freezing import freeze
@@ -26,7 +28,11 @@ OPTIONS = {
     "cpp.dynamic_threads": True,
     # Round half-precision values where eager does.
     "emulate_precision_casts": True,
+    # It drops `+ 0` and `* 1`, after which a result can be a weight itself.
+    "joint_graph_constant_folding": False,
 }
+# For a subgraph whose first code has differed from torch.
+CAUTIOUS_OPTIONS = {"pattern_matcher": False, "layout_optimization": False, "cpp.enable_tiling_heuristics": False}
 _AHEAD_OF_TIME_OPTIONS = {
     "compile_threads": 1,
     "aot_inductor.embed_kernel_binary": True,
@@ -41,6 +47,12 @@ _LIBRARY = "subgraph.so"
 AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2"]
 
 
+class Caution(enum.Enum):
+    NONE = enum.auto()
+    NO_REWRITES = enum.auto()  # no fused patterns, no freezing and none of our kernels
+    TORCHS_KERNELS = enum.auto()  # and only the simplest operators are generated
+
+
 class InductorBackend:
     name = "inductor"
     isolated = True
@@ -48,6 +60,12 @@ class InductorBackend:
     concurrent = True
     _required_options: ClassVar[dict[str, Any]] = {}
     _architecture = "native"
+    _caution = Caution.NONE
+
+    def cautious_builds(self) -> list[Self]:
+        builds = [copy.copy(self), copy.copy(self)]
+        builds[0]._caution, builds[1]._caution = Caution.NO_REWRITES, Caution.TORCHS_KERNELS
+        return builds
 
     def unavailable(self, device: str) -> str | None:
         if torch.device(device).type not in ("cpu", "cuda"):
@@ -61,7 +79,7 @@ class InductorBackend:
         return self.compile_frozen(graph, device, examples, ())
 
     def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
-        kernels = CpuKernels(self._capability() if device == "cpu" else "")
+        kernels = CpuKernels(self._capability() if device == "cpu" and self._caution is Caution.NONE else "")
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
@@ -86,14 +104,20 @@ class InductorBackend:
         self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
     ) -> Preparation | None:
         required = {**self._required_options, **inductor_options(), "aot_inductor.output_path": str(library)}
+        is_cautious = self._caution is not Caution.NONE
+        frozen = () if is_cautious else frozen
         module, inputs = checked_module(graph, world, call_operator if frozen else kernels.call)
         preparation = None
         if frozen:
             module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
         options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module, bool(frozen))}
+        options |= CAUTIOUS_OPTIONS if is_cautious else {}
         known = set(internals.inductor_options())  # they come and go between versions of torch
         options = {name: value for name, value in options.items() if name in known}
-        with torch.no_grad(), world.any_convolution_kernel():
+        kept = torch_kernels.known_to_differ(module)
+        if self._caution is Caution.TORCHS_KERNELS:
+            kept |= torch_kernels.all_but_the_simplest(module)
+        with torch.no_grad(), world.any_convolution_kernel(), torch_kernels.left_to_torch(kept):
             internals.aot_compile(module, tuple(inputs), options=options | required)
         return preparation
 

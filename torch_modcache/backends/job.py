@@ -1,12 +1,22 @@
-"""Compiling one subgraph, once, whichever process gets there first."""
+"""Compiling one subgraph and checking its code, once, whichever process gets there first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch_modcache.backends.protocol import Backend
-from torch_modcache.cache.compiled import code_name
+import torch
+
+from torch_modcache.backends.protocol import Backend, Code, Preparation, builds_of, embeds_weights
+from torch_modcache.cache.compiled import Function, code_name
 from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.cache.verdict import Verdict
+from torch_modcache.checking.code import Trials, WrongResult
+from torch_modcache.checking.samples import Origins
+from torch_modcache.errors import CompileError, summarize
 from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.plan.plan import hold
 
 TIME_LIMIT_SECONDS = 900
 
@@ -14,6 +24,7 @@ TIME_LIMIT_SECONDS = 900
 class Built(NamedTuple):
     entry: Entry
     compiled_here: bool  # False: another process had just done it
+    function: Any = None  # if this process has loaded it already
 
 
 @dataclass(frozen=True)
@@ -26,31 +37,91 @@ class Job:
     device: str
     examples: dict[str, int]
     frozen: list[int]  # positions among the arguments
+    origins: Origins
+    tolerance: float
+    faults: Sequence[str]  # of the builds that are known to be wrong
 
     @property
     def name(self) -> str:
         return code_name(self.parts)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "graph": self.graph.to_json()}
+        return {**vars(self), "graph": self.graph.to_json(), "origins": self.origins.to_json()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Job":
-        return cls(**{**data, "graph": Graph.from_json(data["graph"])})
+        return cls(**{**data, "graph": Graph.from_json(data["graph"]), "origins": Origins.from_json(data["origins"])})
 
     def run(self, backend: Backend, store: DiskStore | None) -> Built:
         if store is None:
-            return Built(self._compile(backend), True)
+            return self._build(backend)
         # Half the limit, so that after waiting in vain for a stopped process there is time left to compile.
         with store.lock(self.name, TIME_LIMIT_SECONDS / 2):
-            if entry := store.get(self.name):
+            if (entry := store.get(self.name)) and Verdict.of(entry).knows_of(self.faults):
                 return Built(entry, False)
-            entry = self._compile(backend)
-            store.put(self.name, entry)
-        return Built(entry, True)
+            built = self._build(backend)
+            store.put(self.name, built.entry)
+        return built
 
-    def _compile(self, backend: Any) -> Entry:
+    def _build(self, backend: Backend) -> Built:
+        """Tries ever more cautious builds, until one agrees with torch on generated inputs."""
+        faults, error = list(self.faults), None
+        for build in builds_of(backend)[len(faults) :]:
+            try:
+                code = self._compile(build)
+            except Exception as failure:
+                if not faults:
+                    raise
+                faults.append(error := summarize(failure))
+                continue
+            if embeds_weights(backend):  # it can be tried only once it has its weights
+                return Built(self._entry(code, Verdict(tuple(faults))), True)
+            function = backend.load(code.data, self.graph, self.device)
+            try:
+                return Built(
+                    self._entry(code, Verdict(tuple(faults), samples=self._try(function, code))), True, function
+                )
+            except WrongResult as wrong:
+                faults.append(str(wrong))
+        if error:  # which may pass, so it is not recorded
+            raise CompileError(f"{faults[0]}, and a more cautious build failed: {error}")
+        return Built(self._entry(Code(b""), Verdict(tuple(faults), has_code=False)), True)
+
+    def _compile(self, backend: Any) -> Code:
         given = self.graph, self.device, self.examples
-        code = backend.compile_frozen(*given, self.frozen) if self.frozen else backend.compile(*given)
+        freezes = self.frozen and hasattr(backend, "compile_frozen")
+        code: Code = backend.compile_frozen(*given, self.frozen) if freezes else backend.compile(*given)
+        return code
+
+    def _try(self, function: Function, code: Code) -> int:
+        if is_torch_itself(function, self.graph):
+            return 0
+        if code.preparation:
+            function = _WithPreparation(function, code.preparation)
+        trials = Trials(self.graph, self.origins, self.tolerance)
+        return trials.run(function, self.examples, partial(hold, code.conditions))
+
+    def _entry(self, code: Code, verdict: Verdict) -> Entry:
         header = {"label": self.label, "parts": self.parts, "conditions": code.conditions}
-        return Entry(header | ({"preparation": code.preparation.to_json()} if code.preparation else {}), code.data)
+        header |= {"preparation": code.preparation.to_json()} if code.preparation else {}
+        return verdict.attached_to(Entry(header, code.data))
+
+
+def is_torch_itself(function: Any, graph: Graph) -> bool:
+    """Whether the function is just what it would be compared with."""
+    return type(function) is Interpreter and function.graph == graph
+
+
+class _WithPreparation:
+    """Trials keep their weights from one sample to the next, so these are prepared once."""
+
+    def __init__(self, function: Function, preparation: Preparation) -> None:
+        self._function, self._preparation = function, preparation
+        self._weights: list[torch.Tensor] = []
+        self._prepared: list[torch.Tensor] = []
+
+    def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        weights = [arguments[position] for position in self._preparation.reads]
+        if list(map(id, weights)) != list(map(id, self._weights)):
+            self._weights, self._prepared = weights, self._preparation.prepare(weights)
+        return self._function([*[arguments[position] for position in self._preparation.keeps], *self._prepared])

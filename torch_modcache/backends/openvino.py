@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from torch_modcache.backends.fx_module import traced_module
+from torch_modcache.backends.openvino_operators import call_as_torch_does
 from torch_modcache.backends.protocol import Binder, Code
 from torch_modcache.cache.compiled import Function
 from torch_modcache.devices import find_device
@@ -25,6 +26,7 @@ from torch_modcache.devices.openvino import PREFIX, core, import_openvino, not_i
 from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import evaluate, example
 from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.symbols import SymbolicWorld
 
 # OpenVINO computes float64 and int64 in 32 bits, and does not refuse an index out of range. So those stay with torch.
@@ -154,7 +156,8 @@ def _convert(graph: Graph, world: SymbolicWorld) -> tuple[Any, list[int]]:
     openvino = import_openvino()
     from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
 
-    decoder = TorchFXPythonDecoder(traced_module(graph, world)[0])
+    module, _ = traced_module(graph, world, partial(Interpreter(graph), call=call_as_torch_does))
+    decoder = TorchFXPythonDecoder(module)
     frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
     model = frontend.convert(frontend.load(decoder))
     names = [decoder.get_input_signature_name(number) for number in range(len(decoder.inputs()))]

@@ -49,6 +49,8 @@ class _Worker:
             stderr=self._log,  # not the user's: whoever reads that would wait for the worker to end
             pass_fds=[self._spool.fileno()],
             bufsize=0,
+            # Its checks run kernels, whose idle threads would otherwise spin while the compilers need the cores.
+            env={**os.environ, "OMP_WAIT_POLICY": "PASSIVE"},
             # Out of reach of the user's Ctrl-C. Not a new session: Linux shares the CPU equally between sessions,
             # whatever their niceness, and eager calls then run several times slower.
             process_group=0,

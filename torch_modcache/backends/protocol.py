@@ -10,6 +10,7 @@ from torch import fx
 from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.interpreter import Interpreter
 
 
 class Preparation(NamedTuple):
@@ -18,6 +19,11 @@ class Preparation(NamedTuple):
     graph: Graph
     reads: list[int]  # positions among the arguments, as in `keeps`
     keeps: list[int]
+
+    def prepare(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            pairs = zip(Interpreter(self.graph)(weights), self.graph.output_specs, strict=True)
+            return [spec.laid_out(tensor, {}) for tensor, spec in pairs]
 
     def to_json(self) -> dict[str, Any]:
         return {"graph": self.graph.to_json(), "reads": self.reads, "keeps": self.keeps}
@@ -42,7 +48,9 @@ class Backend(Protocol):
     A function must leave its inputs as they are, and return tensors that it will not touch again.
 
     A back end may also have `compile_frozen(graph, device, examples, positions)`, which is told the arguments that
-    are frozen weights, and whose code may have a `preparation`.
+    are frozen weights, and whose code may have a `preparation`. With a method `cautious_builds()` it lists back ends
+    whose `compile` takes ever fewer risks, for a subgraph whose code has differed from torch. Its own `load` gets
+    their code.
     """
 
     name: str
@@ -75,6 +83,10 @@ class EmbeddingBackend(Backend, Protocol):
     def supports(self, node: fx.Node) -> bool: ...
 
     def needs_fixed_sizes(self, device: str) -> bool: ...
+
+
+def builds_of(backend: Backend) -> list[Backend]:
+    return [backend, *getattr(backend, "cautious_builds", list)()]
 
 
 def embeds_weights(backend: Backend) -> TypeGuard[EmbeddingBackend]:

@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.checks import checked_module, raising_on_invalid
-from torch_modcache.backends.inductor import OPTIONS
+from torch_modcache.backends.inductor import CAUTIOUS_OPTIONS, OPTIONS
 from torch_modcache.backends.protocol import Code
 from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.graph import Graph
@@ -20,6 +21,12 @@ class TorchCompileBackend:
     isolated = False
     stored = False
 
+    def __init__(self, options: Mapping[str, Any] = OPTIONS) -> None:
+        self._options = options
+
+    def cautious_builds(self) -> list["TorchCompileBackend"]:
+        return [TorchCompileBackend({**OPTIONS, **CAUTIOUS_OPTIONS})]
+
     def unavailable(self, device: str) -> str | None:
         return host.missing_compiler() if device == "cpu" else None
 
@@ -29,7 +36,7 @@ class TorchCompileBackend:
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         world = SymbolicWorld(examples)
         module, _ = checked_module(graph, world)
-        compiled = torch.compile(module, fullgraph=True, dynamic=bool(examples), options=dict(OPTIONS))
+        compiled = torch.compile(module, fullgraph=True, dynamic=bool(examples), options=dict(self._options))
 
         def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             # Parameters and plain tensors would each get a compile of their own.

@@ -43,7 +43,7 @@ class TorchScriptBackend:
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         first = len(graph.inputs)
-        lines = [f"{name} = arguments[0].size({dim})" for dim, name in enumerate(graph.symbols)]
+        lines = [f"{name} = arguments[0].size({dim})" for dim, name in enumerate(graph.symbols, graph.empty_carrier)]
         lines += [f"v{number} = arguments[{number + bool(graph.symbols)}]" for number in range(first)]
         for number, node in enumerate(graph.nodes, first):
             args = [*map(_argument, node.args), *(f"{name}={_argument(value)}" for name, value in node.kwargs.items())]

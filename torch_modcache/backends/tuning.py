@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ def options_for(module: torch.fx.GraphModule, frozen: bool) -> dict[str, Any]:
 @contextlib.contextmanager
 def sums_in_eagers_order(graph: Graph) -> Iterator[None]:
     """Generated code would add into one place from several threads, so that no two runs agree."""
-    _keep_torchs_kernels()
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.use_deterministic_algorithms(
         any(name in node.operator for node in graph.nodes for name in _ACCUMULATE), warn_only=True
@@ -46,12 +44,3 @@ def in_one_layout(operator: Any, args: list[Any]) -> list[Any]:
     x = args[count - 1]
     layout = torch.channels_last if x.ndim == 4 and example(x.stride(1)) == 1 else torch.contiguous_format
     return [*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:]]
-
-
-@cache
-def _keep_torchs_kernels() -> None:
-    """Batch norm is among them for its speed: generated code sums a channels-last image column by column."""
-    norm = internals.batch_norm_functional, aten.native_batch_norm_backward.default
-    for operator in (aten.embedding_dense_backward.default, *norm):
-        internals.decompositions.pop(operator, None)
-        internals.make_fallback(operator, internals.keep_traced_strides, warn=False)

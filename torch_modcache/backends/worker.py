@@ -33,6 +33,7 @@ Reply = tuple[dict[str, Any], bytes]
 
 
 def main() -> None:
+    sys.setswitchinterval(0.0002)  # a check gives up the GIL at each operator, and must not wait 5 ms to get it back
     spool = int(sys.argv[2])
     replies = os.dup(1)
     os.dup2(2, 1)  # what compilers print must not get among the replies
@@ -41,7 +42,7 @@ def main() -> None:
         ThreadPoolExecutor(1) as replier,
         ThreadPoolExecutor(_THREADS) as compilers,
     ):
-        internals.aot_compile, internals.make_fallback  # noqa: B018 - seconds of imports, before the first job is there
+        internals.aot_compile, internals.lowerings  # noqa: B018 - seconds of imports, before the first job is there
         running: list[Future[Reply]] = []
         while ticket := sys.stdin.buffer.read(TICKET.size):
             offset, length = TICKET.unpack(ticket)

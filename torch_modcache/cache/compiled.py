@@ -8,24 +8,33 @@ import torch
 
 from torch_modcache.cache.keys import Parts, changed_parts, digest_json
 from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.cache.verdict import Verdict
 
 Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
-# Raise this when the same key would lead to other code.
-CODE_VERSION = "2"
+# How code is called. Packed code with another value is not run.
+CALLING_CONVENTION = "2"
+# Raise this when the same key would lead to other code, or to another verdict on it.
+CODE_VERSION = "3"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compiled:
     function: Any  # what the back end's `load` returned
     entry: Entry  # kept to fill another wrapper's cache folder
+    verdict: Verdict  # the same as in the entry
+    preparation: Any  # the back end's, if the code is for frozen weights
 
 
 compiled: dict[str, Compiled] = {}
 
 
 def code_parts(graph_digest: str, backend: str, device: str, target: Parts) -> dict[str, str]:
-    versions = {"code format": CODE_VERSION, "torch version": str(torch.__version__)}
+    versions = {
+        "code format": CALLING_CONVENTION,
+        "code generator": CODE_VERSION,
+        "torch version": str(torch.__version__),
+    }
     return {"graph": graph_digest, "back end": backend, "device": device, **versions, **target}
 
 

@@ -15,7 +15,7 @@ from torch_modcache.cache.store import DiskStore, Entry
 from torch_modcache.plan.plan import Plan
 
 # Raise this when capture or splitting would make another plan of the same call.
-PLAN_VERSION = "3"
+PLAN_VERSION = "4"
 _MOST_IN_MEMORY = 512
 _MOST_COMPARED = 32
 
@@ -37,6 +37,14 @@ class Record:
 
     def __getitem__(self, fact: str) -> Any:
         return self.entry.header[fact]
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether the plan has been compared with its model."""
+        return "verified" in self.entry.header
+
+    def verified(self) -> "Record":
+        return Record(self.name, self.entry._replace(header={**self.entry.header, "verified": True}))
 
     @cached_property
     def plan(self) -> Plan:
@@ -79,8 +87,18 @@ class PlanCache:
         _in_memory[record.name] = record.entry
         if len(_in_memory) > _MOST_IN_MEMORY:
             _in_memory.popitem(last=False)
-        if self._store and not self._store.get(record.name):
+        if not self._store:
+            return
+        stored = self._store.get(record.name)
+        if not stored:
             self._store.put(record.name, record.entry)
+        elif record.is_verified and not Record(record.name, stored).is_verified:
+            self._store.amend(record.name, record.entry)
+
+    def remove(self, record: Record) -> None:
+        _in_memory.pop(record.name, None)
+        if self._store:
+            self._store.remove(record.name)
 
     def _records(self, prefix: str) -> Iterator[Record]:
         known = {name: entry for name, entry in reversed(list(_in_memory.items())) if name.startswith(prefix)}

@@ -117,17 +117,28 @@ class DiskStore:
             return
         try:
             self._create()
-            descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL_PREFIX, dir=self.folder)
-            try:
-                # No fsync: an entry torn by a power cut fails its checksum.
-                with open(descriptor, "wb") as file:
-                    file.write(data)
-                os.replace(partial, self.folder / name)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            self._write(name, data, 0o600)
             self.prune(self.limit, keep=name)
         except OSError as error:
             self._on_problem(f"the cache in {self.folder} cannot be written: {error}")
+
+    def amend(self, name: str, entry: Entry) -> None:
+        """Adds what has been learned to an entry on this disk. If that fails, a later process only learns it again."""
+        with contextlib.suppress(OSError):
+            self._require_private_folder()
+            mode = stat.S_IMODE((self.folder / name).stat().st_mode) & 0o644
+            self._write(name, encode_entry(name, entry), mode)
+
+    def _write(self, name: str, data: bytes, mode: int) -> None:
+        descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL_PREFIX, dir=self.folder)
+        try:
+            # No fsync: an entry torn by a power cut fails its checksum.
+            with open(descriptor, "wb") as file:
+                file.write(data)
+            os.chmod(partial, mode)
+            os.replace(partial, self.folder / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
 
     def names(self, prefix: str) -> list[str]:
         """Most recently used first."""

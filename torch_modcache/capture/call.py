@@ -92,7 +92,10 @@ def require_ordinary(tensor: torch.Tensor, role: str) -> None:
         raise CaptureError(f"{role} is a lazily conjugated or negated view")
 
 
-_MODE_NAMES = ("grad mode", "inference mode", "autocast", "default dtype", "default device", "deterministic mode")
+_MODE_NAMES = (
+    *("grad mode", "inference mode", "autocast", "default dtype", "default device", "deterministic mode"),
+    "choice of kernels",
+)
 
 
 def current_modes() -> tuple[Any, ...]:
@@ -115,6 +118,21 @@ def current_modes() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         _default_device() if internals.function_mode_count() else None,
         torch.are_deterministic_algorithms_enabled(),
+        _allowed_kernels(),
+    )
+
+
+def _allowed_kernels() -> tuple[bool, ...]:
+    """The switches by which attention, recurrent layers and norms choose the operator that a trace records."""
+    return (
+        internals.flash_attention_enabled(),
+        internals.efficient_attention_enabled(),
+        internals.cudnn_attention_enabled(),
+        internals.math_attention_enabled(),
+        internals.math_attention_keeps_half(),
+        internals.mkldnn_enabled(),
+        internals.cudnn_enabled(),
+        torch.backends.mha.get_fastpath_enabled(),
     )
 
 

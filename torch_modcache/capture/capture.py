@@ -10,11 +10,11 @@ from torch_modcache.capture.call import Call
 from torch_modcache.capture.changes import Outcome, outcome_of
 from torch_modcache.capture.dynamic import generalize
 from torch_modcache.capture.reads import Reads
-from torch_modcache.capture.size_functions import sizes_kept_symbolic
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.stream import Stream, can_stream, tensor_digest
+from torch_modcache.capture.trace_builtins import builtins_replaced
 from torch_modcache.capture.watcher import TraceWatcher, Watcher
-from torch_modcache.errors import CaptureError, NeedsInterpreter
+from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter
 from torch_modcache.plan.place import Wishes
 from torch_modcache.plan.plan import Layouts, Plan
 from torch_modcache.plan.split import split
@@ -51,12 +51,12 @@ def observe(model: torch.nn.Module, call: Call) -> Observation:
 def survey(model: torch.nn.Module, call: Call, watchers: Sequence[Watcher]) -> Snapshot:
     """A snapshot of what the watched code can read."""
     first = Snapshot(model, call.objects(), Reads.of(watchers))
-    reads = Reads.of(watchers, first.reached_code)
+    reads = Reads.of(watchers, first.reached_code, first.getter_names)
     return first if reads == first.reads else Snapshot(model, call.objects(), reads)
 
 
 def capture(
-    model: torch.nn.Module, call: Call, watched: Watcher, before: Snapshot, earlier: Sequence[Layouts], wishes: Wishes
+    model: torch.nn.Module, call: Call, seen: Observation, before: Snapshot, earlier: Sequence[Layouts], wishes: Wishes
 ) -> Captured:
     """Sizes that differ from the `earlier` calls' become dynamic."""
     # These load much of torch's compiler stack.
@@ -65,18 +65,23 @@ def capture(
 
     if before.iterators:
         raise NeedsInterpreter(f"forward can advance an iterator ({before.iterators[0]})")
-    watcher = TraceWatcher(model, watched)
+    watcher = TraceWatcher(model, seen.watcher)
     specs, examples = generalize(call.tensors, earlier)
     with tracing_lock:
         try:
-            with sizes_kept_symbolic(watched) if examples else contextlib.nullcontext():
-                traced = trace(model, call, specs, examples, watcher, before.seen)
+            with builtins_replaced(seen.watcher, bool(examples)):
+                traced = trace(model, call, specs, examples, watcher, before.seen, seen.outcome)
         finally:
-            written = before.guards.undo_writes()
+            written = [change for change in before.guards.changes() if watcher.writes.explain(change)]
+            for change in written:
+                if change.undo:
+                    change.undo()
         if written:
-            raise NeedsInterpreter(f"forward changes Python state on every call ({written[0]})")
+            raise NeedsInterpreter(f"forward changes Python state on every call ({written[0].path})")
 
-        snapshot = survey(model, call, [watched, watcher])
+        snapshot = survey(model, call, [seen.watcher, watcher])
+        if before.guards.changes():
+            raise Disturbed
         paths = {id(tensor): path for path, tensor in snapshot.tensors.items()}
         if any(id(tensor) not in paths for _, tensor in traced.weights):
             raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")

@@ -1,18 +1,22 @@
-"""Tells quickly whether the Python state behind a plan is as it was, and can put it back."""
+"""Tells quickly whether the Python state behind a plan is as it was, and what has changed."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_modcache import internals
+from torch_modcache.capture import dict_stamps
 from torch_modcache.capture.structure import PLAIN, leaf_key
 
 MISSING = object()
+# By name: what a trace puts among the user's globals for a while, and which is no part of the user's state.
+STAND_INS: dict[str, Any] = {}
 _FUNCTION_PARTS = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _CELL_CONTENTS = attrgetter("cell_contents")
 
@@ -22,11 +26,11 @@ def same(old: Any, new: Any) -> bool:
 
 
 class WatchedDict:
-    __slots__ = ("items", "live", "names", "path")
+    __slots__ = ("is_namespace", "items", "live", "names", "path")
 
-    def __init__(self, path: str, live: dict[Any, Any], names: Collection[str] | None) -> None:
-        """Only `names` matter; None means every key."""
-        self.path, self.live, self.names = path, live, names
+    def __init__(self, path: str, live: dict[Any, Any], names: Collection[str] | None, is_namespace: bool) -> None:
+        """Only `names` matter; None means every key. In a namespace, an assignment to a name stores straight here."""
+        self.path, self.live, self.names, self.is_namespace = path, live, names, is_namespace
         self.items = self.select()
 
     def select(self) -> dict[Any, Any]:
@@ -35,7 +39,17 @@ class WatchedDict:
             selected = dict(dict.items(live))
             selected.pop(internals.CALL_OVERRIDE, None)
             return selected
-        return {name: live[name] for name in sorted(live.keys() & self.names)}
+        return {
+            name: value
+            for name in sorted(live.keys() & self.names)
+            if (value := live.get(name, MISSING)) is not MISSING and value is not STAND_INS.get(name, MISSING)
+        }
+
+    def restore(self, key: Any) -> None:
+        if key in self.items:
+            self.live[key] = self.items[key]
+        else:
+            self.live.pop(key, None)
 
     def changed_keys(self) -> list[Any]:
         old, new = self.items, self.select()
@@ -51,12 +65,29 @@ class Probe:
     read: Callable[[], Any]
     write: Callable[[Any], Any] | None = None
     guarded: bool = True  # False: others may change it freely, but forward may not
+    holder: Any = None  # None: no other thread is expected to change it
+    name: str | None = None  # if it is an attribute
 
     def __post_init__(self) -> None:
         self.value = self.read()
 
     def holds(self) -> bool:
         return same(self.value, self.read())
+
+
+class Cell(NamedTuple):
+    path: str
+    name: str
+    cell: CellType
+    contents: Any
+
+
+class Change(NamedTuple):
+    path: str
+    holder: Any  # the dict, container or cell that has changed
+    name: str | None  # if an assignment to this name can make the change
+    value: Any
+    undo: Callable[[], Any] | None
 
 
 class Guards:
@@ -66,7 +97,7 @@ class Guards:
         self.empties: list[Any] = []
         self.empty_paths: list[str] = []
         self.sequences: list[tuple[str, Any, list[Any]]] = []
-        self.cells: list[tuple[str, CellType, Any]] = []
+        self.cells: list[Cell] = []
         self.functions: list[FunctionType] = []
         self.instances: list[Any] = []
         self.probes: list[Probe] = []
@@ -75,10 +106,11 @@ class Guards:
         """Lays the checks out so that each kind runs in one pass of C."""
         self._watched = self.dicts + self.library_dicts
         self._live = [watched.live for watched in self._watched]
-        self._versions = list(map(internals.dict_version, self._live))
+        self._stamps_of = dict_stamps.fastest_reliable()
+        self._versions = self._stamps_of(self._live)
         self._containers = [live for _, live, _ in self.sequences]
         self._lengths = list(map(len, self._containers))
-        self._cells = [cell for _, cell, _ in self.cells]
+        self._cells = [watched.cell for watched in self.cells]
         self._contents = list(self._current_contents())
         self._types = list(map(type, self.instances))
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
@@ -90,7 +122,7 @@ class Guards:
         return chain(chain.from_iterable(chain(self._containers, functions)), map(_CELL_CONTENTS, self._cells))
 
     def hold(self) -> bool:
-        versions = list(map(internals.dict_version, self._live))
+        versions = self._stamps_of(self._live)
         if versions != self._versions:
             # Something was stored, though perhaps under a name that forward never reads.
             for watched, old, new in zip(self._watched, self._versions, versions, strict=True):
@@ -109,37 +141,32 @@ class Guards:
         except ValueError:  # a cell was emptied
             return False
 
-    def undo_writes(self) -> list[str]:
-        """Restores what has changed since the guards were made, and returns where."""
-        written = []
+    def changes(self) -> list[Change]:
+        """Those since the guards were made."""
+        found = []
         for watched in self.dicts:
-            live = watched.live
             for key in watched.changed_keys():
-                if isinstance(live.get(key), ModuleType) and key not in watched.items:
+                value = watched.live.get(key)
+                if isinstance(value, ModuleType) and key not in watched.items:  # a lazy import
                     continue
-                written.append(f"{watched.path}.{key}" if isinstance(key, str) and key.isidentifier() else watched.path)
-                if key in watched.items:
-                    live[key] = watched.items[key]
-                else:
-                    del live[key]
+                path = f"{watched.path}.{key}" if isinstance(key, str) and key.isidentifier() else watched.path
+                name = key if watched.is_namespace else None
+                found.append(Change(path, watched.live, name, value, partial(watched.restore, key)))
         for path, container in zip(self.empty_paths, self.empties, strict=True):
             if container:
-                written.append(path)
-                container.clear()
+                found.append(Change(path, container, None, None, container.clear))
         for path, container, items in self.sequences:
-            if len(container) != len(items) or not all(map(same, items, container)):
-                written.append(path)
-                _refill(container, items)
-        for path, cell, contents in self.cells:
+            if len(container) != len(items) or not all(map(same, items, list(container))):
+                found.append(Change(path, container, None, None, partial(_refill, container, items)))
+        for path, name, cell, contents in self.cells:
             if not same(contents, cell.cell_contents):
-                written.append(path)
-                cell.cell_contents = contents
+                undo = partial(setattr, cell, "cell_contents", contents)
+                found.append(Change(path, cell, name, cell.cell_contents, undo))
         for probe in self.probes:
             if not probe.holds():
-                written.append(probe.path)
-                if probe.write:
-                    probe.write(probe.value)
-        return written
+                write = partial(probe.write, probe.value) if probe.write else None
+                found.append(Change(probe.path, probe.holder, probe.name, None, write))
+        return found
 
 
 def _refill(container: Any, items: list[Any]) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,11 @@ from torch_modcache.cache.keys import digest_json
 from torch_modcache.capture.code import is_library, operands, strings_in, with_nested
 from torch_modcache.capture.watcher import Watcher
 
-_COMPUTE_NAMES = frozenset(
-    {"getattr", "hasattr", "vars", "dir", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple", "format"}
+# The trace notes what `getattr` and `hasattr` read. With these, nobody can tell.
+_READ_ANY_NAME = frozenset(
+    {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "getmembers"}
 )
+_COMPUTE_NAMES = _READ_ANY_NAME | {"getattr", "hasattr", "format"}
 _GLOBAL_ACCESS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 
 
@@ -25,6 +27,7 @@ class Reads:
     imports: list[str]
     environment: list[str]
     computed_names: bool  # whether attributes that the code never spells out can be read too
+    any_name: bool  # whether that goes for the attributes of classes, and of what such attributes hold
 
     @cached_property
     def digest(self) -> str:
@@ -34,12 +37,15 @@ class Reads:
         return asdict(self)
 
     @classmethod
-    def of(cls, watchers: Sequence[Watcher], reached: Container[int] | None = None) -> "Reads":
+    def of(
+        cls, watchers: Sequence[Watcher], reached: Container[int] | None = None, names: Iterable[str] = ()
+    ) -> "Reads":
         """`reached` has the ids of the code that a walk from the model finds. Other code is found by its module."""
-        attributes, imports = {"forward", "training"}, set()
+        attributes, imports = {"forward", "training", *names}, set()
+        attributes.update(name for watcher in watchers for name in watcher.computed_names)
         functions: dict[str, set[str]] = defaultdict(set)
         modules: dict[str, set[str]] = defaultdict(set)
-        computed_names = False
+        computed_names = any_name = False
         for code, namespace in (ran for watcher in watchers for ran in watcher.ran.values()):
             module = str(namespace.get("__name__"))
             if module.startswith("torch_modcache") and is_library(module):
@@ -49,6 +55,8 @@ class Reads:
                 continue
             attributes.update(name for nested in with_nested(code) for name in nested.co_names)
             computed_names |= not _COMPUTE_NAMES.isdisjoint(code.co_names)
+            # A special method is mostly handed a name that its caller has spelled out.
+            any_name |= not (_READ_ANY_NAME.isdisjoint(code.co_names) or code.co_name.startswith("__"))
             functions[code.co_qualname] |= operands(code, *_GLOBAL_ACCESS)
             for name in operands(code, "IMPORT_NAME"):
                 imports |= {name, f"{namespace.get('__package__')}.{name}".rstrip(".")} & sys.modules.keys()
@@ -63,4 +71,5 @@ class Reads:
             sorted(name for name in imports if not is_library(name)),
             sorted({name for watcher in watchers for name in watcher.environment}),
             computed_names,
+            any_name,
         )

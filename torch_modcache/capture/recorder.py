@@ -134,6 +134,9 @@ class Recorder(internals.TorchDispatchMode):
             # Torch detaches what a factory returns if anyone else holds it, as this recorder does.
             self._bind(node_args[0], result)
             return result
+        if func is aten.detach.default and self._flow and not args[0].requires_grad:
+            # It stops no gradient now, and must not stop those of values that are written into it later.
+            func = aten.alias.default
         if func is aten.empty_like.default:
             # Needs only the layout. Without the dependency, dropout's masks can be drawn ahead of the data.
             layout = {"dtype": result.dtype, "device": result.device}

@@ -14,6 +14,7 @@ import inspect
 import io
 import json
 import logging
+import operator
 import os
 import pathlib
 import re
@@ -31,9 +32,9 @@ import torch
 from torch_modcache import internals
 from torch_modcache.cache.keys import digest
 from torch_modcache.capture.code import code_digest, is_library, with_nested
-from torch_modcache.capture.guards import MISSING, Guards, Probe, WatchedDict
+from torch_modcache.capture.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
 from torch_modcache.capture.reads import Reads
-from torch_modcache.capture.structure import PLAIN, describe, slot_names
+from torch_modcache.capture.structure import PLAIN, describe, instance_dict, slot_names
 from torch_modcache.errors import CaptureError
 
 MAX_VALUES = 200_000
@@ -71,11 +72,14 @@ class Snapshot:
         self.seen: dict[int, tuple[str, Any]] = {}
         self.reached_code: set[int] = set()
         self.iterators: list[str] = []
+        self.getter_names: set[str] = set()  # what the attrgetters and methodcallers that it has met read
+        # A set's order is part of what a loop over it does, but differs between processes, so no digest has it.
+        self.set_orders: list[list[str]] = []
         self.guards = Guards()
         self._names = frozenset(reads.attributes) | _IMPLICIT_METHODS
         self._model = model
         self._globals: dict[int, tuple[str, dict[str, Any], set[str]]] = {}
-        self._named_only = False
+        self._unnamed_depth = 0
         try:
             self._walk(arguments)
         except RecursionError:
@@ -104,7 +108,7 @@ class Snapshot:
             self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
         if "random" in self._names and "numpy.random" in sys.modules:
             self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
-        self.guards.dicts += [WatchedDict(path, live, names) for path, live, names in self._globals.values()]
+        self.guards.dicts += [WatchedDict(path, live, names, True) for path, live, names in self._globals.values()]
 
     def _note(self, path: str, text: str) -> None:
         self.values.append((path, text))
@@ -176,30 +180,42 @@ class Snapshot:
         self._note(path, _name_of(type(owner)))
         self._visit_class(type(owner))
         self.guards.instances.append(owner)
-        everything = self.reads.computed_names and not self._named_only
-        watched = WatchedDict(path, live, None if everything else self._names)
+        everything = self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
+        watched = WatchedDict(path, live, None if everything else self._names, not isinstance(owner, torch.nn.Module))
         self.guards.dicts.append(watched)
         for name, value in watched.items.items():
             if name in skipped:
                 continue
             if name in self._names:
                 self._visit(f"{path}.{name}", value)
-            elif not (isinstance(value, str) and os.sep in value):  # where a model was loaded from
-                # Only a computed name leads here, so look no further than the code's own names go.
-                self._named_only = True
-                self._visit(f"{path}.{name}", value)
-                self._named_only = False
+            elif self.reads.any_name or not _is_place_of_loading(name, value):
+                self._visit_unnamed(f"{path}.{name}", value)
+
+    def _visit_unnamed(self, path: str, value: Any) -> None:
+        """Only a computed name leads here. Unless the code can read any name, look no further than its own names go."""
+        self._unnamed_depth += 1
+        self._visit(path, value)
+        self._unnamed_depth -= 1
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__[:-1]:
             if id(base.__mro__) in self.seen:
                 continue
             self.seen[id(base.__mro__)] = ("", base.__mro__)
-            (live,) = gc.get_referents(vars(base))  # the dict behind the read-only proxy
-            self._visit_namespace(base.__qualname__, live, is_library(base.__module__))
+            live, library = instance_dict(base), is_library(base.__module__)
+            self._visit_namespace(base.__qualname__, live, library)
+            if self.reads.any_name and not library:
+                self._visit_class_data(base.__qualname__, live)
+
+    def _visit_class_data(self, path: str, live: dict[str, Any]) -> None:
+        names = [name for name in live if name not in self._names and not name.startswith(("__", "_abc_"))]
+        watched = WatchedDict(path, live, names, True)
+        self.guards.dicts.append(watched)
+        for name, value in watched.items.items():
+            self._visit_unnamed(f"{path}.{name}", value)
 
     def _visit_namespace(self, path: str, live: dict[str, Any], library: bool = False) -> None:
-        watched = WatchedDict(path, live, self._names)
+        watched = WatchedDict(path, live, self._names, True)
         (self.guards.library_dicts if library else self.guards.dicts).append(watched)
         for name, value in watched.items.items():
             if not library:
@@ -214,10 +230,13 @@ class Snapshot:
         code = function.__code__
         library = is_library(function.__globals__.get("__name__"))
         names = self.reads.functions.get(code.co_qualname)
-        if names is None or library:
+        if library:
+            self._note(path, f"{function.__globals__.get('__name__')}.{code.co_qualname}:{code.co_firstlineno}")
+            # Many of torch's functions, and what its decorators return, are one piece of code with several closures.
+            self._visit_closure(path, function)
+            return
+        if names is None:
             self._note(path, code.co_qualname)
-            if library and "__wrapped__" in vars(function):  # a decorator such as torch.autocast(...)
-                self._visit_closure(path, function)
             return
         self._note(path, code_digest(code))
         self.reached_code.update(map(id, with_nested(code)))
@@ -234,7 +253,7 @@ class Snapshot:
                 contents = cell.cell_contents
             except ValueError:  # never assigned
                 continue
-            self.guards.cells.append((f"{name} in the closure of {path}", cell, contents))
+            self.guards.cells.append(Cell(f"{name} in the closure of {path}", name, cell, contents))
             self._visit(f"{name} in the closure of {path}", contents)
 
     def _visit_globals(self, live: dict[str, Any], names: Sequence[str]) -> None:
@@ -242,8 +261,9 @@ class Snapshot:
         for name in names:
             if name not in visited:
                 visited.add(name)
-                if name in live and name != "__file__":
-                    self._visit(f"{path} {name}", live[name])
+                value = live.get(name, MISSING)
+                if value is not MISSING and value is not STAND_INS.get(name, MISSING) and name != "__file__":
+                    self._visit(f"{path} {name}", value)
 
     def _visit_wrapper(self, path: str, value: Any) -> bool:
         """Follows the objects of the standard library that only hold other objects."""
@@ -251,7 +271,15 @@ class Snapshot:
         if isinstance(value, types.MethodType):
             held = (value.__func__, value.__self__)
         elif isinstance(value, types.BuiltinFunctionType):
-            held = (value.__qualname__, None if isinstance(value.__self__, types.ModuleType) else value.__self__)
+            owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
+            held = (f"{value.__module__}.{value.__qualname__}", owner)
+        elif isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+            held = (value.__qualname__,)
+        elif isinstance(value, numpy.ufunc | internals.OpOverload | internals.OpOverloadPacket):
+            held = (str(value),)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller | operator.itemgetter):
+            held = tuple(value.__reduce__()[:2])
+            self.getter_names.update(re.findall(r"\w+", repr(value)))
         elif isinstance(value, staticmethod | classmethod):
             held = (value.__func__,)
         elif isinstance(value, property):
@@ -284,17 +312,18 @@ class Snapshot:
         if kind in (dict, list, set):
             return
         if isinstance(value, Iterator):
-            self.iterators += [] if self._named_only else [path]
+            self.iterators += [] if self._unnamed_depth else [path]
         for name in sorted(self._names.intersection(slot_names(kind))):
             read = functools.partial(getattr, value, name, MISSING)
-            self._probe(Probe(f"{path}.{name}", read, functools.partial(_set_or_delete, value, name)))
+            write = functools.partial(_set_or_delete, value, name)
+            self._probe(Probe(f"{path}.{name}", read, write, holder=value, name=name))
             entered = True
         if isinstance(value, threading.local):
             for name in sorted(self._names.intersection(vars(value))):
                 read = functools.partial(getattr, value, name, MISSING)
                 self._probe(Probe(f"{path}.{name}", read, functools.partial(_set_or_delete, value, name)))
             self._probe(Probe(f"{path} size", lambda: len(vars(value))))
-        elif isinstance(live := _instance_dict(value), dict):
+        elif isinstance(live := instance_dict(value), dict):
             self._visit_attributes(path, value, live)
         else:
             self._note(path, _name_of(kind))
@@ -329,9 +358,12 @@ class Snapshot:
     def _visit_items(self, path: str, items: Collection[Any]) -> None:
         is_set = isinstance(items, set | frozenset)
         ordered = sorted(items, key=describe) if is_set else list(items)
+        is_registry = is_set and all(isinstance(item, type) for item in ordered)  # only ever asked what it holds
+        if is_set and not is_registry:
+            self.set_orders.append(list(map(describe, items)))
         if all(type(item) in PLAIN for item in ordered):
             self._note(path, f"{type(items).__name__}{ordered!r}")
-        elif is_set and all(isinstance(item, type) for item in ordered):  # a registry, only ever asked what it holds
+        elif is_registry:
             self._note(path, describe(tuple(ordered)))
         else:
             self._note(path, f"{type(items).__name__} of {len(ordered)}")
@@ -340,7 +372,7 @@ class Snapshot:
 
     def _visit_array(self, path: str, array: numpy.ndarray) -> None:
         if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
-            if self._named_only:
+            if self._unnamed_depth:
                 return
             raise CaptureError(f"{path} is a NumPy array of objects or of over 1 MiB; make it a buffer")
 
@@ -348,13 +380,13 @@ class Snapshot:
             array[...] = numpy.frombuffer(contents, array.dtype).reshape(array.shape)
 
         self._note(f"{path} layout", f"{array.dtype}{array.shape}")
-        self._probe(Probe(path, array.tobytes, write))
+        self._probe(Probe(path, array.tobytes, write, holder=array))
 
     def _watch(self, path: str, live: dict[Any, Any]) -> dict[Any, Any]:
         if not live:
             self._watch_sequence(path, live)
             return {}
-        watched = WatchedDict(path, live, None)
+        watched = WatchedDict(path, live, None, False)
         self.guards.dicts.append(watched)
         if isinstance(live, OrderedDict):  # its order is kept outside the dict
             self._watch_sequence(path, live)
@@ -384,7 +416,7 @@ _LruCache: Any = type(functools.cache(len))
 
 def _name_of(value: Any) -> str:
     if isinstance(value, type):
-        return value.__qualname__
+        return f"{value.__module__}.{value.__qualname__}" if is_library(value.__module__) else value.__qualname__
     return str(vars(value).get("__name__"))
 
 
@@ -392,11 +424,9 @@ def _has_strides(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not torch.nn.parameter.is_lazy(tensor)
 
 
-def _instance_dict(value: Any) -> Any:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return None
+def _is_place_of_loading(name: Any, value: Any) -> bool:
+    """Such as `name_or_path` in transformers, which must not keep a copy of a model from finding its plans."""
+    return isinstance(value, str) and any(word in str(name).lower() for word in ("path", "dir", "file", "folder"))
 
 
 def _set_or_delete(owner: Any, name: str, value: Any) -> None:

@@ -3,7 +3,8 @@
 Guards follow names, so they cannot see a value that came from a file or from C. The stream shows its effect.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,17 +34,26 @@ class Stream(TorchFunctionMode):
         self._calls: list[Any] = []
         self._numbers: list[Any] = []  # apart from the calls, because sizes end up in them
         self._constants: list[torch.Tensor] = []
+        self._made: dict[int, tuple[int, weakref.ref[torch.Tensor]]] = {}  # by id, with a number below 1
+        self._wires: list[int] = []  # for each tensor among the arguments: that number, or else its id
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__get__":
-            return func(*args)
+            result = func(*args)
+            if isinstance(result, torch.Tensor):  # such as `x.T`
+                self._add(args)
+                self._made[id(result)] = -len(self._wires), weakref.ref(result)
+            return result
         self._calls.append(name)
         self._add(args)
         if kwargs:
             self._calls.extend(kwargs)
             self._add(kwargs.values())
         result = func(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) and name != "tolist" else (result,):
+            if isinstance(tensor, torch.Tensor):
+                self._made[id(tensor)] = -len(self._wires), weakref.ref(tensor)
         if name in CONSTRUCTORS and result.ndim and not isinstance(args[-1] if args else None, torch.Tensor):
             self._constants.append(result.detach().clone())
         elif name in INDEXING:
@@ -63,12 +73,21 @@ class Stream(TorchFunctionMode):
                 self._add(value)
             elif kind is slice:
                 self._add((value.start, value.stop, value.step))
+            elif isinstance(value, torch.Tensor):
+                made = self._made.get(id(value))
+                self._wires.append(made[0] if made and made[1]() is value else id(value))
 
     def calls_digest(self) -> str:
         return digest(repr(self._calls))
 
     def numbers_digest(self) -> str:
         return digest(repr(self._numbers))
+
+    def wiring_digest(self, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]) -> str:
+        """Covers which tensor goes into which call. A loop over a set changes that from one process to the next."""
+        names: dict[int, Any] = {id(tensor): path for path, tensor in weights.items()}
+        names |= {id(tensor): position for position, tensor in enumerate(inputs)}
+        return digest(repr([names.get(wire) if wire > 0 else wire for wire in self._wires]))
 
     def constants(self) -> dict[str, torch.Tensor]:
         """The tensors that forward built from Python values. A plan names them by digest and never stores them."""

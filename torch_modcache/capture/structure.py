@@ -1,6 +1,7 @@
 """Takes nested arguments and results apart into tensors and a hashable outline, and puts them together again."""
 
 import enum
+import gc
 import struct
 import types
 from collections import OrderedDict, UserDict
@@ -209,3 +210,13 @@ def attributes_of(value: Any) -> dict[str, Any]:
     kind: Any = type(value)
     slots = {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
+
+
+def instance_dict(value: Any) -> Any:
+    """The dict that holds an object's attributes, or None. None of the object's own code runs."""
+    if issubclass(type(value), type):
+        return gc.get_referents(vars(value))[0]  # the dict behind the read-only proxy
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None

@@ -11,12 +11,13 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.capture.call import Call
-from torch_modcache.capture.changes import outcome_of
+from torch_modcache.capture.changes import Outcome, outcome_of
 from torch_modcache.capture.flow import GradientFlow, one_kind_of_checkpoint
 from torch_modcache.capture.recorder import MethodMonitor, Recorder
 from torch_modcache.capture.structure import Flattened
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.errors import CaptureError, summarize
+from torch_modcache.plan.compositions import composed_as_in_eager
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument, example
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.operators import is_dense
@@ -31,10 +32,11 @@ def trace(
     examples: dict[str, int],
     watcher: TraceWatcher,
     shared: Container[int],
+    eager: Outcome,
 ) -> Traced:
     """Raises CaptureError with the reason if the call is not a graph. Python state that it wrote is left as it is."""
     with failures_explained(watcher):
-        traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared)
+        traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared, eager)
         if not mutates:
             return traced
         return without_mutation(traced, watcher)
@@ -62,6 +64,8 @@ def recording(recorder: Recorder) -> Iterator[None]:
         with (
             internals.enable_python_dispatcher(),
             recorder.world.any_convolution_kernel(),
+            recorder.world.floats_in_pythons_order(),
+            composed_as_in_eager(),
             recorder.world.mode,
             recorder,
         ):
@@ -79,6 +83,7 @@ def _run_forward(
     world: SymbolicWorld,
     watcher: TraceWatcher,
     shared: Container[int],
+    eager: Outcome,
 ) -> tuple[Traced, bool]:
     has_gradients = torch.is_grad_enabled()
     recorder = Recorder(world, watcher, GradientFlow() if has_gradients else None)
@@ -100,7 +105,8 @@ def _run_forward(
         raise CaptureError("forward turns gradients on by itself")
     if any(tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() for tensor in result.tensors):
         raise CaptureError("the result is a sparse tensor or a lazily conjugated view")
-    outputs = _outputs(recorder.graph, [recorder.node_of(tensor) for tensor in result.tensors])
+    nodes = _in_eagers_layouts(recorder, result.tensors, Flattened(eager, shared, call.parts.containers).tensors)
+    outputs = _outputs(recorder.graph, nodes)
     numbers = {position: leaf for position, leaf in enumerate(result.leaves) if isinstance(leaf, SYMBOLIC)}
     sources = (inputs, recorder.weights, recorder.constants)
     differentiable = [has_gradients and tensor.requires_grad for tensor in result.tensors]
@@ -112,6 +118,26 @@ def _run_forward(
 
 def _storage(node: fx.Node) -> Any:
     return internals.StorageWeakRef(node.meta[VALUE].untyped_storage())
+
+
+def _in_eagers_layouts(recorder: Recorder, results: list[torch.Tensor], eager: list[torch.Tensor]) -> list[fx.Node]:
+    """The node of each result. Some operators' shape functions foretell other strides than their kernels give."""
+    nodes = list(map(recorder.node_of, results))
+    sharers = Counter(map(_storage, [*nodes, *recorder.graph.find_nodes(op="placeholder")]))
+    for position, (node, real) in enumerate(zip(nodes, eager, strict=False)):
+        fake = results[position]
+        is_comparable = real.layout is torch.strided and real.shape == tuple(map(example, fake.shape))
+        if not (is_comparable and sharers[_storage(node)] == 1 and real.numel() and is_dense(real)):
+            continue
+        if all(
+            size == 1 or example(a) == b for size, a, b in zip(real.shape, fake.stride(), real.stride(), strict=True)
+        ):
+            continue
+        order = sorted(range(real.ndim), key=lambda dim: -real.stride()[dim])
+        with recording(recorder):
+            relaid = fake.permute(order).contiguous().permute([order.index(dim) for dim in range(real.ndim)])
+        nodes[position] = recorder.node_of(relaid)
+    return nodes
 
 
 def _outputs(graph: fx.Graph, nodes: list[fx.Node]) -> list[tuple[fx.Node, Any]]:

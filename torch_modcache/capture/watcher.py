@@ -13,7 +13,9 @@ import torch
 from torch_modcache import internals
 from torch_modcache.capture.code import is_library
 from torch_modcache.capture.effects import effect_of
+from torch_modcache.capture.writes import Writes
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
+from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.traced import Scope
 
 # What happens below these is not the model's doing.
@@ -38,6 +40,12 @@ class _State(threading.local):
 state = _State()
 
 
+@contextmanager
+def running_plainly() -> Iterator[None]:
+    with attribute_replaced(state, "watching", True):
+        yield
+
+
 class Refusal(BaseException):
     """Ends a trace. Not an Exception, so that a forward's own handlers let it through."""
 
@@ -50,6 +58,7 @@ class Watcher:
     def __init__(self) -> None:
         self.ran: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # by id, since hashing code is slow
         self.environment: set[str] = set()
+        self.computed_names: set[str] = set()  # those that `getattr` and `hasattr` were given
         self._skipping: FrameType | None = None
 
     @contextmanager
@@ -94,6 +103,7 @@ class TraceWatcher(Watcher):
         self.region = 0  # tells checkpoints apart; 0 outside them
         self.in_custom_operator = False  # that was called with gradients on
         self.refusal: CaptureError | None = None
+        self.writes = Writes()
         self._has_gradients = torch.is_grad_enabled()
         self._names = {id(module): name for name, module in model.named_modules()}
         self._calls = 0
@@ -104,6 +114,8 @@ class TraceWatcher(Watcher):
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._skipping is None:
+            if event == "return":
+                self.writes.note(frame)
             if event == "c_call":
                 is_custom = (
                     isinstance(argument.__self__, type(torch.autograd.Function)) and argument.__name__ == "apply"

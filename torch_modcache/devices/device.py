@@ -37,6 +37,11 @@ class Device:
         """The name that back ends know it by."""
         return self.torch_device if self.runs_torch else self.name
 
+    @property
+    def computes_in_half_precision(self) -> bool:
+        """Whether it may do so for float32 tensors. Its results are then held to half precision's tolerance."""
+        return not self.runs_torch
+
     def absence(self) -> str | None:
         """Why this machine does not have it, or None."""
         return None

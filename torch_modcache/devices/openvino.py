@@ -45,6 +45,10 @@ class OpenVINODevice(Device):
     def __init__(self, unit: str) -> None:
         self.name, self._unit = PREFIX + unit, unit
 
+    @property
+    def computes_in_half_precision(self) -> bool:
+        return self._unit.startswith("NPU")
+
     def absence(self) -> str | None:
         if reason := not_installed():
             return reason

@@ -1,5 +1,6 @@
 """Cuts a run of fx nodes out as a graph of its own."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ from torch import fx
 from torch_modcache.plan.graph import Graph, Node, TensorSpec, encode_argument, operator_name
 from torch_modcache.plan.operators import is_dense, is_removable, is_view
 from torch_modcache.plan.traced import VALUE, Traced
+
+# From this product of its sizes on, a graph gets a size carrier that cannot overflow.
+_NEARLY_OVERFLOWING = 2**48
 
 
 @dataclass
@@ -43,16 +47,19 @@ class Cutter:
         body: dict[fx.Node, None] = {}
         reads: dict[fx.Node, None] = {}
 
-        def include(node: fx.Node) -> None:
-            for source in node.all_input_nodes:
-                if source in self._repeated and source not in body:
-                    include(source)
-                elif source not in body:
+        # Depth first, without recursion: a chain of views can be of any length.
+        for member in members:
+            path = [(member, iter(member.all_input_nodes))]
+            while path:
+                node, sources = path[-1]
+                source = next((source for source in sources if source not in body), None)
+                if source is None:
+                    body[node] = None
+                    path.pop()
+                elif source in self._repeated:
+                    path.append((source, iter(source.all_input_nodes)))
+                else:
                     reads[source] = None
-            body[node] = None
-
-        for node in members:
-            include(node)
         writes = [node for node in members if node in self._results or self._used_outside(node, inside)]
         writes = [node for node in writes if node in self._results or not results_only]
         numbers = {node: number for number, node in enumerate([*reads, *body])}
@@ -71,10 +78,16 @@ class Cutter:
             for node in body
         ]
         output_specs = [TensorSpec.of(node.meta[VALUE], rename) for node in writes]
-        graph = Graph(list(symbols.values()), inputs, nodes, [numbers[node] for node in writes], output_specs)
+        elements = math.prod(self._traced.world.examples[name] for name in symbols)
+        outputs = [numbers[node] for node in writes]
+        graph = Graph(list(symbols.values()), inputs, nodes, outputs, output_specs, elements > _NEARLY_OVERFLOWING)
         return Piece(graph, list(reads), writes, list(symbols))
 
     def _used_outside(self, node: fx.Node, inside: Collection[fx.Node]) -> bool:
-        return any(
-            self._used_outside(user, inside) if user in self._repeated else user not in inside for user in node.users
-        )
+        users = list(node.users)
+        for user in users:
+            if user in self._repeated:
+                users.extend(user.users)
+            elif user not in inside:
+                return True
+        return False

@@ -12,10 +12,12 @@ from torch import fx
 
 from torch_modcache.cache.keys import digest_json
 from torch_modcache.errors import CaptureError
+from torch_modcache.plan.attention import PORTABLE_OPERATORS
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
+MOST_ELEMENTS = 2**63 - 1  # of any tensor, even one that takes no memory
 
 
 class TensorSpec(NamedTuple):
@@ -38,6 +40,9 @@ class TensorSpec(NamedTuple):
         shape, strides = ([evaluate(number, sizes) for number in part] for part in (self.shape, self.strides))
         return torch.empty_strided(shape, strides, dtype=getattr(torch, self.dtype), device=self.device).zero_()
 
+    def laid_out(self, tensor: torch.Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
+        return tensor if self.fits(tensor.shape, tensor.stride(), sizes) else self.zeros(sizes).copy_(tensor)
+
     def fits(self, shape: Sequence[int], strides: Sequence[int], sizes: Mapping[str, int]) -> bool:
         """Whether a tensor has this layout. A stride that never moves the address does not count."""
         if list(shape) != [evaluate(size, sizes) for size in self.shape]:
@@ -59,6 +64,7 @@ class Graph:
     """A pure function of tensors. Values are numbered: the inputs first, then one for each node.
 
     A graph with symbols takes one more tensor before its inputs, whose shape gives their values (`size_carrier`).
+    If the product of those could overflow, the shape starts with an extra 0.
     """
 
     symbols: list[str]
@@ -66,6 +72,7 @@ class Graph:
     nodes: list[Node]
     outputs: list[int]
     output_specs: list[TensorSpec]
+    empty_carrier: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -79,6 +86,7 @@ class Graph:
             "nodes": self.nodes,
             "outputs": self.outputs,
             "output_specs": self.output_specs,
+            **({"empty_carrier": True} if self.empty_carrier else {}),
         }
 
     @classmethod
@@ -89,7 +97,15 @@ class Graph:
             [Node(*node) for node in data["nodes"]],
             data["outputs"],
             [TensorSpec(*spec) for spec in data["output_specs"]],
+            bool(data.get("empty_carrier")),
         )
+
+    def dtypes(self) -> set[str]:
+        """Those of its inputs and outputs, and those that its operators are asked for."""
+        arguments = (argument for node in self.nodes for argument in (*node.args, *node.kwargs.values()))
+        named = {argument["torch"] for argument in arguments if isinstance(argument, dict) and "torch" in argument}
+        asked = {name for name in named if isinstance(getattr(torch, name), torch.dtype)}
+        return asked | {spec.dtype for spec in (*self.inputs, *self.output_specs)}
 
     def is_consistent(self) -> bool:
         """Whether every value is made before it is used."""
@@ -117,8 +133,15 @@ class Graph:
 
     def argument_specs(self) -> list[TensorSpec]:
         """What compiled code is called with: the size carrier, if any, and the inputs."""
-        carrier = TensorSpec("uint8", "cpu", list(self.symbols), [0] * len(self.symbols))
-        return [carrier, *self.inputs] if self.symbols else list(self.inputs)
+        shape = [0, *self.symbols] if self.empty_carrier else list(self.symbols)
+        return [TensorSpec("uint8", "cpu", shape, [0] * len(shape)), *self.inputs] if shape else list(self.inputs)
+
+    def size_carriers(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        """What goes before the inputs, for these values of the symbols: one tensor, or none."""
+        return [size_carrier([0, *sizes] if self.empty_carrier else sizes)] if self.symbols else []
+
+    def sizes_in(self, arguments: Sequence[torch.Tensor]) -> dict[str, Any]:
+        return dict(zip(self.symbols, arguments[0].shape[self.empty_carrier :], strict=True)) if self.symbols else {}
 
 
 def size_carrier(sizes: Sequence[int]) -> torch.Tensor:
@@ -138,6 +161,8 @@ def runnable(name: str) -> str:
 def find_operator(name: str) -> Any:
     if name == GETITEM:
         return operator.getitem
+    if name in PORTABLE_OPERATORS:
+        return PORTABLE_OPERATORS[name]
     namespace, packet, overload = name.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 

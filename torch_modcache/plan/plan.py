@@ -1,5 +1,6 @@
 """A plan: the subgraphs of one call in order, and the values that each reads and writes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch_modcache.cache.keys import digest_json
 from torch_modcache.plan.expressions import Expression, evaluate
-from torch_modcache.plan.graph import Graph, TensorSpec
+from torch_modcache.plan.graph import MOST_ELEMENTS, Graph, TensorSpec
 
 # The shape and the strides of each tensor in a call.
 Layouts = Sequence[tuple[Sequence[int], Sequence[int]]]
@@ -138,7 +139,14 @@ class Plan:
                 if isinstance(expected, str):
                     sizes.setdefault(expected, actual)
         fits = all(spec.fits(*layout, sizes) for spec, layout in zip(self.inputs, layouts, strict=True))
-        return sizes if fits and hold(self.conditions, sizes) else None
+        return sizes if fits and self.allows(sizes) else None
+
+    def allows(self, sizes: Mapping[str, int]) -> bool:
+        if math.prod(sizes.values()) > MOST_ELEMENTS:
+            limited = (step for step in self.steps if not self.graphs[step.graph].empty_carrier)
+            if any(math.prod(step.own_sizes(sizes).values()) > MOST_ELEMENTS for step in limited):
+                return False
+        return hold(self.conditions, sizes)
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -1,9 +1,13 @@
 """Rewrites a graph that was traced on one device for another."""
 
+import dataclasses
 from typing import Any
 
+from torch_modcache.plan import attention
 from torch_modcache.plan.graph import GETITEM, Graph, Node, TensorSpec, find_operator
 from torch_modcache.plan.operators import named_arguments
+
+_FUSED_ATTENTION = "aten._scaled_dot_product_"
 
 
 def retarget(graph: Graph, home: str, device: str) -> Graph:
@@ -17,25 +21,49 @@ def retarget(graph: Graph, home: str, device: str) -> Graph:
     def argument(old: Any) -> Any:
         return {"device": device} if isinstance(old, dict) and old.get("device") in old_names else old
 
-    nodes, attentions = [], set()
+    output_specs = list(map(spec, graph.output_specs))
+    written = dict(zip(graph.outputs, output_specs, strict=True))
+    nodes, attentions = [], {}
+    # A trace has the attention kernel that its own device chose. The next device may not have that one.
     for number, node in enumerate(graph.nodes, len(graph.inputs)):
-        if node.operator.startswith("aten._scaled_dot_product_"):
-            attentions.add(number)
-            nodes.append(_portable_attention(node))
+        if node.operator.startswith(_FUSED_ATTENTION) and "_backward" in node.operator:
+            nodes.append(_attention_backward(_arguments_of(node)))
+        elif node.operator.startswith(_FUSED_ATTENTION):
+            attentions[number] = _arguments_of(node)
+            nodes.append(_attention(attentions[number]))
         elif node.operator == GETITEM and node.args[0]["value"] in attentions:
-            # Only the first result is ever read. The others serve the backward pass.
-            nodes.append(Node("aten.alias.default", node.args[:1], {}))
+            nodes.append(_result_of_attention(node, attentions[node.args[0]["value"]], written.get(number)))
         else:
             kwargs = {name: argument(value) for name, value in node.kwargs.items()}
             nodes.append(Node(node.operator, list(map(argument, node.args)), kwargs))
-    return Graph(
-        graph.symbols, list(map(spec, graph.inputs)), nodes, graph.outputs, list(map(spec, graph.output_specs))
-    )
+    return dataclasses.replace(graph, inputs=list(map(spec, graph.inputs)), nodes=nodes, output_specs=output_specs)
 
 
-def _portable_attention(node: Node) -> Node:
-    """A trace has the kernel that its device chose. This leaves the choice to the next device."""
+def _arguments_of(node: Node) -> dict[str, Any]:
     given = named_arguments(find_operator(node.operator), node.args, node.kwargs)
-    mask = given.get("attn_mask") or given.get("attn_bias")
-    args = [given["query"], given["key"], given["value"], mask, given["dropout_p"], given["is_causal"]]
+    return {**given, "mask": given.get("attn_mask") or given.get("attn_bias")}
+
+
+def _attention(given: dict[str, Any]) -> Node:
+    args = [given[name] for name in ("query", "key", "value", "mask", "dropout_p", "is_causal")]
     return Node("aten.scaled_dot_product_attention.default", args, {"scale": given["scale"], "enable_gqa": True})
+
+
+def _attention_backward(given: dict[str, Any]) -> Node:
+    """Attention with dropout draws, so it runs under torch's own autograd and never gets here."""
+    tangent = given.get("grad_out") or given["grad_out_"]
+    args = [given[name] for name in ("query", "key", "value", "mask", "is_causal", "scale")]
+    return Node(attention.GRADIENTS, [tangent, *args], {})
+
+
+def _result_of_attention(node: Node, given: dict[str, Any], saved: TensorSpec | None) -> Node:
+    """The first result is attention's own. The others matter only where they are saved for a backward step."""
+    source, position = node.args
+    if position == 0 or saved is None:
+        return Node("aten.alias.default", [source], {})
+    shape = [size if isinstance(size, int) else {"size": size} for size in saved.shape]
+    if position == 1:
+        args = [given[name] for name in ("query", "key", "mask", "is_causal", "scale")]
+        return Node(attention.STATISTICS, [*args, shape], {})
+    # The rest is the state of a generator, which only dropout uses.
+    return Node("aten.zeros.default", [shape], {"dtype": {"torch": saved.dtype}, "device": {"device": saved.device}})

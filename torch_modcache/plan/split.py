@@ -110,9 +110,13 @@ def _separate_eager(nodes: list[fx.Node], reasons: dict[fx.Node, str]) -> list[t
     last_eager = 0
 
     def earliest(node: fx.Node) -> int:
-        # A node without a stage is a repeated view, or comes from an earlier piece.
-        sources = node.all_input_nodes
-        return max((stages[s] if s in stages else earliest(s) if s >= nodes[0] else 0 for s in sources), default=0)
+        stage, sources = 0, list(node.all_input_nodes)
+        for source in sources:
+            if source in stages:
+                stage = max(stage, stages[source])
+            elif source >= nodes[0]:  # a repeated view. Any other node without a stage comes from an earlier piece.
+                sources.extend(source.all_input_nodes)
+        return stage
 
     for node in nodes:
         stage = earliest(node)

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from torch_modcache import internals
+from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.expressions import Expression, evaluate, from_sympy
 from torch_modcache.plan.graph import TensorSpec
 
@@ -56,6 +57,23 @@ class SymbolicWorld:
             yield
         finally:
             internals.replace("select_conv_backend", select)
+
+    @contextmanager
+    def floats_in_pythons_order(self) -> Iterator[None]:
+        """Sympy makes `n * 0.8` of `n * 0.7 + n * 0.1`, which rounds differently. It cannot see into `x / 1.0`."""
+
+        def closed(node: Any) -> Any:
+            is_open = node.is_float() and (node.expr.is_Add or node.expr.is_Mul or node.expr.is_Pow)
+            return node.float_truediv(node.wrap_float(1.0)) if is_open and node.shape_env is self._shapes else node
+
+        def in_order(method: Any) -> Any:
+            return lambda left, right: method(closed(left), closed(right))
+
+        with ExitStack() as stack:
+            for name in ("add", "sub", "mul") if self.examples else ():
+                method = getattr(internals.SymNode, name)
+                stack.enter_context(attribute_replaced(internals.SymNode, name, in_order(method)))
+            yield
 
     def conditions(self) -> list[Expression]:
         """Everything that has been assumed of the symbols so far."""

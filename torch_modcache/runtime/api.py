@@ -39,6 +39,7 @@ def wrap(
     *,
     memory: Mapping[str, int | str] | None = None,
     trusted: Keys | None = None,
+    check: bool = False,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
@@ -54,10 +55,12 @@ def wrap(
         weights: An encrypted state_dict to load into the model first. `key` and `trusted` are as for `load_encrypted`.
         key: Also lets code that holds weights be kept in the disk cache, encrypted.
         memory: How many bytes of weights each device may hold, as in {"cuda:0": "4GB"}.
+        check: For test suites. Compare every compiled call, gradients included, with the plain model, and raise
+            CheckError on a difference.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}")
-    options = Options(backend, cache, freeze, background, strict, devices, placement, memory)
+    options = Options(backend, cache, freeze, background, strict, devices, placement, memory, check)
     require_matching_patterns(options, model)
     secret = None if weights is not None or key is None else keys_from(key, Key)[0].raw
     if weights is not None:
@@ -82,6 +85,7 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
     except CaptureError:
         given = None
     # A model that is not one graph shows its parts only on the next call, and a part may have parts of its own.
+    # Plans and code are compared with torch in the first call that uses them, and what fails there is built again.
     for _ in range(_MOST_REHEARSALS):
         known = engine.context.detours
         if given:  # fresh containers, so that a key/value cache does not grow
@@ -90,7 +94,9 @@ def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
         with rehearsal(engine.model, given.tensors if given else []):
             fast(*args, **kwargs)
         if engine.context.detours == known:
-            break
+            engine.context.wait()
+            if not engine.context.has_checks_left():
+                break
     engine.context.wait()
     journal.compiled_calls, journal.eager_calls = calls
 

@@ -1,5 +1,6 @@
 """A program joined to one model's weights, and to the structure of its result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.snapshot import Snapshot
 from torch_modcache.capture.structure import Flattened, Unread, builder
 from torch_modcache.errors import CaptureError
-from torch_modcache.runtime.program import Program
+from torch_modcache.runtime.program import Computed, Program
 from torch_modcache.runtime.router import Itinerary, Router
 
 
@@ -27,8 +28,12 @@ class Binding:
         if any(type(leaf) is Unread for leaf in parts.leaves):
             raise CaptureError("forward passes a tokenizer's encodings on")
         self.router = router
+        # The objects in the result that outlive the call. Holding them in `leaves` keeps their ids theirs.
+        self.shared = {id(leaf) for leaf in parts.leaves if id(leaf) in snapshot.seen}
+        # In training, the plan is compared with the model just before its first use, and not at once.
+        self.pending_check: Callable[[Binding, Call], None] | None = None
         self.reads = snapshot.reads
-        self._state_digest = snapshot.digest
+        self._state = snapshot.digest, snapshot.set_orders
         self._constants = [constants[name] for name in plan.constants]
         self.changes_arguments = bool(outcome[1])
         self.outline = parts.outline if self.changes_arguments else parts.outline[2][0]
@@ -41,7 +46,8 @@ class Binding:
 
     def attach(self, snapshot: Snapshot) -> None:
         """Takes the model's present tensors if the rest of its state is as it was traced, and else lets go of all."""
-        if snapshot.digest == self._state_digest and snapshot.identities().issuperset(map(id, self._pinned)):
+        is_same_state = (snapshot.digest, snapshot.set_orders) == self._state
+        if is_same_state and snapshot.identities().issuperset(map(id, self._pinned)):
             self.live = (
                 snapshot.guards,
                 [snapshot.tensors[path] for path in self.router.plan.weights] + self._constants,
@@ -49,7 +55,7 @@ class Binding:
         else:
             self.live = None
 
-    def compute(self, program: Program, itinerary: Itinerary, call: Call, state: list[torch.Tensor]) -> list[Any]:
+    def compute(self, program: Program, itinerary: Itinerary, call: Call, state: list[torch.Tensor]) -> Computed:
         if call.autocast:  # its casts are in the graph already
             with internals.DisableAutocast():
                 return program.compute(itinerary, call.tensors, state)

@@ -20,19 +20,17 @@ from torch_modcache.cache.store import DiskStore, Entry
 from torch_modcache.devices import Device
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.plan import Plan, Step
-from torch_modcache.runtime.comparison import close
+from torch_modcache.plan.spans import exact_copy
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
 from torch_modcache.runtime.program import InputRefused, Program
 from torch_modcache.runtime.router import Router
 from torch_modcache.runtime.slots import Effort, Slot, Slots
-from torch_modcache.runtime.transfers import span_of
 
 # The default, Inductor under other names, and what is no compiler.
 _NO_RIVALS = ("inductor", "inductor-avx2", "compile", "eager")
 _ROUNDS, _CALLS, _SECONDS_IN_A_TURN = 2, 7, 0.3
 _LEAST_GAIN = 1.05  # less may be noise
-_TOLERANCE = 1e-3
 
 
 def is_open_to_contest(plan: Plan, options: Options) -> bool:
@@ -76,9 +74,7 @@ class Contest:
         if known:
             self._adopt(known)
             return
-        self._inputs = [tensor.detach().new_empty_strided(tensor.shape, tensor.stride()) for tensor in inputs]
-        for copy, tensor in zip(self._inputs, inputs, strict=True):
-            span_of(copy).copy_(span_of(tensor))
+        self._inputs = list(map(exact_copy, inputs))
         for name in names:
             self._enter(name, self._plan.graphs)
 
@@ -100,6 +96,8 @@ class Contest:
             if refused := slots.graphs & {
                 leg.route.step.graph for leg in legs if leg.slot.failure or leg.route.rejection
             }:
+                if any(leg.slot.faults for leg in legs if leg.route.step.graph in refused):
+                    self._leave_out(name)
                 self._enter(name, slots.graphs - refused)
             self.awaited += self._rivals[name][1].settle(state).awaited
         if not self.awaited:
@@ -107,6 +105,9 @@ class Contest:
             with torch.no_grad(), internals.DisableAutocast():
                 self._decide(self._time(state))
             self._rivals, self._inputs = {}, []
+
+    def _leave_out(self, name: str) -> None:
+        self._journal.note("miss", f"{name} does not match eager, and is left out")
 
     def _time(self, state: list[torch.Tensor]) -> dict[str, float]:
         default = next((leg.slot.backend for leg in self._program.itinerary.legs if leg.compiled), "eager")
@@ -116,12 +117,10 @@ class Contest:
         }
         samples: dict[str, list[float]] = {name: [] for name in programs}
         try:
-            expected = self._program.compute_plainly(self._inputs, state)
             for name, program in list(programs.items()) * _ROUNDS:
-                values = program.compute(program.settle(state), self._inputs, state)
-                matches = all(close(values[value], expected[value], _TOLERANCE) for value in self._plan.results)
-                if name != default and (program.settle(state).failures or not matches):
-                    self._journal.note("miss", f"{name} does not match eager, and is left out")
+                program.compute(program.settle(state), self._inputs, state)  # which compares new code with torch
+                if program.settle(state).failures and name != default:
+                    self._leave_out(name)
                     samples.pop(name, None)
                 deadline = time.perf_counter() + _SECONDS_IN_A_TURN
                 for _ in range(_CALLS if name in samples else 0):

@@ -117,6 +117,16 @@ class Context:
         for _, program in latest:
             self.announce_failures(program.itinerary)
 
+    def has_checks_left(self) -> bool:
+        """Whether the next call like the last would be compared with torch, in part or whole."""
+        for binding, program in list(self.last_used.values()):
+            itinerary = program.itinerary
+            forward = itinerary.legs[: len(program.router.plan.forward_steps)]
+            is_used = binding.live and itinerary.useful
+            if is_used and (getattr(binding, "pending_check", None) or not all(leg.compared for leg in forward)):
+                return True
+        return False
+
     def announce_failures(self, itinerary: Itinerary) -> None:
         for name, reason in itinerary.failures:
             if self.options.strict:

@@ -16,7 +16,14 @@ from torch_modcache.capture.dynamic import foreseen
 from torch_modcache.capture.dynamo import Fragment
 from torch_modcache.capture.structure import Outline
 from torch_modcache.devices.health import epoch
-from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython, NoDeviceError
+from torch_modcache.errors import (
+    CaptureError,
+    Disturbed,
+    NeedsInterpreter,
+    NeedsPython,
+    NoDeviceError,
+    failures_contained,
+)
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
@@ -27,6 +34,7 @@ from torch_modcache.runtime.planner import Planner
 from torch_modcache.runtime.program import InputRefused, Program
 from torch_modcache.runtime.training import program_for
 from torch_modcache.runtime.variant import Refused, Variant
+from torch_modcache.runtime.verify import EagerRefuses, check_call
 
 MOST_PLANS = 16
 _FIRST_PAUSE = 32
@@ -147,7 +155,12 @@ class Engine:
         variant = self._variants.setdefault(call.signature, Variant(call))
         planner = Planner(self.model, self._name, call, seen, context)
         try:
-            binding = planner.bind([*variant.earlier, *ahead])
+            binding = planner.bind([*variant.earlier, *ahead] if variant.sizes_may_vary else None)
+            with failures_contained("laying the plan out"):
+                program = program_for(binding.router, binding.router.plan.sizes_for(call.layouts) or {})
+        except Disturbed:
+            context.journal.note("eager", "another thread changed the model during its trace", self._label or None)
+            return seen.outcome[0]
         except CaptureError as error:
             way_round = self._way_round(error, seen)
             variant.refuse(str(error), planner.guards, way_round)
@@ -162,7 +175,6 @@ class Engine:
         variant.earlier.append(call.layouts)
         variant.bindings.append(binding)
         context.journal.note("eager", "the first call of its kind runs eagerly, to find its plan", self._label or None)
-        program = program_for(binding.router, binding.router.plan.sizes_for(call.layouts) or {})
         variant.remember(call, binding, program)
         self._mark_used(binding, program)
         if live := binding.live:
@@ -203,6 +215,8 @@ class Engine:
         return serve(args, kwargs)
 
     def _run(self, binding: Binding, program: Program, call: Call, state: list[Any]) -> Answer:
+        if binding.pending_check and not self._passes_check(binding, call):
+            return self._plain(call)
         self._mark_used(binding, program)
         if self.context.contests:
             self.context.advance_contests()
@@ -217,7 +231,10 @@ class Engine:
                 self.context.journal.note("eager", "code is still compiling")
             return self._plain(call)
         try:
-            values = binding.compute(program, itinerary, call, state)
+            if self.context.options.check:
+                check_call(self.model, binding, program, call, state)
+                itinerary = program.itinerary
+            values, ran_code = binding.compute(program, itinerary, call, state)
         except CaptureError as error:
             reason = str(error)
         except InputRefused:
@@ -226,9 +243,35 @@ class Engine:
             if program.itinerary is not itinerary:  # something failed on the way, so ask for its new code
                 with contextlib.suppress(NoDeviceError):  # this call has its answer
                     self.context.prepare(binding, program, state)
-            return apply_changes(binding.outcome(program, values, call.parts.containers)), True
+            return apply_changes(binding.outcome(program, values, call.parts.containers)), ran_code
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
         return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call)
+
+    def _passes_check(self, binding: Binding, call: Call) -> bool:
+        """Makes the comparison with the plain model that was put off, and drops a plan that fails it."""
+        with self._lock:
+            variant, live = self._variants[call.signature], binding.live
+            if not (binding.pending_check and live):
+                return live is not None
+            try:
+                binding.pending_check(binding, call)
+            except EagerRefuses:  # the input is at fault, so the next call must serve
+                return False
+            except CaptureError as error:
+                reason = str(error)
+            else:
+                binding.pending_check = None
+                return True
+            variant.drop(binding)
+            if not live[0].hold():  # another thread has changed the model meanwhile
+                return False
+            if binding.router.plan.examples:
+                variant.sizes_may_vary = False
+                self.context.journal.note("miss", f"sizes stay fixed, because with dynamic ones {reason}")
+            else:
+                variant.refuse(reason, live[0], None)
+                self.context.answer_eagerly(reason, self._label)
+            return False
 
     def _mark_used(self, binding: Binding, program: Program) -> None:
         if self._label or self.context.generating:

@@ -7,6 +7,7 @@ import torch
 from torch_modcache.devices import Device, DeviceFault
 from torch_modcache.devices.device import describe_fault, is_out_of_memory
 from torch_modcache.runtime.embedded import StaleWeights
+from torch_modcache.runtime.first_run import Rejected
 from torch_modcache.runtime.router import Itinerary, Leg
 from torch_modcache.runtime.transfers import WeightCopy
 
@@ -30,7 +31,10 @@ class Failure(NamedTuple):
     def of(cls, error: Exception) -> "Failure":
         device = error.device if isinstance(error, DeviceFault) else None
         return cls(
-            describe_fault(error), isinstance(error, Unavailable | StaleWeights), is_out_of_memory(error), device
+            describe_fault(error),
+            isinstance(error, Unavailable | StaleWeights | Rejected),
+            is_out_of_memory(error),
+            device,
         )
 
 

@@ -68,7 +68,7 @@ def _backend_of_wrappers(graph: fx.GraphModule, examples: Any) -> Callable[..., 
 
 
 def backend(graph: fx.GraphModule, examples: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`options` takes the keyword arguments of `wrap`, from `devices` to `strict`."""
+    """`options` takes the keyword arguments of `wrap`, from `devices` to `strict`, and `check`."""
     key, fragment = repr(options), Fragment(graph)
     owner = _unwrapped.pop(key, None) or Fragments(Context(Options(**options or {})), "")
     _unwrapped[key] = owner

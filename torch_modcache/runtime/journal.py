@@ -19,7 +19,7 @@ logger = logging.getLogger("torch_modcache")
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # "miss", "eager", "move" or "cache"
+    kind: str  # "miss", "eager", "rebuilt", "move" or "cache"
     reason: str
     subgraph: str | None
     time: float  # of the latest occurrence, in seconds since the epoch

@@ -30,6 +30,7 @@ class Options:
     devices: Devices = None
     placement: Mapping[str, str | torch.device] | None = None
     memory: Mapping[str, int | str] | None = None
+    check: bool = False
 
     def __post_init__(self) -> None:
         if not (self.cache is None or self.cache is False or isinstance(self.cache, str | os.PathLike)):

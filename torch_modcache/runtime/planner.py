@@ -1,6 +1,7 @@
 """Finds the plan for an observed call in the cache, or makes one, and says why it had to."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -8,14 +9,15 @@ import torch
 
 from torch_modcache.backends import host, process
 from torch_modcache.cache.keys import changed_parts
-from torch_modcache.cache.plans import Record, plan_parts
+from torch_modcache.cache.plans import PlanCache, Record, plan_parts
 from torch_modcache.capture.call import Call
 from torch_modcache.capture.capture import Observation, capture, survey
 from torch_modcache.capture.guards import Guards
 from torch_modcache.capture.reads import Reads
 from torch_modcache.capture.snapshot import Snapshot
-from torch_modcache.errors import CaptureError, NeedsInterpreter
+from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, failures_contained
 from torch_modcache.plan.plan import Layouts
+from torch_modcache.plan.symbols import tracing_lock
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import Context
 from torch_modcache.runtime.placement import wishes_for
@@ -45,21 +47,31 @@ class Planner:
         self._snapshots: dict[str, Snapshot] = {}
         self.guards: Guards | None = None  # of the state that a failed capture saw
 
-    def bind(self, earlier: Sequence[Layouts]) -> Binding:
-        """`earlier` has the sizes of this wrapper's other calls of the same kind, past or foreseen."""
+    def bind(self, earlier: Sequence[Layouts] | None) -> Binding:
+        """`earlier` has the sizes of this wrapper's other calls of the same kind, past or foreseen. None: keep the
+        sizes fixed. Whatever goes wrong, the error is a CaptureError or Disturbed."""
+        try:
+            with failures_contained("making a plan"):
+                return self._bind(earlier)
+        except CaptureError as error:
+            # The trace's own writes have been undone, so these are another thread's.
+            if self.guards and not isinstance(error, NeedsInterpreter) and self.guards.changes():
+                raise Disturbed from None
+            raise
+
+    def _bind(self, earlier: Sequence[Layouts] | None) -> Binding:
         self._call.require_undisturbed()
-        earlier = list(earlier)
+        may_vary, earlier = earlier is not None, list(earlier or ())
         for record in self._plans.matching(self._parts):
             snapshot = self._snapshot_for(record)
             if snapshot.digest == record["state"]:
                 if binding := self._reuse(record, snapshot):
-                    self._plans.keep(record)
                     return binding
                 earlier.append(record["layouts"])
         self._journal.note("miss", self._explain())
         if self._expects_to_compile and not any(self._plans.of_same_class(self._parts)):
             process.start_early()
-        return self._trace([layouts for layouts in earlier if _as_lists(layouts) != self._layouts])
+        return self._trace([layouts for layouts in earlier if may_vary and _as_lists(layouts) != self._layouts])
 
     def _snapshot_for(self, record: Record) -> Snapshot:
         reads = Reads(**record["reads"])
@@ -71,7 +83,7 @@ class Planner:
         plan, stream = record.plan, self._seen.stream
         constants = stream.constants() if stream and plan.constants else {}
         same_sizes = record["layouts"] == self._layouts
-        if same_sizes and record["numbers"] != self._numbers:
+        if same_sizes and (record["numbers"], record["wiring"]) != (self._numbers, self._wiring(snapshot)):
             return None
         if plan.sizes_for(self._call.layouts) is None or not constants.keys() >= set(plan.constants):
             return None
@@ -80,30 +92,51 @@ class Planner:
                 self._router_for(record["plan"], plan), snapshot, constants, self._call, self._seen.outcome
             )
             # At other sizes the operators' constants are others too, so the stream cannot vouch for them.
-            if not (same_sizes and stream):
-                verify(self._model, binding, self._call, self._seen, snapshot.seen)
+            if same_sizes and stream and record.is_verified:
+                self._plans.keep(record)
+            else:
+                self._verify(binding, record)
         except CaptureError:
             return None
         return binding
 
+    def _wiring(self, snapshot: Snapshot) -> str | None:
+        stream = self._seen.stream
+        return stream.wiring_digest(self._call.tensors, snapshot.tensors) if stream else None
+
     def _trace(self, earlier: list[Layouts]) -> Binding:
-        model, call, seen = self._model, self._call, self._seen
-        before = survey(model, call, [seen.watcher])
-        self.guards = before.guards
-        self._journal.traces += 1
         try:
-            captured = capture(model, call, seen.watcher, before, earlier, self._wishes)
+            return self._trace_and_verify(earlier)
         except CaptureError as error:
             if not earlier or isinstance(error, NeedsInterpreter):
                 raise
             self._journal.note("miss", f"sizes stay fixed, because with dynamic ones {error}")
-            return self._trace([])
+        return self._trace_and_verify([])
+
+    def _trace_and_verify(self, earlier: list[Layouts]) -> Binding:
+        model, call, seen = self._model, self._call, self._seen
+        self._journal.traces += 1
+        # Under the lock, so that the wait for another model's trace is no part of what this one must account for.
+        with tracing_lock, failures_contained("tracing"):
+            before = survey(model, call, [seen.watcher])
+            self.guards = before.guards
+            captured = capture(model, call, seen, before, earlier, self._wishes)
         plan, snapshot = captured.plan, captured.snapshot
         binding = Binding(self._router_for(plan.digest, plan), snapshot, captured.constants, call, seen.outcome)
-        verify(model, binding, call, seen, snapshot.seen)
-        facts = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
-        self._plans.keep(Record.of(self._parts, plan, snapshot.value_digests(), layouts=self._layouts, **facts))
+        facts: dict[str, Any] = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
+        facts |= {"layouts": self._layouts, "wiring": self._wiring(snapshot)}
+        self._verify(binding, Record.of(self._parts, plan, snapshot.value_digests(), **facts))
         return binding
+
+    def _verify(self, binding: Binding, record: Record) -> None:
+        """Keeps the record if the plan agrees with the model."""
+        if binding.router.plan.training:
+            # The caller holds this call's activations until its backward pass, and a comparison needs as many again.
+            binding.pending_check = partial(_verify_later, self._plans, record, self._model)
+            self._plans.keep(record)
+        else:
+            verify(self._model, binding, self._call, self._seen, at_other_sizes=not record.is_verified)
+            self._plans.keep(record.verified())
 
     def _explain(self) -> str:
         """Names what sets this call apart from the closest cached one."""
@@ -131,7 +164,17 @@ class Planner:
             old, new = next(pair for pair in pairs if pair[0] != pair[1])
             found.append(f"input sizes or strides ({old[0]} to {new[0]})")
         # Any other change shows in the operators too, so they are named only when nothing else is.
-        return found or (["operators"] if parts or record["numbers"] != self._numbers else [])
+        same_operators = not parts and (record["numbers"], record["wiring"]) == (self._numbers, self._wiring(snapshot))
+        return found or ([] if same_operators else ["operators"])
+
+
+def _verify_later(plans: PlanCache, record: Record, model: torch.nn.Module, binding: Binding, call: Call) -> None:
+    try:
+        verify(model, binding, call, None, at_other_sizes=not record.is_verified)
+    except CaptureError:
+        plans.remove(record)
+        raise
+    plans.keep(record.verified())
 
 
 def _as_lists(layouts: Layouts) -> list[Any]:

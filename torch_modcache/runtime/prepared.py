@@ -6,11 +6,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from torch_modcache import internals
 from torch_modcache.backends.protocol import Preparation
 from torch_modcache.cache.compiled import Function
-from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.runtime.layouts import Layout, conform
 from torch_modcache.runtime.transfers import stamp
 
 
@@ -21,10 +18,7 @@ class PreparedWeights:
 
     def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
         self.stamps, self._weights = _stamps(weights), weights  # held, so that no other tensor gets their addresses
-        graph = preparation.graph
-        with torch.no_grad():
-            pairs = zip(Interpreter(graph)(weights), graph.output_specs, strict=True)
-            self.tensors = [conform(tensor, Layout.of(0, spec, {})) for tensor, spec in pairs]
+        self.tensors = preparation.prepare(weights)
 
     @classmethod
     def of(cls, preparation: Preparation, weights: list[torch.Tensor]) -> "PreparedWeights":
@@ -36,7 +30,7 @@ class PreparedWeights:
 
 class Frozen:
     def __init__(self, function: Function, preparation: Preparation) -> None:
-        self._function, self._preparation = function, preparation
+        self.function, self._preparation = function, preparation
         self._prepared: PreparedWeights | None = None
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -45,12 +39,8 @@ class Frozen:
         if prepared is None or prepared.stamps != _stamps(weights):
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepared = PreparedWeights.of(preparation, weights)
-        return self._function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])
+        return self.function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])
 
 
 def _stamps(weights: list[torch.Tensor]) -> list[Any]:
-    """A tensor made in inference mode has no version, and training leaves that of batch norm's statistics alone."""
-    return [
-        stamp(weight) if weight.ndim == 1 or weight.is_inference() else (weight.data_ptr(), internals.version(weight))
-        for weight in weights
-    ]
+    return list(map(stamp, weights))

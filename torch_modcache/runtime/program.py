@@ -10,7 +10,6 @@ from torch_modcache.devices import find_device
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.expressions import evaluate
-from torch_modcache.plan.graph import size_carrier
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.runtime.faults import Failure, Unavailable, blame_device
 from torch_modcache.runtime.layouts import Layout, conform, numbers
@@ -30,6 +29,11 @@ class _SizedStep(NamedTuple):
     read: Callable[[list[Any]], Sequence[torch.Tensor]]
     writes: list[Layout]
     dead: list[int]
+
+
+class Computed(NamedTuple):
+    values: list[Any]  # all that `finish` needs
+    ran_code: bool  # False: every step ran on eager kernels
 
 
 # Within one call: the copies that have been made of each value, by device.
@@ -52,7 +56,7 @@ class Program:
             self._results += [(value, torch.device(spec.device)) for value, spec in written if value in plan.results]
             self._steps.append(
                 _SizedStep(
-                    [size_carrier(list(own.values()))] if own else [],
+                    plan.graphs[step.graph].size_carriers(list(own.values())),
                     itemgetter(*step.reads) if len(step.reads) > 1 else _few(step.reads),
                     [Layout.of(value, spec, own) for value, spec in written],
                     dead,
@@ -70,12 +74,13 @@ class Program:
         self.itinerary = itinerary = self.router.settle(self.sizes, state, mid_call)
         return itinerary
 
-    def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
-        """Every value that `finish` needs. It changes no tensor, so any step can be run again on another device."""
+    def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> Computed:
+        """It changes no tensor, so any step can be run again on another device."""
         values = self._start(inputs, state)
         random = RandomState(step.home for step in self.router.plan.steps) if self._random else None
         copies: Copies | None = {} if itinerary.travels else None
         steps, position, failures = self._steps, 0, 0
+        ran_code = False
         while True:
             legs = itinerary.legs
             try:
@@ -93,11 +98,12 @@ class Program:
                         values[value] = None
                         if copies:
                             copies.pop(value, None)
+                    ran_code |= leg.compiled
                     position += 1
                 if copies is not None:
                     for value, home in self._results:
                         values[value] = _on_device(value, home, values, copies)
-                return values
+                return Computed(values, ran_code)
             except Exception as error:
                 failure = Failure.of(error)
 
@@ -114,7 +120,7 @@ class Program:
             if random or not all(map(_is_readable, values[len(inputs) + len(state) :])):
                 if random:
                     random.restore()
-                values, position = inputs + state + self._blanks, 0
+                values, position, ran_code = inputs + state + self._blanks, 0, False
 
     def compute_plainly(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
         """As `compute`, but on eager kernels where the plain model has them, and raising whatever they raise."""
@@ -129,7 +135,7 @@ class Program:
 
     def _start(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
         if self._updates:
-            _require_own_memory([target for target, _ in self._updates], inputs + state)
+            require_own_memory([target for target, _ in self._updates], inputs + state)
         return [*inputs, *state, *self._blanks]
 
     def _account_for(
@@ -220,8 +226,10 @@ def _few(numbers: list[int]) -> Callable[[list[Any]], list[torch.Tensor]]:
     return lambda values: [values[number] for number in numbers]
 
 
-def _require_own_memory(targets: list[int], sources: list[torch.Tensor]) -> None:
+def require_own_memory(targets: list[int], sources: list[torch.Tensor]) -> None:
     """In eager, a change to one of two overlapping tensors shows in the other at once."""
+    if not targets:
+        return
     addresses = [tensor.untyped_storage().data_ptr() for tensor in sources]
     if len(set(addresses)) < len(addresses) and any(
         addresses.count(addresses[t]) > 1 and addresses[t] for t in targets

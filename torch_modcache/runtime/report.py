@@ -33,7 +33,7 @@ class Subgraph:
         backend, origin = (
             ("eager", "eager") if route.rejection else (slot.backend, "pending" if waiting else slot.origin)
         )
-        is_prepared = bool(slot.preparation and slot.preparation.reads)
+        is_prepared = bool(slot.loaded and slot.loaded.preparation and slot.loaded.preparation.reads)
         copies = bool(route.weights) and (leg.embedded or is_prepared or (route.away and route.keeps_weights))
         return cls(
             name,

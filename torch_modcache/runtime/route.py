@@ -1,6 +1,5 @@
 """One step of a plan on one device: its code there, its weights there, and whether it can run there now."""
 
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
@@ -10,22 +9,24 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.cache.compiled import Function
+from torch_modcache.backends.job import is_torch_itself
+from torch_modcache.backends.protocol import Binder
+from torch_modcache.cache.compiled import Compiled, Function
+from torch_modcache.checking.code import Trials, WrongResult
+from torch_modcache.checking.samples import Kind, bytes_needed
 from torch_modcache.devices import Device
 from torch_modcache.devices.health import Health, epoch
-from torch_modcache.errors import summarize
-from torch_modcache.plan.expressions import evaluate
+from torch_modcache.errors import CompileError, summarize
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.plan import Plan, Step
+from torch_modcache.plan.plan import Plan, Step, hold
 from torch_modcache.plan.retarget import retarget
-from torch_modcache.runtime.comparison import close
 from torch_modcache.runtime.embedded import Embedded
+from torch_modcache.runtime.first_run import FirstRunCheck, Standing, placed_for
 from torch_modcache.runtime.prepared import Frozen
 from torch_modcache.runtime.slots import Effort, Slot, Slots
 from torch_modcache.runtime.transfers import WeightCopy, transfer
 
 _MOST_ENGINES = 4  # for each route, where every set of sizes needs its own
-_ENGINE_TOLERANCE = 5e-2  # wide enough for an NPU's half precision, and far below a fault of conversion
 
 
 class Readiness(NamedTuple):
@@ -33,6 +34,7 @@ class Readiness(NamedTuple):
     function: Function | None  # None: eager kernels
     awaited: Future[Any] | None = None
     embedded: bool = False
+    compared: bool = True  # False: its next run will be compared with torch's kernels
 
 
 class Route:
@@ -46,7 +48,7 @@ class Route:
         self._copies: dict[int, WeightCopy] = {}
         self._engines: dict[tuple[int, ...], Embedded] = {}
         self._frozen: dict[Slot, Frozen] = {}
-        self._compared = self._suspended = False
+        self._compared = self._suspended = self._kernels_differ = False
         # Trouble of this step alone, above all a lack of memory, which other steps on the device may not have.
         self.own_health = Health(partial(_diagnose, device, plan, step))
 
@@ -57,6 +59,15 @@ class Route:
     @cached_property
     def interpreter(self) -> Interpreter:
         return Interpreter(retarget(self._plan.graphs[self.step.graph], self.step.home, self.device.torch_device))
+
+    @cached_property
+    def at_home(self) -> Interpreter:
+        return Interpreter(self._plan.graphs[self.step.graph])
+
+    @property
+    def can_compute(self) -> bool:
+        """False: it could only hand the step to the kernels at home."""
+        return not self._kernels_differ and (self.device.runs_torch or not self.rejection)
 
     @cached_property
     def places(self) -> list[torch.device]:
@@ -87,12 +98,11 @@ class Route:
         slot = self.slots.find(self._plan, self.step, self.device, sizes, effort)
         if slot.failure and not self.device.runs_torch:
             self.rejection = slot.failure
-        if slot.preparation and not self.rejection:
-            if slot not in self._frozen:
-                self._frozen[slot] = Frozen(slot.code, slot.preparation)
-            return Readiness(slot, self._frozen[slot])
-        if slot.embedder is None or self.rejection:
-            return Readiness(slot, None if self.rejection else slot.code, slot.future)
+        code = slot.loaded
+        if code is None or self.rejection:
+            return Readiness(slot, None, slot.future)
+        if slot.embedder is None:
+            return self._with_live_weights(slot, code)
 
         own = self.step.own_sizes(sizes)
         key = (id(slot), *(own.values() if slot.embedder.needs_fixed_sizes(self.device.target) else ()))
@@ -102,7 +112,7 @@ class Route:
         if engine is None or not engine.is_current(weights) or engine.future.cancelled():
             if engine:
                 engine.future.cancel()
-            binder = slot.code
+            binder: Binder = partial(_bind_and_try, slot, code, self.device)
             if self.slots.vault:
                 facts = {"label": self.step.name, "code": slot.key, "back end": slot.backend, "sizes": str(key[1:])}
                 binder = self.slots.vault.wrap(
@@ -119,7 +129,43 @@ class Route:
             self._engine_failed(f"{slot.backend} failed: {summarize(error)}")
             return Readiness(slot, None)
         function = engine.function()
-        return Readiness(slot, function if self._compared else partial(self._run_and_compare, function), None, True)
+        if self._compared:
+            return Readiness(slot, function, None, True)
+        # Each engine has weights of its own, so the verdict on their shared code is not enough.
+        standing = Standing(lambda: self._compared, self._trust_engine, self._distrust_engine)
+        return Readiness(slot, FirstRunCheck(function, self.at_home, slot.tolerance, standing), None, True, False)
+
+    def _with_live_weights(self, slot: Slot, code: Compiled) -> Readiness:
+        function = code.function
+        if code.preparation:
+            if (frozen := self._frozen.get(slot)) is None or frozen.function is not function:
+                frozen = self._frozen[slot] = Frozen(function, code.preparation)
+            function = frozen
+        if code.verdict.agreed_in_a_call or is_torch_itself(function, self._plan.graphs[self.step.graph]):
+            return Readiness(slot, function)
+        standing = Standing(
+            lambda: code.verdict.agreed_in_a_call,
+            partial(slot.record, code, agreed_in_a_call=True),
+            partial(slot.reject, code),
+        )
+        return Readiness(slot, FirstRunCheck(function, self.at_home, slot.tolerance, standing), compared=False)
+
+    def eager_kernels(self, slot: Slot) -> Function:
+        """How it runs without code. Another device's kernels are compared with those at home, as code is."""
+        if self._kernels_differ:
+            return self._go_home
+        if slot.kernels_agreed or not self.away or self.step.eager_reason:
+            return self.interpreter
+        trust = partial(setattr, slot, "kernels_agreed", True)
+        standing = Standing(lambda: slot.kernels_agreed, trust, self._distrust_kernels)
+        return FirstRunCheck(self.interpreter, self.at_home, slot.tolerance, standing)
+
+    def _go_home(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        return self.at_home(placed_for(self.at_home.graph, arguments))
+
+    def _distrust_kernels(self, fault: str) -> None:
+        self._kernels_differ, self.rejection = True, f"{self.device.name} computes it differently from torch: {fault}"
+        epoch.advance()
 
     def _engine_failed(self, reason: str) -> None:
         self._engines = {}
@@ -130,23 +176,15 @@ class Route:
         else:
             self.rejection = reason
 
-    def _run_and_compare(self, function: Function, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """Another runtime reads each operator in its own way, so its first result is checked against torch's."""
-        results = function(arguments)
-        if self._compared:
-            return results
-        start = len(arguments) - len(self.places)
-        placed = [t if t.device == p else transfer(t, p) for t, p in zip(arguments[start:], self.places, strict=True)]
-        expected = self.interpreter([*arguments[:start], *placed])
-        if len(results) == len(expected) and all(map(partial(close, tolerance=_ENGINE_TOLERANCE), results, expected)):
-            self._compared, self._suspended = True, False
-            return results
+    def _trust_engine(self) -> None:
+        self._compared, self._suspended = True, False
+
+    def _distrust_engine(self, fault: str) -> None:
         if self._suspended:
             self._engines, self._suspended = {}, False
         else:
-            self.rejection = "its result there differs from torch's"
+            self.rejection = f"its result there differs from torch's: {fault}"
         epoch.advance()
-        return expected
 
     def weight(self, position: int, source: torch.Tensor) -> torch.Tensor:
         copy = self._copies.get(position)
@@ -168,11 +206,32 @@ class Route:
             engine.future.cancel()
 
 
+def _bind_and_try(
+    slot: Slot,
+    code: Compiled,
+    device: Device,
+    weights: Mapping[int, torch.Tensor],
+    sizes: Mapping[str, int],
+    saved: bytes | None,
+) -> Function:
+    """Code that holds weights exists only in this process, so it meets its generated inputs here."""
+    engine: Function = code.function(weights, sizes, saved)
+    if saved is None and code.verdict.samples is None:
+        graph, conditions = slot.graph, slot.conditions
+        inputs = {position - bool(graph.symbols): weight for position, weight in weights.items()}
+        placed = {n: transfer(weight, torch.device(graph.inputs[n].device)) for n, weight in inputs.items()}
+        is_flexible = not slot.embedder.needs_fixed_sizes(device.target)
+        kinds = [kind for kind in Kind if not (kind is Kind.TINY and device.computes_in_half_precision)]
+        try:
+            trials = Trials(graph, slot.origins, slot.tolerance, placed)
+            slot.record(
+                code, samples=trials.run(engine, sizes, lambda other: is_flexible and hold(conditions, other), kinds)
+            )
+        except WrongResult as wrong:
+            raise CompileError(f"its result there differs from torch's: {wrong}") from None
+    return engine
+
+
 def _diagnose(device: Device, plan: Plan, step: Step) -> str | None:
     """Probes for room for all that the step reads and writes."""
-    graph, sizes = plan.graphs[step.graph], step.own_sizes(plan.examples)
-    needed = sum(
-        math.prod(evaluate(size, sizes) for size in spec.shape) * getattr(torch, spec.dtype).itemsize
-        for spec in (*graph.inputs, *graph.output_specs)
-    )
-    return device.diagnose(max(needed, 1))
+    return device.diagnose(max(bytes_needed(plan.graphs[step.graph], step.own_sizes(plan.examples)), 1))

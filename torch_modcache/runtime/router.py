@@ -29,6 +29,7 @@ class Leg(NamedTuple):
     slot: Slot
     compiled: bool
     embedded: bool
+    compared: bool  # False: its next run will be compared with torch's kernels
 
 
 class Itinerary(NamedTuple):
@@ -72,9 +73,8 @@ class Router:
             self.started |= not awaited or not all(home.health.available for home in self._homes)
             travels = any(leg.route.away for leg in legs)
             valid_for = -1 if awaited or mid_call else seen_epoch
-            return Itinerary(
-                legs, valid_for, list(dict.fromkeys(awaited)), travels, failures, self.started and has_code
-            )
+            useful = self.started and has_code
+            return Itinerary(legs, valid_for, list(dict.fromkeys(awaited)), travels, failures, useful)
 
     def take_routes_of(self, other: "Router") -> None:
         with self._lock:
@@ -119,7 +119,7 @@ class Router:
             ready = route.prepare(sizes, state, effort)
             if route.obstacle():
                 continue
-            if route.rejection and not route.device.runs_torch:
+            if not route.can_compute:
                 last_resort = last_resort or (route, ready)
                 continue
             awaited += [ready.awaited] if ready.awaited else []
@@ -136,8 +136,9 @@ class Router:
         if route is not current:
             moves[current, route] = current.obstacle() or current.rejection or f"{route.device.name} is back"
             self.current[position] = route
-        function = route.timed(ready.function or route.interpreter)
-        return Leg(function, route.device.health, route, ready.slot, ready.function is not None, ready.embedded)
+        function = route.timed(ready.function or route.eager_kernels(ready.slot))
+        is_compiled = ready.function is not None
+        return Leg(function, route.device.health, route, ready.slot, is_compiled, ready.embedded, ready.compared)
 
     def _finish_moves(self, moves: dict[tuple[Route, ...], str]) -> None:
         together = defaultdict(list)

@@ -5,14 +5,19 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch_modcache.backends import Backend, process
 from torch_modcache.backends.job import Built, Job
-from torch_modcache.backends.protocol import Preparation, embeds_weights
+from torch_modcache.backends.protocol import Preparation, builds_of, embeds_weights
 from torch_modcache.cache.compiled import Compiled, code_name, code_parts, compiled, explain_code_miss
 from torch_modcache.cache.keys import digest, digest_json
 from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.cache.verdict import Verdict
+from torch_modcache.checking.samples import Origins
+from torch_modcache.checking.tolerance import tolerance_of
 from torch_modcache.devices import Device
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import summarize
@@ -23,10 +28,12 @@ from torch_modcache.plan.retarget import retarget
 from torch_modcache.runtime import background
 from torch_modcache.runtime.journal import Journal
 from torch_modcache.runtime.options import Options
+from torch_modcache.runtime.origins import origins_of
 from torch_modcache.runtime.packing.shelf import Shelf
 from torch_modcache.runtime.vault import Vault
 
 _MOST_SIZE_RANGES = 6
+_WRONG = "failed the comparison with torch"
 
 _lock = threading.RLock()
 _building: dict[str, Future[Built]] = {}
@@ -75,7 +82,9 @@ class Slots:
             key = (step.graph, device.name, ranges, *frozen)
             if key not in self._slots:
                 graph = retarget(plan.graphs[step.graph], step.home, device.torch_device)
-                self._slots[key] = Slot(step, graph, device, step.own_sizes(examples), ranges, frozen, *self._settings)
+                self._slots[key] = Slot(
+                    plan, step, graph, device, step.own_sizes(examples), ranges, frozen, *self._settings
+                )
             slot = self._slots[key]
             slot.poll(effort)
             own = step.own_sizes(sizes)
@@ -92,6 +101,7 @@ class Slot:
 
     def __init__(
         self,
+        plan: Plan,
         step: Step,
         graph: Graph,
         device: Device,
@@ -104,17 +114,53 @@ class Slot:
         shelf: Shelf | None,
     ) -> None:
         self.label, self.graph = step.name, graph
-        self.code: Any = None  # a Function, or a Binder if `embedder` is set. None: use eager kernels.
         self.embedder: Any = None  # the back end, if its code holds weights
-        self.preparation: Preparation | None = None
         self.conditions: list[Expression] = []
         self.backend, self.key, self.origin = "eager", step.graph, "pending"
-        self.stored_entry: Entry | None = None  # the code, if it is of a kind that can be kept
+        self.loaded: Compiled | None = None  # a Function, or a Binder if `embedder` is set. None: use eager kernels.
+        self.kernels_agreed = False  # whether its device's own eager kernels have been compared with those at home
         self.failure: str | None = None
         self.future: Future[Built] | None = None
         self._step, self._device, self._examples, self._ranges = step, device, examples, ranges
-        self._frozen = frozen
+        self._plan, self._frozen = plan, frozen
+        self.faults: tuple[str, ...] = ()
         self._options, self._store, self._journal, self._shelf = options, store, journal, shelf
+
+    @property
+    def stored_entry(self) -> Entry | None:
+        """The code, if it is of a kind that can be kept."""
+        return self.loaded.entry if self.loaded and self._backend.stored else None
+
+    @cached_property
+    def tolerance(self) -> float:
+        return tolerance_of([self.graph, self._plan.graphs[self._step.graph]], [self._device])
+
+    @cached_property
+    def origins(self) -> Origins:
+        return origins_of(self._plan, self._step, self._device.torch_device)
+
+    def record(self, code: Compiled, **findings: Any) -> None:
+        """Adds to the verdict on the code, for other wrappers and later processes too."""
+        with _lock:
+            code.verdict = replace(code.verdict, **findings)
+            code.entry = code.verdict.attached_to(code.entry)
+            if self._store and compiled.get(self.key) is code:
+                self._store.amend(self.key, code.entry)
+
+    def reject(self, code: Compiled, fault: str) -> None:
+        """The code has differed from torch in a user's call. A more cautious build takes its place, if there is one."""
+        with _lock:
+            if code is not self.loaded:  # another thread has seen it too
+                return
+            self.faults = (*code.verdict.faults, fault)
+            if self.origin == "packed" or len(self.faults) >= len(builds_of(self._backend)):
+                self.record(code, faults=self.faults, has_code=False)
+                self._give_up_on_faults()
+                return
+            self.origin, self.conditions = "pending", []
+            self.loaded = None
+            self._journal.note("miss", f"its code {_WRONG}: {fault}", self.label)
+        epoch.advance()
 
     def poll(self, effort: Effort) -> None:
         """Takes the next step towards having code."""
@@ -129,9 +175,12 @@ class Slot:
         self._use_eager_kernels(reason)
         epoch.advance()
 
+    def _give_up_on_faults(self) -> None:
+        self.give_up(f"its code {_WRONG}: {self.faults[0]}")
+
     def _use_eager_kernels(self, reason: str) -> None:
         self.backend, self.origin, self.conditions = "eager", "eager", []
-        self.code = self.embedder = self.preparation = self.future = self.stored_entry = None
+        self.embedder = self.future = self.loaded = None
         self._journal.note("eager", reason, self.label)
 
     def _request(self, effort: Effort) -> None:
@@ -166,7 +215,8 @@ class Slot:
             if effort is Effort.NONE:
                 return
             self._journal.note("miss", "; ".join([explain_code_miss(self._store, parts), *obstacles]), self.label)
-            self._start(backend, Job(self.label, parts, self.graph, target, self._examples, frozen), effort)
+            checks = self.origins, self.tolerance, self.faults
+            self._start(backend, Job(self.label, parts, self.graph, target, self._examples, frozen, *checks), effort)
             return
         self.give_up("; ".join(obstacles))
 
@@ -189,15 +239,19 @@ class Slot:
         return False
 
     def _find_cached(self) -> bool:
-        if self.key in compiled:
-            self._use(compiled[self.key], "memory")
-        elif self._store and (entry := self._store.get(self.key)):
+        if code := self._in_memory():
+            self._use(code, "memory")
+        elif self._store and (entry := self._store.get(self.key)) and Verdict.of(entry).knows_of(self.faults):
             try:
                 self._use(self._load(entry), "remote" if self.key in self._store.fetched else "disk")
             except Exception as error:
                 self._store.remove(self.key)
                 self._journal.cache_problem(f"cached code for {self.label} does not load: {summarize(error)}")
         return self.origin != "pending"
+
+    def _in_memory(self) -> Compiled | None:
+        code = compiled.get(self.key)
+        return code if code and code.verdict.knows_of(self.faults) else None
 
     def _start(self, backend: Backend, job: Job, effort: Effort) -> None:
         self._asked_in = os.getpid()
@@ -217,8 +271,8 @@ class Slot:
 
     def _collect(self, future: Future[Built]) -> None:
         try:
-            entry, compiled_here = future.result()
-            code = compiled.get(self.key) or self._load(entry)
+            entry, compiled_here, function = future.result()
+            code = self._in_memory() or self._load(entry, function)
         except Exception as error:
             self.give_up(f"{self.backend} failed: {summarize(error)}")
             return
@@ -226,17 +280,25 @@ class Slot:
         self._journal.compiles += counts
         self._use(code, "compiled" if counts else "memory" if compiled_here else "disk")
 
-    def _load(self, entry: Entry) -> Compiled:
-        compiled[self.key] = Compiled(self._backend.load(entry.payload, self.graph, self._device.target), entry)
+    def _load(self, entry: Entry, function: Any = None) -> Compiled:
+        verdict, stored = Verdict.of(entry), entry.header.get("preparation")
+        if function is None and verdict.has_code:
+            function = self._backend.load(entry.payload, self.graph, self._device.target)
+        compiled[self.key] = Compiled(function, entry, verdict, stored and Preparation.from_json(stored))
         return compiled[self.key]
 
     def _use(self, code: Compiled, origin: str) -> None:
+        verdict = code.verdict
+        self.faults = verdict.faults
+        if not verdict.has_code:
+            self._give_up_on_faults()
+            return
+        if verdict.faults:
+            self._journal.note("rebuilt", f"its first code {_WRONG}: {verdict.faults[0]}", self.label)
         self.embedder = self._backend if embeds_weights(self._backend) else None
-        self.stored_entry = code.entry if self._backend.stored else None
-        stored = code.entry.header.get("preparation")
-        self.preparation = Preparation.from_json(stored) if stored else None
+        self.loaded = code
         self.conditions = code.entry.header["conditions"]
-        self.code, self.origin, self.future = code.function, origin, None
+        self.origin, self.future = origin, None
         if (
             self._store
             and self._backend.stored

@@ -17,7 +17,7 @@ from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.plan import Backward
 from torch_modcache.runtime.faults import Failure, Unavailable
 from torch_modcache.runtime.layouts import Layout, conform, relaid
-from torch_modcache.runtime.program import InputRefused, Program, fetch
+from torch_modcache.runtime.program import Computed, InputRefused, Program, fetch
 from torch_modcache.runtime.router import Itinerary, Router
 from torch_modcache.runtime.side_effects import RandomState
 from torch_modcache.runtime.transfers import transfer
@@ -25,8 +25,11 @@ from torch_modcache.runtime.transfers import transfer
 Gradients = list[torch.Tensor | None]
 
 
-def program_for(router: Router, sizes: dict[str, int]) -> Program:
-    return (TrainingProgram if router.plan.training else Program)(router, sizes)
+def program_for(router: Router, sizes: dict[str, int], plainly: bool = False) -> Program:
+    """`plainly`: its `compute_plainly` must give gradients too."""
+    if not router.plan.training:
+        return Program(router, sizes)
+    return (_PlainTrainingProgram if plainly else TrainingProgram)(router, sizes)
 
 
 class TrainingProgram(Program):
@@ -36,7 +39,7 @@ class TrainingProgram(Program):
         self._training = router.plan.training
         self._reverses = {int(at): _Reverse(self, backward) for at, backward in self._training.backward.items()}
 
-    def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
+    def compute(self, itinerary: Itinerary, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> Computed:
         plan, values = self.router.plan, self._start(inputs, state)
         # The backward pass needs these as they are now, and `finish` will overwrite them.
         originals = {target: values[target] for target, _ in plan.updates}
@@ -62,7 +65,9 @@ class TrainingProgram(Program):
             raise
         for target, tensor in originals.items():
             values[target] = tensor
-        return values
+        # After a fault the later legs are others, so code is known to have run only where both itineraries have it.
+        legs = zip(itinerary.legs[: self._training.first_backward_step], self.itinerary.legs, strict=False)
+        return Computed(values, any(before.compiled and after.compiled for before, after in legs))
 
     def finish(self, values: list[Any]) -> list[torch.Tensor]:
         flagged = zip(super().finish(values), self._training.differentiable, strict=True)
@@ -90,16 +95,42 @@ class TrainingProgram(Program):
             self._account_for(failure, itinerary, position, values, failures)
             self.settle(state, mid_call=True)
 
+    def run_backward_step(self, position: int, values: Any, state: list[torch.Tensor]) -> None:
+        if self.itinerary.epoch != epoch.value:
+            self.settle(state, mid_call=True)
+        self.run_step(position, values, state)
+
+    def _interpreter(self, position: int) -> Interpreter:
+        return self.itinerary.legs[position].route.interpreter
+
     def _run_under_autograd(self, position: int, values: list[Any]) -> None:
         carrier, read, writes, _ = self._steps[position]
-        route = self.itinerary.legs[position].route
+        interpreter = self._interpreter(position)
         try:
-            arguments = [tensor.to(place) for tensor, place in zip(read(values), route.places, strict=True)]
-            results = route.interpreter([*carrier, *arguments], call_differentiably)
+            specs = interpreter.graph.inputs
+            arguments = [tensor.to(spec.device) for tensor, spec in zip(read(values), specs, strict=True)]
+            results = interpreter([*carrier, *arguments], call_differentiably)
         except Exception as error:
             raise InputRefused from error
         for layout, tensor in zip(writes, results, strict=True):
             values[layout.value] = conform(tensor.to(layout.device), layout)
+
+
+class _PlainTrainingProgram(TrainingProgram):
+    """Runs both directions on eager kernels where the plain model has them, and asks for no code."""
+
+    def compute_plainly(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> list[Any]:
+        return self.compute(self.itinerary, inputs, state).values
+
+    def run_step(self, position: int, values: Any, state: list[torch.Tensor]) -> None:
+        carrier, read, writes, _ = self._steps[position]
+        for layout, tensor in zip(writes, self._interpreter(position)([*carrier, *read(values)]), strict=True):
+            values[layout.value] = conform(tensor.detach(), layout)
+
+    run_backward_step = run_step
+
+    def _interpreter(self, position: int) -> Interpreter:
+        return self.router.routes[position][0].at_home
 
 
 class _Reverse:
@@ -136,10 +167,8 @@ class _Reverse:
                 given.add(layout.value)
         if not given:
             return [None] * len(self.sources)
-        if program.itinerary.epoch != epoch.value:
-            program.settle(state, mid_call=True)
         try:
-            program.run_step(self.backward.step, values, state)
+            program.run_backward_step(self.backward.step, values, state)
         except InputRefused:
             return None
         gradients: Gradients = []

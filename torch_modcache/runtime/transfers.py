@@ -2,13 +2,18 @@
 
 import ctypes
 import weakref
+from collections import Counter
+from functools import cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_modcache import internals
+from torch_modcache.capture.call import ORDINARY_TENSORS
 from torch_modcache.devices import find_device
+from torch_modcache.plan.spans import span_of
 
 _SAMPLE_BYTES = 64
 
@@ -24,24 +29,35 @@ def transfer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return span_of(tensor).to(device).as_strided(tensor.shape, tensor.stride())
 
 
-def span_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat view of the memory from a tensor's first element to its last."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((length if tensor.numel() else 0,), (1,))
-
-
 def stamp(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Changes with every change of a weight that can be seen cheaply.
 
-    `p.data.mul_(2)` and batch norm leave the version alone, so on the CPU a few values at each end are compared too.
+    Fused optimizers, `p.data.mul_(2)` and batch norm leave the version alone. So optimizers' steps are counted, and on
+    the CPU a few values at each end are compared too.
     """
     address = tensor.data_ptr()
-    marks = (id(tensor), address, None if tensor.is_inference() else internals.version(tensor))
+    version = None if tensor.is_inference() else internals.version(tensor)
+    marks = (id(tensor), address, version, _optimizer_steps().get(address))
     if not (tensor.is_cpu and address):
         return marks
     size = tensor.nbytes if tensor.is_contiguous() else min(tensor.nbytes, tensor.element_size())
     length = min(size, _SAMPLE_BYTES)
     return marks, ctypes.string_at(address, length), ctypes.string_at(address + size - length, length)
+
+
+@cache
+def _optimizer_steps() -> Counter[int]:
+    """By the address of the weight. Counting starts with the first copy of a weight, so others pay nothing for it."""
+    steps: Counter[int] = Counter()
+
+    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        steps.update(
+            weight.data_ptr() for weight in weights if type(weight) in ORDINARY_TENSORS and not weight.is_sparse
+        )
+
+    register_optimizer_step_post_hook(count)
+    return steps
 
 
 class WeightCopy:

@@ -40,10 +40,15 @@ class Variant:
         self.programs: dict[Layouts, tuple[Binding, Program]] = {}
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
         self.refused: Refused | None = None
+        self.sizes_may_vary = True
 
     def refuse(self, reason: str, guards: Guards | None, way_round: Serve | None) -> None:
         patience = (self.refused.patience or 1) * _PATIENCE_GROWTH if self.refused else 0
         self.refused = Refused(reason, guards, patience, way_round)
+
+    def drop(self, binding: Binding) -> None:
+        binding.live = None
+        self.bindings = [other for other in self.bindings if other is not binding]
 
     def covering(self, call: Call) -> tuple[Binding, dict[str, int]] | None:
         """A binding whose guards hold and whose plan covers the call, with the sizes to run it at."""

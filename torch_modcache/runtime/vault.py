@@ -12,8 +12,8 @@ from torch_modcache.encryption import segments
 from torch_modcache.encryption.container import Member
 from torch_modcache.encryption.files import reading
 from torch_modcache.encryption.recipients import derive
+from torch_modcache.plan.spans import span_of
 from torch_modcache.runtime.journal import Journal
-from torch_modcache.runtime.transfers import span_of
 
 
 class Vault:

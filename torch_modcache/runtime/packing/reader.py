@@ -26,7 +26,7 @@ from torch_modcache.runtime.packing.matching import Match, Mismatch
 from torch_modcache.runtime.packing.shelf import Shelf
 from torch_modcache.runtime.packing.trees import builder_of, by_name, decode_signature
 from torch_modcache.runtime.packing.writer import MANIFEST_VERSION
-from torch_modcache.runtime.program import InputRefused, Program
+from torch_modcache.runtime.program import Computed, InputRefused, Program
 from torch_modcache.runtime.transfers import transfer
 
 _MOST_SIZES = 512
@@ -142,17 +142,15 @@ class PackedModel:
             itinerary = program.itinerary
             if itinerary.epoch != epoch.value:
                 itinerary = context.prepare(entry, program, entry.state)
-            values = None
+            computed = None
             with contextlib.suppress(InputRefused):
-                values = program.compute(itinerary, match.tensors, entry.state)
-            if values is None:  # for the error that the plain model would raise
-                values = program.compute_plainly(match.tensors, entry.state)
-            result = entry.build(program.finish(values), program.numbers)
-        if any(leg.compiled for leg in itinerary.legs):
-            context.journal.compiled_calls += 1
-        else:
-            context.journal.eager_calls += 1
-        return result
+                computed = program.compute(itinerary, match.tensors, entry.state)
+            if computed is None:  # for the error that the plain model would raise
+                computed = Computed(program.compute_plainly(match.tensors, entry.state), False)
+            result = entry.build(program.finish(computed.values), program.numbers)
+        if program.itinerary is not itinerary:
+            context.announce_failures(program.itinerary)
+        return context.journal.count((result, computed.ran_code))
 
     def _match(self, arguments: dict[str, Any], autocast: str) -> tuple[_Entry, Match]:
         mismatches = []

@@ -11,7 +11,8 @@ from torch_modcache.cache.keys import changed_parts
 from torch_modcache.cache.store import Entry
 
 # Compared in their own way: a host may have more CPU features, a newer C library, and its own name for a device.
-_LOOSE_PARTS = ("CPU features", "operating system", "device", "frozen weights")
+# Code from an earlier release is compared with torch on its first call, like any other.
+_LOOSE_PARTS = ("code generator", "CPU features", "operating system", "device", "frozen weights")
 
 
 @dataclass(frozen=True)

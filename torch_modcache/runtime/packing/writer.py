@@ -23,12 +23,12 @@ from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Step
+from torch_modcache.plan.spans import span_of
 from torch_modcache.runtime.binding import Binding
 from torch_modcache.runtime.context import wait_for
 from torch_modcache.runtime.engine import Engine
 from torch_modcache.runtime.packing.trees import by_name, encode_signature, tree_of, value_of
 from torch_modcache.runtime.slots import Effort, Slot, Slots
-from torch_modcache.runtime.transfers import span_of
 from torch_modcache.runtime.variant import Variant
 from torch_modcache.runtime.wrapper import engine_of
 

@@ -71,6 +71,7 @@ Argument Argument::parse(const Json& data, std::size_t value_count, int depth) {
 Graph Graph::parse(const Json& data) {
   Graph graph;
   graph.symbols = parse_names(field(data, "symbols"));
+  graph.empty_carrier = field(data, "empty_carrier") == true;
   graph.inputs = each(field(data, "inputs"), "inputs", TensorSpec::parse);
   graph.output_specs = each(field(data, "output_specs"), "outputs", TensorSpec::parse);
   for (const Json& node : as_list(field(data, "nodes"), "nodes")) {

@@ -42,6 +42,7 @@ struct Graph {
   std::vector<TensorSpec> inputs, output_specs;
   std::vector<Node> nodes;
   std::vector<std::size_t> outputs;
+  bool empty_carrier = false;  // the shape that carries the symbols' values starts with an extra 0
 };
 
 std::vector<Expression> parse_expressions(const nlohmann::json& list);

@@ -53,7 +53,7 @@ class Interpreter {
   Tensors operator()(Tensors arguments) const {
     Frame frame{{arguments.begin() + !graph_.symbols.empty(), arguments.end()}, {}};
     for (std::size_t dim = 0; dim < graph_.symbols.size(); ++dim)
-      frame.sizes[graph_.symbols[dim]] = arguments[0].size(dim);
+      frame.sizes[graph_.symbols[dim]] = arguments[0].size(dim + graph_.empty_carrier);
     for (std::size_t position = 0; position < operators_.size(); ++position) {
       const Node& node = graph_.nodes[position];
       frame.values.push_back(operators_[position] ? call(*operators_[position], node, frame) : item_of(node, frame));

@@ -13,8 +13,9 @@ Sizes sizes_of_graph(const Step& step, const Graph& graph, const Sizes& sizes) {
   return own;
 }
 
-at::Tensor size_carrier(const Step& step, const Sizes& sizes) {
+at::Tensor size_carrier(const Step& step, const Graph& graph, const Sizes& sizes) {
   std::vector<std::int64_t> shape;
+  if (graph.empty_carrier) shape.push_back(0);
   for (const std::string& symbol : step.symbols) shape.push_back(sizes.at(symbol));
   return at::empty_strided(shape, std::vector<std::int64_t>(shape.size()), at::kByte);
 }
@@ -139,7 +140,7 @@ void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values,
   if (!place.device.is_cpu()) attempt.suspect = &place;
 
   Tensors arguments;
-  if (!step.symbols.empty()) arguments.push_back(size_carrier(step, sizes));
+  if (!step.symbols.empty()) arguments.push_back(size_carrier(step, *stage.graph, sizes));
   for (std::size_t n = 0; n < step.reads.size(); ++n) {
     const at::Tensor& tensor = values[step.reads[n]];
     // CPU scalars mix freely with an accelerator's tensors, and stay where they are.

@@ -1,0 +1,61 @@
+"""Rewrites the operators whose OpenVINO versions treat NaN, or a fully masked row, otherwise than torch's do."""
+
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.plan.operators import named_arguments, short_name
+
+aten = torch.ops.aten
+# OpenVINO computes these with a minimum or a maximum that drops NaN, or clamps their input first.
+_ELEMENTWISE = frozenset(
+    {
+        "clamp",
+        "clamp_max",
+        "clamp_min",
+        "elu",
+        "exp",
+        "hardsigmoid",
+        "hardtanh",
+        "maximum",
+        "minimum",
+        "relu",
+        "sigmoid",
+        "softplus",
+        "tanh",
+    }
+)
+_CHOOSING = frozenset({"amax", "max_pool2d", "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices"})
+
+
+def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    result = operator(*args, **kwargs)
+    if not isinstance(operator, internals.OpOverload):
+        return result
+    name = short_name(operator)
+    if name in _ELEMENTWISE:
+        for operand in args:
+            if isinstance(operand, torch.Tensor) and operand.is_floating_point():
+                result = aten.where.self(aten.isnan(operand), operand, result)
+    elif name in _CHOOSING and args[0].is_floating_point():
+        marks = operator(aten.isnan(args[0]).to(args[0].dtype), *args[1:], **kwargs)
+        result = _with_first(result, _first(result).masked_fill(_first(marks) > 0, torch.nan))
+    elif name == "_safe_softmax":
+        result = result.masked_fill(_is_empty_row(args[0], args[1]), 0)
+    elif "attention" in name and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
+        result = _with_first(result, _first(result).masked_fill(_is_empty_row(mask, -1), 0))
+    return result
+
+
+def _is_empty_row(scores: torch.Tensor, dim: int) -> torch.Tensor:
+    is_open = scores if scores.dtype is torch.bool else aten.logical_not(scores < torch.finfo(scores.dtype).min)
+    return is_open.float().sum(dim, keepdim=True) < 1
+
+
+def _first(result: Any) -> torch.Tensor:
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def _with_first(result: Any, first: torch.Tensor) -> Any:
+    return first if isinstance(result, torch.Tensor) else (first, *result[1:])

@@ -1,0 +1,99 @@
+"""The operators for which Inductor's code calls torch's own kernel, and generates none."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache import internals
+from torch_modcache.patches import REMOVED, entries_replaced
+from torch_modcache.plan.compositions import python_versions_replaced
+from torch_modcache.plan.expressions import example
+from torch_modcache.plan.operators import named_arguments, short_name
+
+Arguments = dict[str, Any]  # by name, with tensors that have no data
+
+
+def _always(arguments: Arguments) -> bool:
+    return True
+
+
+def _is_on_cpu(arguments: Arguments) -> bool:
+    return bool(next(iter(arguments.values())).is_cpu)
+
+
+def _rounds_up(arguments: Arguments) -> bool:
+    return bool(arguments["ceil_mode"])
+
+
+def _flattens_another_layout(arguments: Arguments) -> bool:
+    return arguments["dim"] is None and arguments["self"].ndim > 1
+
+
+def _has_fractional_scale(arguments: Arguments) -> bool:
+    return any(name.startswith("scale") and value and example(value) % 1 for name, value in arguments.items())
+
+
+# Each has a test of whether a call needs torch's kernel. `make conformance` finds the candidates.
+_NEED_TORCHS_KERNEL: list[tuple[str, Callable[[Arguments], bool]]] = [
+    # Generated code adds from several threads, or sums a channels-last image column by column, which is slow.
+    ("embedding_dense_backward _native_batch_norm_legit_functional native_batch_norm_backward", _is_on_cpu),
+    # It computes exp(x) - 1, which is 0 for a tiny x.
+    ("expm1", _always),
+    # It divides by the whole window where a part of it is outside the image.
+    ("avg_pool2d_backward avg_pool3d_backward", _rounds_up),
+    # It gives the position in memory.
+    ("argmax argmin", _flattens_another_layout),
+    # It lacks the kernels' cases for an output of the input's size, or twice that.
+    ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", _has_fractional_scale),
+    ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", _has_fractional_scale),
+    ("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", _has_fractional_scale),
+]
+_TESTS = {name: test for names, test in _NEED_TORCHS_KERNEL for name in names.split()}
+
+# Even the most cautious build generates these. They are simple, and Inductor's own copies and casts are made of them.
+_ALWAYS_GENERATED = frozenset(
+    """
+    _to_copy _unsafe_view add all any arange bitwise_and bitwise_not bitwise_or cat clone copy div empty empty_like
+    empty_strided eq full full_like ge gt le logical_and logical_not logical_or lt mul ne neg new_empty
+    new_empty_strided new_full new_ones new_zeros ones ones_like rsub scalar_tensor stack sub where zeros zeros_like
+    """.split()  # noqa: SIM905
+)
+
+
+def known_to_differ(module: fx.GraphModule) -> set[Any]:
+    found = set()
+    for node in _computing_nodes(module):
+        if test := _TESTS.get(short_name(node.target)):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+            found |= {node.target} if test(named_arguments(node.target, args, kwargs)) else set()
+    return found
+
+
+def all_but_the_simplest(module: fx.GraphModule) -> set[Any]:
+    return {node.target for node in _computing_nodes(module) if short_name(node.target) not in _ALWAYS_GENERATED}
+
+
+def _computing_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in module.graph.nodes:
+        is_aten = isinstance(node.target, internals.OpOverload) and node.target.namespace == "aten"
+        if is_aten and not node.target.is_view and isinstance(node.meta.get("val"), torch.Tensor | tuple | list):
+            yield node
+
+
+@contextmanager
+def left_to_torch(operators: Collection[Any]) -> Iterator[None]:
+    """The caller must hold the tracing lock."""
+    removed = dict.fromkeys(operators, REMOVED)
+    calls = {operator: internals.fallback_handler(operator, add_to_fallback_set=False) for operator in operators}
+    strides = dict.fromkeys(operators, internals.keep_traced_strides)
+    with ExitStack() as stack:
+        stack.callback(internals.decompositions_in_use.cache_clear)
+        stack.enter_context(python_versions_replaced(removed))
+        stack.enter_context(entries_replaced(internals.decompositions, removed))
+        stack.enter_context(entries_replaced(internals.lowerings, calls))
+        stack.enter_context(entries_replaced(internals.layout_constraints, strides))
+        internals.decompositions_in_use.cache_clear()
+        yield

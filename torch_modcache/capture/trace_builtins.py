@@ -1,0 +1,85 @@
+"""Versions of a few of Python's functions that take their place in the user's code during a trace.
+
+`len(x)` and `math.sqrt(n)` would force a size into a Python number, `isinstance` would tell a symbolic size from an
+int, and `getattr` reads names that the code does not spell out. Otherwise they act as the originals do, so other
+threads notice nothing.
+"""
+
+import dis
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.capture.code import is_library
+from torch_modcache.capture.guards import STAND_INS
+from torch_modcache.capture.watcher import Watcher, state
+from torch_modcache.errors import CaptureError
+from torch_modcache.patches import attribute_replaced, entries_replaced
+from torch_modcache.plan.expressions import SYMBOLIC, example
+
+_plain_sqrt = math.sqrt
+
+
+def _len(value: Any) -> Any:
+    is_traced = state.tracing and isinstance(value, internals.FakeTensor) and value.ndim
+    return value.shape[0] if is_traced else len(value)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(example(value) if state.tracing else value, kinds)
+
+
+def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    if state.tracing:
+        state.tracing.computed_names.add(name)
+    return getattr(owner, name, *default)
+
+
+def _hasattr(owner: Any, name: str) -> bool:
+    if state.tracing:
+        state.tracing.computed_names.add(name)
+    return hasattr(owner, name)
+
+
+def _sqrt(number: Any) -> Any:
+    return torch.sym_sqrt(torch.sym_float(number)) if isinstance(number, SYMBOLIC) else _plain_sqrt(number)
+
+
+_FOR_NAMES = {"getattr": _getattr, "hasattr": _hasattr}
+_FOR_SIZES = {"len": _len, "isinstance": _isinstance}
+STAND_INS.update(_FOR_NAMES | _FOR_SIZES)
+
+
+@contextmanager
+def builtins_replaced(watched: Watcher, has_dynamic_sizes: bool) -> Iterator[None]:
+    """`watched` has seen the eager call, and so knows whose code the trace will run."""
+    stand_ins: dict[str, Any] = {**_FOR_NAMES, **(_FOR_SIZES if has_dynamic_sizes else {})}
+    with ExitStack() as stack:
+        for code, space in watched.ran.values():
+            if is_library(space.get("__name__")):
+                continue
+            if has_dynamic_sizes and _may_ask_for_a_numbers_type(code):
+                raise CaptureError(f"{code.co_qualname} may ask for the exact type of a size")
+            if names := (stand_ins.keys() & code.co_names) - space.keys():
+                stack.enter_context(entries_replaced(space, {name: stand_ins[name] for name in names}))
+        if has_dynamic_sizes:
+            stack.enter_context(attribute_replaced(math, "sqrt", _sqrt))
+        yield
+
+
+def _may_ask_for_a_numbers_type(code: CodeType) -> bool:
+    """As in `type(n) is int` or `case int()`, where no stand-in can help."""
+    if "int" not in code.co_names and "float" not in code.co_names:
+        return False
+    lines: dict[Any, set[str]] = defaultdict(set)
+    for op in dis.get_instructions(code):
+        # As attributes these words mean something else: `x.float().type(dtype)`.
+        is_word = op.opname == "LOAD_GLOBAL" or op.argval == "__class__"
+        lines[op.positions and op.positions.lineno].add(op.argval if is_word else op.opname)
+    return any(words & {"int", "float"} and words & {"type", "__class__", "MATCH_CLASS"} for words in lines.values())

@@ -1,0 +1,97 @@
+"""Makes torch's kernels round a little differently, to show which of their results depend on rounding."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache import internals
+from torch_modcache.plan.operators import short_name
+from torch_modcache.plan.spans import repeated_to, span_of
+
+# Primes, so that the pattern of noise lines up with no dimension, and starts elsewhere for each tensor.
+_PERIOD, _SHIFT = 32771, 7919
+
+# These move, choose or compare values. Any right implementation of them gives the same bits, ties included.
+_EXACT = frozenset(
+    """
+    _local_scalar_dense _to_copy _unsafe_index _unsafe_view abs all amax amin aminmax any argmax argmin bucketize cat
+    ceil clamp clamp_max clamp_min clone constant_pad_nd copy embedding eq equal fill flip floor full full_like gather
+    ge gt index index_select isinf isnan kthvalue le lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices
+    maximum min minimum ne neg new_full new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor
+    select_scatter sign slice_scatter sort stack topk tril triu trunc where zero zeros zeros_like
+    """.split()  # noqa: SIM905
+)
+_UNINITIALIZED = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
+# The position of the first result that only the kernel's own backward can read, and that may be partly uninitialized.
+_WORKSPACES = {
+    **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"), 3),
+    **dict.fromkeys(("_scaled_dot_product_flash_attention", "_scaled_dot_product_cudnn_attention"), 2),
+    "_scaled_dot_product_efficient_attention": 1,
+    "_embedding_bag_forward_only": 1,
+}
+
+
+class RoundingNoise(internals.TorchDispatchMode):
+    """Scales each float that an arithmetic operator reads or writes by about 1 ± `level`.
+
+    Memory that a kernel leaves undefined gets arbitrary values, so that nothing is expected of it.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import Dynamo
+
+    def __init__(self, seed: int, level: float) -> None:
+        super().__init__()
+        draws = torch.rand(2 * _PERIOD, generator=torch.Generator().manual_seed(seed), device="cpu").double() - 0.5
+        self._noise = (draws + draws.sign() / 2) * level
+        self._uses = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, short_name(func).rstrip("_")
+        if func.is_view or name in _EXACT or torch.Tag.inplace_view in func.tags or func.namespace != "aten":
+            return func(*args, **kwargs)
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):  # it may return its input
+            with self:
+                return func.decompose(*args, **kwargs)
+        if name in _UNINITIALIZED:
+            return _scramble(func(*args, **kwargs))
+        # Noise in what a sum reads stands for the rounding of its partial sums.
+        operands = [
+            value if declared.alias_info or "running" in declared.name else _map_tensors(self._perturbed, value)
+            for declared, value in zip(internals.schema(func).arguments, args, strict=False)
+        ]
+        result = func(*operands, **kwargs)
+        _map_tensors(partial(self._perturbed, in_place=True), result)
+        if name in _WORKSPACES:
+            _map_tensors(_scramble, result[_WORKSPACES[name] :])
+        return result
+
+    def _perturbed(self, tensor: torch.Tensor, in_place: bool = False) -> torch.Tensor:
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        if not is_inexact or tensor.layout is not torch.strided or tensor.is_nested or not tensor.data_ptr():
+            return tensor
+        span = span_of(tensor)
+        self._uses += 1
+        dtype = torch.float64 if span.dtype in (torch.float64, torch.complex128) else torch.float32
+        block = self._noise[self._uses * _SHIFT % _PERIOD :][: min(len(span), _PERIOD)]
+        factors = repeated_to((1 + block).to(span.device, dtype), len(span))
+        if not in_place:
+            return (span * factors).to(span.dtype).as_strided(tensor.shape, tensor.stride())
+        tensor.copy_((span * factors).as_strided(tensor.shape, tensor.stride()))
+        return tensor
+
+
+def _scramble(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout is torch.strided:
+        if tensor.is_floating_point() or tensor.is_complex():
+            span_of(tensor).fill_(torch.nan)
+        else:
+            span_of(tensor).bitwise_not_()
+    return tensor
+
+
+def _map_tensors(function: Any, value: Any) -> Any:
+    return fx.node.map_aggregate(value, lambda item: function(item) if isinstance(item, torch.Tensor) else item)

@@ -1,0 +1,150 @@
+"""The one rule for whether a result agrees with torch's.
+
+Integers must be equal. A float may be off by the tolerance times its own size plus the tensor's scale. An element that
+is further off still agrees if torch's own result moves about as far when its arithmetic rounds a little differently,
+as it does at a near tie, or where large terms cancel.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from torch_modcache.devices import Device
+from torch_modcache.plan.graph import Graph
+
+HALF_PRECISION = 3e-2
+_TOLERANCES = {
+    **dict.fromkeys(("float64", "complex128"), 1e-7),
+    **dict.fromkeys(("float32", "complex64"), 1e-4),
+    **dict.fromkeys(("float16", "bfloat16", "complex32"), HALF_PRECISION),
+}
+# The scale is the largest value, unless that is an outlier such as the -1e9 of a mask.
+_MOST_TIMES_THE_LOWER_QUARTILE = 100
+_SAMPLE_SIZE = 4099
+_MOST_SUSPECTS = 2**16
+_NOISE_SHARE_OF_TOLERANCE, _ALLOWED_TIMES_THE_SPREAD, _NOISE_SEEDS = 1 / 4, 4, 4
+
+# Results by name. They may be made one at a time, so that only one of them takes memory.
+Results = Iterable[tuple[str, torch.Tensor]]
+
+
+def tolerance_of(graphs: Iterable[Graph], devices: Iterable[Device] = ()) -> float:
+    """That of the lowest precision in which any of the graphs computes on these devices."""
+    tolerances = [_TOLERANCES["float64"], *(HALF_PRECISION for one in devices if one.computes_in_half_precision)]
+    for graph in graphs:
+        dtypes = graph.dtypes()
+        tolerances += [_TOLERANCES.get(dtype, HALF_PRECISION if "float" in dtype else 0) for dtype in dtypes]
+        if "float32" in dtypes and _may_lower_float32(graph):
+            tolerances.append(HALF_PRECISION)
+    return max(tolerances)
+
+
+def _may_lower_float32(graph: Graph) -> bool:
+    """Whether torch's settings let its kernels compute in TF32 or bfloat16, as cuDNN's convolutions do by default."""
+    libraries = torch.backends
+    on_gpu = any(spec.device.startswith("cuda") for spec in graph.output_specs)
+    products = libraries.cuda.matmul if on_gpu else libraries.mkldnn.matmul  # type: ignore[attr-defined]
+    convolutions = libraries.cudnn.conv if on_gpu else libraries.mkldnn.conv  # type: ignore[attr-defined]
+    convolves = any("convolution" in node.operator or "rnn" in node.operator for node in graph.nodes)
+    settings = [products, convolutions] if convolves else [products]
+    return any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
+
+
+class _Suspects(NamedTuple):
+    """The elements of one result that are beyond the tolerance."""
+
+    positions: torch.Tensor
+    expected: torch.Tensor
+    errors: torch.Tensor
+
+    def without_those_that_move(self, noisy: torch.Tensor) -> "_Suspects":
+        remaining = self.errors > _ALLOWED_TIMES_THE_SPREAD * _distance(noisy, self.expected)
+        return _Suspects(*(part[remaining] for part in self))
+
+
+def find_difference(
+    actual: Mapping[str, torch.Tensor], expected: Results, compute_again: Callable[[], Results] | None, tolerance: float
+) -> str | None:
+    """Says which result differs, and shows none of its values. `compute_again` makes the expected results afresh."""
+    suspects: dict[str, _Suspects] = {}
+    for name, theirs in expected:
+        ours = actual[name]
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return f"{name} is {ours.dtype}{list(ours.shape)} in place of {theirs.dtype}{list(theirs.shape)}"
+        if found := _find_suspects(_numbers(ours).to(theirs.device), _numbers(theirs), tolerance):
+            suspects[name] = found
+    if suspects and compute_again:
+        suspects = _beyond_rounding(suspects, compute_again, tolerance)
+    for name, found in suspects.items():
+        count = len(found.positions)
+        kind = "which values are NaN or infinite" if found.errors.isinf().all() else "value"
+        return f"{name} differs in {kind}, at {count} {'place' if count == 1 else 'places'} or more"
+    return None
+
+
+def _beyond_rounding(
+    suspects: dict[str, _Suspects], compute_again: Callable[[], Results], tolerance: float
+) -> dict[str, _Suspects]:
+    from torch_modcache.checking.noise import RoundingNoise  # a dispatch mode, which most processes never need
+
+    # Each pattern of noise is used with both signs, so that one of the two crosses any threshold that is near.
+    for seed, sign in ((seed, sign) for seed in range(_NOISE_SEEDS) for sign in (1, -1)):
+        try:
+            with RoundingNoise(seed, sign * tolerance * _NOISE_SHARE_OF_TOLERANCE):
+                picked = {
+                    name: _numbers(tensor)[suspects[name].positions]
+                    for name, tensor in compute_again()
+                    if name in suspects
+                }
+        except Exception:  # the noise has pushed a value out of some operator's domain
+            continue
+        remaining = {name: found.without_those_that_move(picked[name]) for name, found in suspects.items()}
+        if not (suspects := {name: found for name, found in remaining.items() if len(found.positions)}):
+            break
+    return suspects
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat, real, and of a dtype that every operator takes."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    if flat.is_floating_point():
+        return flat.float() if flat.element_size() < 4 else flat
+    return flat.long() if flat.dtype in (torch.uint16, torch.uint32, torch.uint64) else flat
+
+
+def _find_suspects(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> _Suspects | None:
+    if torch.equal(actual, expected):
+        return None
+    if expected.is_floating_point():
+        allowed = tolerance * _scale(expected)
+        if (actual - expected).abs_().max() <= allowed:
+            return None
+        differs = torch.isclose(actual, expected, rtol=tolerance, atol=allowed, equal_nan=True).logical_not_()
+    else:
+        differs = actual != expected
+    positions = differs.nonzero().flatten()
+    if not len(positions):
+        return None
+    positions = positions[:: 1 + len(positions) // _MOST_SUSPECTS].clone()
+    return _Suspects(positions, expected[positions], _distance(actual[positions], expected[positions]))
+
+
+def _scale(expected: torch.Tensor) -> float:
+    for stride in (len(expected) // _SAMPLE_SIZE | 1, 1):  # all of it, if the sample has only zeros
+        sizes = expected[::stride].abs()
+        # Infinities and a mask's finfo.min say nothing about the rest, however many they are.
+        sizes = sizes[(sizes > 0) & (sizes < torch.finfo(torch.bfloat16).max / 4)].cpu()
+        if len(sizes):
+            lower_quartile = float(sizes.kthvalue(1 + len(sizes) // 4).values)
+            return min(float(sizes.max()), _MOST_TIMES_THE_LOWER_QUARTILE * lower_quartile)
+    return 0.0
+
+
+def _distance(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Infinite where the two are not both finite, or the same kind of value that is not."""
+    if not left.is_floating_point():
+        return (left.long() - right.long()).abs().float()
+    same = (left == right) | (left.isnan() & right.isnan())
+    return (left - right).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
