@@ -7,7 +7,7 @@ READY := $(VENV)/.installed-$(TORCH)
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo demo-cpp test bench cpp-tools test-tools
+.PHONY: demo demo-cpp test conformance bench cpp-tools test-tools
 
 demo: $(READY)
 	$(BIN)/torch-modcache demo
@@ -24,6 +24,9 @@ test: $(READY) cpp-tools test-tools
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+conformance: $(READY)
+	$(BIN)/python conformance/run.py $(CONFORMANCE)
 
 bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'

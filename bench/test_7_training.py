@@ -42,6 +42,19 @@ def test_training_step(record, name):
     assert modcache.report(peers["modcache"]).eager_calls == 1
 
 
+@pytest.mark.parametrize(("name", "batch"), [("MiniLM-L6", 256), ("ResNet-50", 16)])
+def test_peak_memory_of_training(tmp_path, name, batch):
+    theirs, ours = (
+        run_script("training_memory.py", name, peer, batch, TORCH_MODCACHE_DIR=str(tmp_path))
+        for peer in ("eager", "modcache")
+    )
+    FIGURES["Peak memory of training, from an empty cache"][f"{name}, batch {batch}"] = {
+        "eager, first step (MB)": theirs[0],
+        "ours over eager's, first step": ours[0] / theirs[0],
+        "ours over eager's, four steps": ours[-1] / theirs[-1],
+    }
+
+
 def test_tokens_per_second(record):
     model, inputs = generating_model(LANGUAGE_MODEL)
     fast = modcache.wrap(model, strict=True)

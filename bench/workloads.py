@@ -6,8 +6,8 @@ from figures import load
 BATCH, NEW_TOKENS = 8, 32
 
 
-def training_inputs(inputs):
-    batch = {name: tensor.repeat_interleave(BATCH, 0) for name, tensor in inputs.items()}
+def training_inputs(inputs, rows=BATCH):
+    batch = {name: tensor.repeat_interleave(rows, 0) for name, tensor in inputs.items()}
     return {name: torch.randn_like(one) if one.is_floating_point() else one for name, one in batch.items()}
 
 

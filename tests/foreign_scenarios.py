@@ -3,10 +3,11 @@
 import copy
 import gc
 
+import foreign_device
 import pytest
 import torch
 from foreign_device import Card
-from helpers import Forward, check, compiled_call, placed, reasons, stack, wrap
+from helpers import Forward, check, compiled_call, mlp, placed, reasons, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -53,7 +54,7 @@ def test_weights_are_copied_once_and_again_when_they_change():
     model = stack()
     model[2].up.weight = model[1].up.weight
     modcache.warmup(fast := wrap(model, devices=BOTH), X)
-    assert transfers(fast, X) == (len(list(model.parameters())) + 1, 1)
+    assert len(Card.tensors) == len(list(model.parameters())) and transfers(fast, X) == (1, 1)
     for change in (lambda weight: weight[7].add_(1), lambda weight: weight.data.mul_(2)):
         change(model[1].up.weight)
         assert transfers(fast, X) == (2, 1)
@@ -82,7 +83,7 @@ def test_factories_attention_buffers_and_strides_are_right_on_each_device(fault)
         if broken:
             gc.collect()
             assert not Card.tensors
-    assert modcache.report(fast).compiled_calls == 3
+    assert modcache.report(fast).compiled_calls == 2  # the call that met the fault ran on eager kernels
 
 
 def test_results_lost_with_the_device_are_computed_again(monkeypatch):
@@ -99,8 +100,31 @@ def test_results_lost_with_the_device_are_computed_again(monkeypatch):
 
     monkeypatch.setattr(device, "wrap", dying)
     modcache.enable(Card.name)  # so that the routes are laid anew
-    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    torch.testing.assert_close(fast(X), model(X))
     assert set(placed(fast)) == {"cpu"} and "the device is gone" in reasons(fast, "move")[0]
+
+
+@torch.enable_grad()
+def test_gradients_of_attention_away_from_the_weights():
+    plain = Forward(attends, layer=nn.Linear(8, 8), calls=nn.Buffer(torch.zeros(1)))
+    fast = wrap(copy.deepcopy(plain), devices=BOTH, strict=True)
+    for module in (plain, fast) * 3:
+        module(X)[0].sin().sum().backward()
+    torch.testing.assert_close(fast.layer.weight.grad, plain.layer.weight.grad, rtol=1e-4, atol=1e-4)
+    assert set(placed(fast)) == {Card.name} and modcache.report(fast).compiled_calls == 2
+
+
+def test_a_kernel_that_the_device_gets_wrong_sends_its_subgraph_home(monkeypatch):
+    compute = foreign_device.compute
+
+    def with_a_wrong_relu(func, args, kwargs):
+        return compute(torch.ops.aten.abs.default if func is torch.ops.aten.relu.default else func, args, kwargs)
+
+    monkeypatch.setattr(foreign_device, "compute", with_a_wrong_relu)
+    fast = wrap(model := mlp(), devices=BOTH)
+    for _ in range(3):
+        torch.testing.assert_close(fast(X), model(X))
+    assert placed(fast) == ["cpu"] and "differently from torch" in reasons(fast, "move")[0]
 
 
 def test_users_error_on_the_device_moves_nothing():
@@ -121,6 +145,7 @@ def test_model_that_lives_on_the_device(monkeypatch):
     fast(x)
     for switch, device in [(modcache.enable, Card.name), (modcache.disable, "cpu"), (modcache.enable, Card.name)]:
         switch(Card.name)
+        modcache.wait(fast)
         result = compiled_call(fast, x)
         torch.testing.assert_close(result.cpu(), expected)
         assert result.device == x.device and placed(fast) == [device]

@@ -61,10 +61,14 @@ def stack(depth=4, width=8):
 
 
 def compiled_call(fast, *args, **kwargs):
-    """One call, which must be served by compiled code."""
+    """One call, in which a back end's code must run."""
     before = modcache.report(fast).compiled_calls
     result = fast(*args, **kwargs)
-    assert modcache.report(fast).compiled_calls == before + 1, modcache.report(fast)
+    report = modcache.report(fast)
+    assert report.compiled_calls == before + 1, report
+    assert any(part.origin not in ("pending", "eager") and part.seconds is not None for part in report.subgraphs), (
+        report
+    )
     return result
 
 

@@ -64,8 +64,9 @@ def test_call_that_meets_a_fault_does_not_wait_for_a_compiler(npu, cache):
     modcache.register_backend(Slow())
     check(fast := wrap(model := mlp(), devices=["npu-a", "cpu"], backend={"npu-a": "eager", "cpu": "slow"}), model, X)
     npu.fail()
-    check(fast, model, X)
+    torch.testing.assert_close(fast(X), model(X))
     assert [(part.device, part.origin) for part in modcache.report(fast).subgraphs] == [("cpu", "pending")]
+    assert modcache.report(fast).compiled_calls == 1
     gate.set()
     modcache.wait(fast)
     assert [(part.backend, part.origin) for part in modcache.report(fast).subgraphs] == [("slow", "compiled")]
@@ -130,7 +131,9 @@ def test_dynamic_sizes_follow_a_move(npu):
         check(fast, model, torch.randn(size, 8))
     npu.fail()
     for size in (3, 4, 9, 2):
-        check(fast, model, torch.randn(size, 8))
+        torch.testing.assert_close(fast(x := torch.randn(size, 8)), model(x))
+        modcache.wait(fast)
+        check(fast, model, x)
         assert set(placed(fast)) == {"cpu"}
 
 

@@ -84,7 +84,7 @@ def test_cached_code_holds_no_weights_and_engines_follow_changes(cache):
     assert all(subgraph.copies_weights for subgraph in modcache.report(fast).subgraphs)
     for change in (lambda: model.load_state_dict(stack().state_dict()), lambda: model[2].up.weight.data.mul_(2)):
         change()
-        check(fast, model, X)
+        torch.testing.assert_close(fast(X), model(X))
         modcache.wait(fast)
         check(fast, model, X)
         assert all(running_on_openvino(fast)) and counts(fast) == (0, 0)
@@ -129,3 +129,27 @@ def test_asynchronous_way_of_the_npu_and_gpu(monkeypatch):
     monkeypatch.setattr(adapter._Engine, "__init__", as_for_an_accelerator)
     check(fast := wrap(model := mlp(), devices=BOTH), model, X)
     assert running_on_openvino(fast) == [True] and settings("NPU") == {"NPU_BYPASS_UMD_CACHING": True}
+
+
+def test_left_padding_that_the_warm_up_did_not_have():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, use_cache=False, **sizes)).eval()
+    ids, mask = torch.randint(50, (2, 6)), torch.ones(2, 6, dtype=torch.long)
+    modcache.warmup(fast := wrap(model, devices=BOTH, strict=True), ids, attention_mask=mask)
+    mask[0, :3] = 0
+    logits = compiled_call(fast, ids, attention_mask=mask).logits
+    torch.testing.assert_close(logits, model(ids, attention_mask=mask).logits, rtol=1e-4, atol=1e-4)
+    assert any(running_on_openvino(fast)) and not reasons(fast, "move")
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.ReLU(), nn.ReLU6(), nn.MaxPool2d(2), nn.Sigmoid(), nn.Tanh(), nn.GELU(), nn.SiLU()], ids=repr
+)
+def test_nan_stays_nan(layer):
+    model, x = nn.Sequential(nn.Conv2d(2, 4, 1), layer), torch.randn(1, 2, 4, 4)
+    modcache.warmup(fast := wrap(model, devices=BOTH, strict=True), x)
+    x[0, 0, 1, 1] = torch.nan
+    check(fast, model, x)
+    assert all(running_on_openvino(fast)), reasons(fast, "move")

@@ -13,31 +13,39 @@ from torch_modcache.plan.compositions import python_versions_replaced
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.operators import named_arguments, short_name
 
-Arguments = dict[str, Any]  # by name, with tensors that have no data
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    """By name, with tensors that have no data."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    return named_arguments(node.target, args, kwargs)
 
 
-def _always(arguments: Arguments) -> bool:
+def _always(node: fx.Node) -> bool:
     return True
 
 
-def _is_on_cpu(arguments: Arguments) -> bool:
-    return bool(next(iter(arguments.values())).is_cpu)
+def _is_on_cpu(node: fx.Node) -> bool:
+    return bool(node.all_input_nodes[0].meta["val"].is_cpu)
 
 
-def _rounds_up(arguments: Arguments) -> bool:
-    return bool(arguments["ceil_mode"])
+def _rounds_up(node: fx.Node) -> bool:
+    return bool(_arguments(node)["ceil_mode"])
 
 
-def _flattens_another_layout(arguments: Arguments) -> bool:
-    return arguments["dim"] is None and arguments["self"].ndim > 1
+def _flattens(node: fx.Node) -> bool:
+    return _arguments(node)["dim"] is None and _arguments(node)["self"].ndim > 1
 
 
-def _has_fractional_scale(arguments: Arguments) -> bool:
-    return any(name.startswith("scale") and value and example(value) % 1 for name, value in arguments.items())
+def _has_its_indices_used(node: fx.Node) -> bool:
+    return any(item.args[1] == 1 and item.users for item in node.users)
+
+
+def _has_fractional_scale(node: fx.Node) -> bool:
+    return any(name.startswith("scale") and value and example(value) % 1 for name, value in _arguments(node).items())
 
 
 # Each has a test of whether a call needs torch's kernel. `make conformance` finds the candidates.
-_NEED_TORCHS_KERNEL: list[tuple[str, Callable[[Arguments], bool]]] = [
+_NEED_TORCHS_KERNEL: list[tuple[str, Callable[[fx.Node], bool]]] = [
     # Generated code adds from several threads, or sums a channels-last image column by column, which is slow.
     ("embedding_dense_backward _native_batch_norm_legit_functional native_batch_norm_backward", _is_on_cpu),
     # It computes exp(x) - 1, which is 0 for a tiny x.
@@ -45,7 +53,9 @@ _NEED_TORCHS_KERNEL: list[tuple[str, Callable[[Arguments], bool]]] = [
     # It divides by the whole window where a part of it is outside the image.
     ("avg_pool2d_backward avg_pool3d_backward", _rounds_up),
     # It gives the position in memory.
-    ("argmax argmin", _flattens_another_layout),
+    ("argmax argmin", _flattens),
+    # Of several NaNs it picks the first, and torch the last.
+    ("max_pool2d_with_indices max_pool3d_with_indices", _has_its_indices_used),
     # It lacks the kernels' cases for an output of the input's size, or twice that.
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", _has_fractional_scale),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", _has_fractional_scale),
@@ -61,19 +71,18 @@ _ALWAYS_GENERATED = frozenset(
     new_empty_strided new_full new_ones new_zeros ones ones_like rsub scalar_tensor stack sub where zeros zeros_like
     """.split()  # noqa: SIM905
 )
+# Inductor calls torch's kernels for these by itself.
+_NEVER_GENERATED = frozenset({"addmm", "baddbmm", "bmm", "convolution", "mm"})
 
 
 def known_to_differ(module: fx.GraphModule) -> set[Any]:
-    found = set()
-    for node in _computing_nodes(module):
-        if test := _TESTS.get(short_name(node.target)):
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-            found |= {node.target} if test(named_arguments(node.target, args, kwargs)) else set()
-    return found
+    tested = [(node, _TESTS.get(short_name(node.target))) for node in _computing_nodes(module)]
+    return {node.target for node, test in tested if test and test(node)}
 
 
 def all_but_the_simplest(module: fx.GraphModule) -> set[Any]:
-    return {node.target for node in _computing_nodes(module) if short_name(node.target) not in _ALWAYS_GENERATED}
+    operators = {node.target for node in _computing_nodes(module)}
+    return {one for one in operators if short_name(one) not in _ALWAYS_GENERATED | _NEVER_GENERATED}
 
 
 def _computing_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:

@@ -85,9 +85,10 @@ class Cell(NamedTuple):
 class Change(NamedTuple):
     path: str
     holder: Any  # the dict, container or cell that has changed
-    name: str | None  # if an assignment to this name can make the change
-    value: Any
     undo: Callable[[], Any] | None
+    key: Any = None
+    is_assignable: bool = False  # whether an assignment to the key, as an attribute or a variable, makes this change
+    value: Any = None
 
 
 class Guards:
@@ -150,22 +151,22 @@ class Guards:
                 if isinstance(value, ModuleType) and key not in watched.items:  # a lazy import
                     continue
                 path = f"{watched.path}.{key}" if isinstance(key, str) and key.isidentifier() else watched.path
-                name = key if watched.is_namespace else None
-                found.append(Change(path, watched.live, name, value, partial(watched.restore, key)))
+                undo = partial(watched.restore, key)
+                found.append(Change(path, watched.live, undo, key, watched.is_namespace, value))
         for path, container in zip(self.empty_paths, self.empties, strict=True):
             if container:
-                found.append(Change(path, container, None, None, container.clear))
+                found.append(Change(path, container, container.clear))
         for path, container, items in self.sequences:
             if len(container) != len(items) or not all(map(same, items, list(container))):
-                found.append(Change(path, container, None, None, partial(_refill, container, items)))
+                found.append(Change(path, container, partial(_refill, container, items)))
         for path, name, cell, contents in self.cells:
             if not same(contents, cell.cell_contents):
                 undo = partial(setattr, cell, "cell_contents", contents)
-                found.append(Change(path, cell, name, cell.cell_contents, undo))
+                found.append(Change(path, cell, undo, name, True, cell.cell_contents))
         for probe in self.probes:
             if not probe.holds():
                 write = partial(probe.write, probe.value) if probe.write else None
-                found.append(Change(probe.path, probe.holder, probe.name, None, write))
+                found.append(Change(probe.path, probe.holder, write, probe.name, probe.name is not None))
         return found
 
 

@@ -115,8 +115,9 @@ class TraceWatcher(Watcher):
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._skipping is None:
             if event == "return":
-                self.writes.note(frame)
+                self.writes.note_return(frame)
             if event == "c_call":
+                self.writes.note_c_call(argument)
                 is_custom = (
                     isinstance(argument.__self__, type(torch.autograd.Function)) and argument.__name__ == "apply"
                 )

@@ -21,12 +21,13 @@ from torch_modcache.plan.expressions import SYMBOLIC
 
 _NAMED_STORES = tuple(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF"))
 _ITEM_STORES = frozenset({"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"})
-_CHANGE_A_CONTAINER = frozenset(
+_CHANGE_THEIR_OWNER = frozenset(
     """
-    __delitem__ __setitem__ add append appendleft clear difference_update discard extend extendleft fill heappop
-    heappush insert insort move_to_end pop popitem popleft remove reverse rotate setdefault setitem sort update
+    __delitem__ __setitem__ add append appendleft clear difference_update discard extend extendleft fill insert
+    intersection_update move_to_end pop popitem popleft put remove reverse rotate setdefault sort update
     """.split()  # noqa: SIM905
 )
+_CHANGE_AN_ARGUMENT = frozenset({"__delitem__", "__setitem__", "copyto", "heappop", "heappush", "insort", "setitem"})
 _CHANGE_AN_ATTRIBUTE = frozenset({"setattr", "delattr", "__setattr__", "__delattr__"})
 
 
@@ -34,8 +35,27 @@ class _Run(NamedTuple):
     """One call of a function that can change an object which it chooses at run time."""
 
     code: CodeType
-    variables: list[Any]
+    variables: dict[str, Any]
     namespace: dict[str, Any]
+
+    def may_change(self, change: Change) -> bool:
+        code, variables = self.code, list(self.variables.values())
+        # Library code, such as nn.Module's __setattr__, is handed the name that it changes.
+        is_named = any(type(value) is str and value == change.key for value in variables)
+        if is_library(self.namespace.get("__name__")) and isinstance(change.key, str) and not is_named:
+            return False
+        names = {*code.co_names, *strings_in(code.co_consts)}
+        targets = (self.variables.get(name, self) for name in _targets_of_stores(code))
+        stores_items = not all(type(target) in PLAIN or issubclass(type(target), torch.Tensor) for target in targets)
+        opens_dicts = bool(names & {"__setattr__", "__delattr__"} or (stores_items and names & {"__dict__", "vars"}))
+        for value in _reachable([*variables, *(self.namespace[name] for name in names & self.namespace.keys())], names):
+            # `setattr` on a module shows as a run of the module's own method.
+            is_set = bool(names & _CHANGE_AN_ATTRIBUTE) and not issubclass(type(value), torch.nn.Module)
+            if value is change.holder and (stores_items or is_set):
+                return True
+            if instance_dict(value) is change.holder and (opens_dicts or is_set):
+                return True
+        return False
 
 
 class Writes:
@@ -44,44 +64,35 @@ class Writes:
         self._code: dict[int, CodeType] = {}
         self._changing: set[int] = set()
         self._runs: list[_Run] = []
+        self._changed: dict[int, Any] = {}
 
-    def note(self, frame: FrameType) -> None:
-        """Takes a frame that is about to return."""
+    def note_return(self, frame: FrameType) -> None:
         code = frame.f_code
         if id(code) not in self._code:
-            self._code[id(code)] = code
             module = str(frame.f_globals.get("__name__"))
-            is_ours = module.startswith("torch_modcache") and is_library(module)
-            if not is_ours and (_changes_containers(code) or _changes_attributes(code)):
+            if module.startswith("torch_modcache") and is_library(module):
+                return
+            self._code[id(code)] = code
+            if _targets_of_stores(code) or not _CHANGE_AN_ATTRIBUTE.isdisjoint(code.co_names):
                 self._changing.add(id(code))
         if id(code) in self._changing:
-            self._runs.append(_Run(code, list(frame.f_locals.values()), frame.f_globals))
+            self._runs.append(_Run(code, dict(frame.f_locals), frame.f_globals))
+
+    def note_c_call(self, function: Any) -> None:
+        if function.__name__ in _CHANGE_THEIR_OWNER:
+            self._changed[id(function.__self__)] = function.__self__
 
     def explain(self, change: Change) -> bool:
         """Whether forward may have made the change."""
         if not (self._had_company or _has_company()) or change.holder is None or _is_traced(change.value):
             return True
-        return change.name in self._stored_names or id(change.holder) in self._within_reach
+        if id(change.holder) in self._changed or (change.is_assignable and change.key in self._assigned_names):
+            return True
+        return any(run.may_change(change) for run in self._runs)
 
     @cached_property
-    def _stored_names(self) -> set[str]:
+    def _assigned_names(self) -> set[str]:
         return {name for code in self._code.values() for name in operands(code, *_NAMED_STORES)}
-
-    @cached_property
-    def _within_reach(self) -> set[int]:
-        """The ids of the containers, and of the dicts of attributes, that some run could have changed."""
-        found: set[int] = set()
-        for run in self._runs:
-            names = {*run.code.co_names, *strings_in(run.code.co_consts)}
-            start = [*run.variables, *(run.namespace[name] for name in names & run.namespace.keys())]
-            changes_containers = _changes_containers(run.code)
-            opens_attributes = changes_containers and not names.isdisjoint(("__dict__", "vars"))
-            for value in _reachable(start, names):
-                if changes_containers:
-                    found.add(id(value))
-                if opens_attributes or _changes_attributes(run.code):
-                    found |= {id(instance_dict(value))} if isinstance(instance_dict(value), dict) else {id(value)}
-        return found
 
 
 def _has_company() -> bool:
@@ -91,15 +102,17 @@ def _has_company() -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _changes_containers(code: CodeType) -> bool:
-    return not _CHANGE_A_CONTAINER.isdisjoint(code.co_names) or any(
-        op.opname in _ITEM_STORES or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))
-        for op in dis.get_instructions(code)
-    )
-
-
-def _changes_attributes(code: CodeType) -> bool:
-    return not _CHANGE_AN_ATTRIBUTE.isdisjoint(code.co_names)
+def _targets_of_stores(code: CodeType) -> frozenset[str]:
+    """The variable that each `a[i] = ...` or `a.b += ...` starts with, or "" where that is unknown."""
+    targets = {""} if not _CHANGE_AN_ARGUMENT.isdisjoint(code.co_names) else set()
+    variables: dict[Any, str] = {}  # by where they stand in the source
+    for op in dis.get_instructions(code):
+        start = op.positions and op.positions.col_offset is not None and (op.positions.lineno, op.positions.col_offset)
+        if start and op.opname.startswith("LOAD_FAST") and isinstance(op.argval, str):
+            variables[start] = op.argval
+        elif op.opname in _ITEM_STORES or (op.opname == "BINARY_OP" and op.argrepr.endswith("=")):
+            targets.add(variables.get(start, ""))
+    return frozenset(targets)
 
 
 def _is_traced(value: Any) -> bool:

@@ -13,7 +13,7 @@ from torch_modcache.checking.tolerance import Results, find_difference
 from torch_modcache.devices.device import is_out_of_memory
 from torch_modcache.errors import summarize
 from torch_modcache.plan.expressions import evaluate
-from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.graph import GETITEM, Graph, find_operator, values_in
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.operands import OperandChecks
 from torch_modcache.plan.spans import exact_copy, span_of
@@ -41,19 +41,20 @@ def require_agreement(
     """
     if len(results) != len(reference.graph.outputs):
         raise WrongResult(f"it returns {len(results)} tensors in place of {len(reference.graph.outputs)}")
+    names = _names_of_results(reference.graph)
     counterparts = dict(zip(map(_memory, arguments), map(_memory, reference_arguments), strict=True))
 
     def with_memory_checked(pairs: Iterable[tuple[int, torch.Tensor]]) -> Results:
         for position, theirs in pairs:
             viewed = counterparts.get(_memory(results[position]))
             if viewed is not None and viewed is not _memory(theirs):
-                raise WrongResult(f"{_name(position)} shares memory with an input or a weight")
-            yield _name(position), theirs
+                raise WrongResult(f"{names[position]} shares memory with an input or a weight")
+            yield names[position], theirs
 
     def compute_again() -> Results:
-        return ((_name(position), tensor) for position, tensor in reference.stream(reference_arguments))
+        return ((names[position], tensor) for position, tensor in reference.stream(reference_arguments))
 
-    actual = {_name(position): tensor for position, tensor in enumerate(results)}
+    actual = {names[position]: tensor for position, tensor in enumerate(results)}
     pairs = reference.stream(reference_arguments) if expected is None else enumerate(expected)
     if difference := find_difference(actual, with_memory_checked(pairs), compute_again, tolerance):
         raise WrongResult(difference)
@@ -178,5 +179,15 @@ def _memory(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if tensor.numel() else None
 
 
-def _name(position: int) -> str:
-    return f"result {position}"
+def _names_of_results(graph: Graph) -> list[str]:
+    """Each with the operator that makes it, views aside, which is the first place to look for a fault."""
+
+    def maker(value: int) -> str:
+        while value >= len(graph.inputs):
+            node = graph.nodes[value - len(graph.inputs)]
+            if node.operator != GETITEM and not getattr(find_operator(node.operator), "is_view", False):
+                return node.operator.rpartition(".")[0]
+            value = values_in(node.args)[0]
+        return "an input"
+
+    return [f"result {position} (of {maker(value)})" for position, value in enumerate(graph.outputs)]

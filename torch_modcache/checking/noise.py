@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.plan.operators import short_name
+from torch_modcache.plan.operators import named_arguments, short_name
 from torch_modcache.plan.spans import repeated_to, span_of
 
 # Primes, so that the pattern of noise lines up with no dimension, and starts elsewhere for each tensor.
@@ -31,6 +31,22 @@ _WORKSPACES = {
     "_scaled_dot_product_efficient_attention": 1,
     "_embedding_bag_forward_only": 1,
 }
+
+
+def _gelu_of_infinity(given: dict[str, Any], result: torch.Tensor) -> None:
+    """OneDNN's kernel gives NaN for it, and torch's own gives infinity."""
+    result.masked_fill_(given["self"] == torch.inf, torch.inf)
+
+
+def _attention_as_a_product(given: dict[str, Any], results: Any) -> None:
+    """The fused kernel lets NaN spread less far than the plain one does."""
+    tensors = [given[name] for name in ("query", "key", "value", "attn_mask")]
+    settings = {"is_causal": given["is_causal"], "scale": given["scale"], "enable_gqa": True}
+    results[0].copy_(internals.plain_attention(*tensors, **settings)[0])
+
+
+# Torch has two kernels for these, which disagree on values that are not finite. Each puts in the other's result.
+_OTHER_KERNELS = {"gelu": _gelu_of_infinity, "_scaled_dot_product_flash_attention_for_cpu": _attention_as_a_product}
 
 
 class RoundingNoise(internals.TorchDispatchMode):
@@ -64,6 +80,8 @@ class RoundingNoise(internals.TorchDispatchMode):
             for declared, value in zip(internals.schema(func).arguments, args, strict=False)
         ]
         result = func(*operands, **kwargs)
+        if name in _OTHER_KERNELS and not all(one.isfinite().all() for one in operands[:3] if torch.is_tensor(one)):
+            _OTHER_KERNELS[name](named_arguments(func, operands, kwargs), result)
         _map_tensors(partial(self._perturbed, in_place=True), result)
         if name in _WORKSPACES:
             _map_tensors(_scramble, result[_WORKSPACES[name] :])

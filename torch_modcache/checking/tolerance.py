@@ -22,7 +22,7 @@ _TOLERANCES = {
 # The scale is the largest value, unless that is an outlier such as the -1e9 of a mask.
 _MOST_TIMES_THE_LOWER_QUARTILE = 100
 _SAMPLE_SIZE = 4099
-_MOST_SUSPECTS = 2**16
+_MOST_SUSPECTS, _MOST_NAMED = 2**16, 6
 _NOISE_SHARE_OF_TOLERANCE, _ALLOWED_TIMES_THE_SPREAD, _NOISE_SEEDS = 1 / 4, 4, 4
 
 # Results by name. They may be made one at a time, so that only one of them takes memory.
@@ -79,7 +79,8 @@ def find_difference(
     for name, found in suspects.items():
         count = len(found.positions)
         kind = "which values are NaN or infinite" if found.errors.isinf().all() else "value"
-        return f"{name} differs in {kind}, at {count} {'place' if count == 1 else 'places'} or more"
+        others = f", as do {', '.join(list(suspects)[1:_MOST_NAMED])}" if len(suspects) > 1 else ""
+        return f"{name} differs in {kind}, at {count} {'place' if count == 1 else 'places'} or more{others}"
     return None
 
 

@@ -1,0 +1,20 @@
+"""The peak memory of this new process after each of its first training steps, in MB. Prints JSON."""
+
+import json
+import resource
+import sys
+
+from figures import load
+from workloads import training_inputs, training_step
+
+import torch_modcache as modcache
+
+name, peer, batch = sys.argv[1:4]
+model, inputs = load(name)
+fast = modcache.wrap(model.train(), strict=True) if peer == "modcache" else model.train()
+step, peaks = training_step(fast, training_inputs(inputs, int(batch))), []
+for _ in range(4):
+    step()
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+assert peer == "eager" or modcache.report(fast).compiled_calls == 3
+print(json.dumps(peaks))

@@ -1,0 +1,152 @@
+"""Runs torch's own samples through `wrap`, with gradients. It fails if any gives a wrong answer, or raises."""
+
+import argparse
+import copy
+import enum
+import os
+import random
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
+from multiprocessing import get_context
+from typing import NamedTuple
+
+import torch
+from cases import NAMES, Together, cases_of
+from tabulate import tabulate
+
+import torch_modcache as modcache
+from torch_modcache.capture.structure import tensors_in
+from torch_modcache.errors import summarize
+from torch_modcache.plan.spans import exact_copy
+
+NAMES_TO_A_LIBRARY = 12
+
+
+class Outcome(enum.Enum):
+    COMPILED = "compiled"
+    REBUILT = "compiled after a rebuild"
+    EAGER = "ran eagerly"
+    RAISES = "raised"
+    WRONG = "wrong"
+
+
+class Result(NamedTuple):
+    run: str
+    name: str
+    number: int
+    outcome: Outcome
+    reason: str
+
+
+def observe(module, cases, gradients):
+    """The results of one seeded call on fresh inputs, the gradients that follow from them, and the state after it."""
+    inputs = [list(map(_fresh, case.tensors)) for case in cases]
+    torch.manual_seed(0)
+    module.zero_grad()
+    with torch.set_grad_enabled(gradients):
+        results = module(inputs)
+    results = [
+        tensor for case, one in zip(cases, results, strict=True) if not case.is_undefined for tensor in tensors_in(one)
+    ]
+    if ends := [tensor.to_dense() for tensor in results if tensor.requires_grad and gradients]:
+        torch.autograd.backward(ends, [torch.randn(end.shape).to(end.dtype) for end in ends])
+    leaves = [*chain.from_iterable(inputs), *module.parameters()]
+    return results, inputs, [leaf.grad for leaf in leaves], module.state_dict()
+
+
+def _fresh(tensor):
+    copied = exact_copy(tensor) if tensor.layout is torch.strided else tensor.detach().clone()
+    return copied.requires_grad_(tensor.requires_grad)
+
+
+def try_together(cases, backend, gradients):
+    """`check=True` covers strides and shared memory. Values are also compared here, by torch's own function."""
+    plain = Together([copy.deepcopy(case.sample) for case in cases])
+    fast = modcache.wrap(copy.deepcopy(plain), backend=backend, cache=False, background=False, check=True)
+    for _ in range(4):  # one eager call, and perhaps two that reject code
+        expected = observe(plain, cases, gradients)
+        try:
+            actual = observe(fast, cases, gradients)
+            torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3, equal_nan=True)
+        except AssertionError as error:
+            return Outcome.WRONG, " ".join(str(error).split())[:300]
+        except Exception as error:
+            return Outcome.RAISES, summarize(error)
+        modcache.wait(fast)
+        report = modcache.report(fast)
+        if report.compiled_calls or not report.subgraphs:
+            break
+    reasons = {kind: [event.reason for event in report.events if event.kind == kind] for kind in ("eager", "rebuilt")}
+    if not report.compiled_calls or any(part.origin == "eager" for part in report.subgraphs):
+        return Outcome.EAGER, next((why for why in reasons["eager"] if "first call" not in why), "it computes nothing")
+    return (Outcome.REBUILT, reasons["rebuilt"][0]) if reasons["rebuilt"] else (Outcome.COMPILED, "")
+
+
+def try_natively(cases, gradients, narrows):
+    """In one library. If that does not go smoothly, each half gets its own, until the cause stands alone."""
+    outcome, reason = try_together(cases, "inductor", gradients) if cases else (Outcome.COMPILED, "")
+    names = list(dict.fromkeys(case.name for case in cases))
+    if outcome is Outcome.COMPILED or len(names) == 1 or not narrows:
+        return [Result("inductor", case.name, case.number, outcome, reason) for case in cases]
+    halves = names[: len(names) // 2], names[len(names) // 2 :]
+    return [one for half in halves for one in try_natively([c for c in cases if c.name in half], gradients, narrows)]
+
+
+def _works_in_eager(case, gradients):
+    try:
+        observe(Together([copy.deepcopy(case.sample)]), [case], gradients)
+    except Exception:
+        return False
+    return True
+
+
+def run_names(options, names):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    results, native = [], []
+    for name in names:
+        compiled = []
+        for case in cases_of(name, options.samples, options.seed):
+            outcome = None
+            for gradients in (False, True) if case.has_gradients else (False,):
+                if _works_in_eager(case, gradients):
+                    outcome, reason = try_together([case], "eager", gradients)
+                    run = "eager, with gradients" if gradients else "eager"
+                    results.append(Result(run, name, case.number, outcome, reason))
+            compiled += [case] if outcome is Outcome.COMPILED and _works_in_eager(case, case.has_gradients) else []
+        native += compiled[: options.native_samples]
+    results += try_natively(native, True, not options.whole_libraries)
+    for result in results:
+        if result.outcome in (Outcome.RAISES, Outcome.WRONG) or (options.verbose and result.reason):
+            print(f"{result.outcome.value}: {result.name} #{result.number} ({result.run}): {result.reason}", flush=True)
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="of operators or modules, such as expm1 or 'module nn.Linear'")
+    parser.add_argument("--pick", type=int, help="run only this many names, drawn with the seed")
+    parser.add_argument("--samples", type=int, default=8, help="the most for each name")
+    parser.add_argument("--native-samples", type=int, default=2, help="how many of those are also compiled natively")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--whole-libraries", action="store_true", help="do not look for the cause within a library")
+    parser.add_argument("--verbose", action="store_true", help="also list what ran eagerly or was rebuilt")
+    options = parser.parse_args()
+    names = random.Random(options.seed).sample(NAMES, options.pick) if options.pick else options.names or NAMES
+    batches = [names[start : start + NAMES_TO_A_LIBRARY] for start in range(0, len(names), NAMES_TO_A_LIBRARY)]
+    with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
+        results = list(chain.from_iterable(pool.map(partial(run_names, options), batches)))
+    counts = Counter((result.run, result.outcome) for result in results)
+    rows = [[run, *(counts[run, outcome] for outcome in Outcome)] for run in sorted({run for run, _ in counts})]
+    print(f"\n{len({result.name for result in results})} operators and modules, torch {torch.__version__}\n")
+    print(tabulate(rows, ["back end", *(outcome.value for outcome in Outcome)], "github"))
+    sys.exit(any(result.outcome in (Outcome.RAISES, Outcome.WRONG) for result in results))
+
+
+if __name__ == "__main__":
+    main()
