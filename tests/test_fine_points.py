@@ -65,6 +65,7 @@ STARTS = {
 TRAINED = {
     **{f"adds to {name}": accumulates(start) for name, start in STARTS.items()},
     **{one.__name__: one for one in (fills_a_slice, keeps_a_detached_name, writes_through_a_detached_name, attends)},
+    "sgn alone": lambda self, x: self.b(self.a(x).sgn()),
     "sgn": lambda self, x: self.b(self.a(x).sgn() + x),
 }
 

@@ -1,4 +1,4 @@
-"""Random small models, split and run, against eager."""
+"""Random small models, split and run at several sizes, against eager."""
 
 import copy
 import random
@@ -20,6 +20,20 @@ def scales_a_column(self, x):
     return y
 
 
+def adds_into_a_factory(self, x):
+    total = self.start(x)
+    total += self.layer(x)
+    total[:, 1:] -= x[:, :-1] / 2
+    return total
+
+
+def writes_through_views(self, x):
+    y = x.clone()
+    y.mT[:, :2].mul_(0.5)
+    y.flatten(1)[:, ::3].add_(self.shift)
+    return y.masked_fill_(x > 2, 0)
+
+
 def attends(self, x):
     heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
     return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
@@ -33,6 +47,12 @@ LAYERS = [
     lambda: nn.Dropout(0.3),
     lambda: nn.Softmax(1),
     lambda: Forward(scales_a_column),
+    lambda: Forward(adds_into_a_factory, start=torch.zeros_like, layer=nn.Linear(WIDTH, WIDTH)),
+    lambda: Forward(adds_into_a_factory, start=lambda x: x.new_ones(x.shape), layer=nn.Tanh()),
+    lambda: Forward(writes_through_views, shift=nn.Parameter(torch.ones(()))),
+    lambda: Forward(lambda self, x: x + torch.full((len(x), 1, WIDTH), 0.5) * x.detach()),
+    lambda: Forward(lambda self, x: x.unfold(2, 2, 2).flip(-1).reshape(x.shape)),
+    lambda: Forward(lambda self, x: x * x.narrow(1, x.shape[1] // 2, 1).sigmoid()),
     lambda: Forward(attends),
     lambda: Forward(lambda self, x: torch.cat(x.chunk(2, -1)[::-1], -1)),
     lambda: Forward(lambda self, x: x.roll(1, 1) + torch.arange(x.shape[1])[:, None] / x.shape[1]),
@@ -74,20 +94,39 @@ def random_model(seed):
     return Forward(with_skips, first=random_module(rng, 1), blocks=blocks).train(rng.random() < 0.4)
 
 
-def compare(seed, backend, shapes):
+def outcome(module, x, gradients):
+    module.zero_grad()
+    with torch.set_grad_enabled(gradients):
+        result = module(x := x.clone().requires_grad_(gradients))
+        if gradients:
+            sum(tensor.sin().mean() for tensor in result.values()).backward()
+    strides = {name: tensor.stride() for name, tensor in result.items()}
+    return result, strides, module.state_dict(), torch.rand(1), [leaf.grad for leaf in (x, *module.parameters())]
+
+
+def compare(seed, backend, shapes, gradients):
     plain = random_model(seed)
     fast = wrap(copy.deepcopy(plain), backend=backend, strict=True)
     for call, shape in enumerate(shape for shape in shapes for _ in range(2)):
         x, outcomes = torch.randn(*shape, WIDTH), []
         for module in (fast, plain):
             torch.manual_seed(call)
-            outcomes.append((module(x), module.state_dict(), torch.rand(1)))
+            outcomes.append(outcome(module, x, gradients))
         torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
     report = modcache.report(fast)
-    assert report.compiled_calls >= len(shapes) and len(report.subgraphs) > 1
+    assert report.compiled_calls >= len(shapes) and backend in {part.backend for part in report.subgraphs}
+    return report
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_model_matches_eager(seed):
     backend = "torchscript" if seed % 2 and not find_backend("torchscript").unavailable("cpu") else "eager"
-    compare(seed, backend, [(2, 3), (4, 5), (3, 7)])
+    assert len(compare(seed, backend, [(2, 3), (4, 5), (3, 7)], gradients=seed % 3 == 0).subgraphs) > 1
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("seed", "shapes", "gradients"), [(101, [(2, 3), (4, 5), (3, 7)], False), (102, [(4, 5)], True)]
+)
+def test_random_model_in_native_code(seed, shapes, gradients):
+    compare(seed, "inductor", shapes, gradients)

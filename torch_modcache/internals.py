@@ -57,6 +57,7 @@ NAMES = {
     "select_conv_backend": "torch:_C._select_conv_backend",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     "batch_norm_functional": "torch:ops.aten._native_batch_norm_legit_functional.default",
+    "zeros_without_memory": "torch:ops.aten._efficientzerotensor.default",
     "plain_attention": "torch:ops.aten._scaled_dot_product_attention_math.default",
     # Dynamo
     "dynamo_config": "torch._dynamo:config",

@@ -36,6 +36,11 @@ def _flattens(node: fx.Node) -> bool:
     return _arguments(node)["dim"] is None and _arguments(node)["self"].ndim > 1
 
 
+def _floors_floats(node: fx.Node) -> bool:
+    floors = short_name(node.target) == "floor_divide" or node.kwargs.get("rounding_mode") == "floor"
+    return floors and node.meta["val"].is_floating_point()
+
+
 def _has_its_indices_used(node: fx.Node) -> bool:
     return any(item.args[1] == 1 and item.users for item in node.users)
 
@@ -48,14 +53,21 @@ def _has_fractional_scale(node: fx.Node) -> bool:
 _NEED_TORCHS_KERNEL: list[tuple[str, Callable[[fx.Node], bool]]] = [
     # Generated code adds from several threads, or sums a channels-last image column by column, which is slow.
     ("embedding_dense_backward _native_batch_norm_legit_functional native_batch_norm_backward", _is_on_cpu),
-    # It computes exp(x) - 1, which is 0 for a tiny x.
-    ("expm1", _always),
+    # Its formulas, such as exp(x) - 1, lose a tiny x.
+    ("atanh erf expm1", _always),
+    # It rounds the quotient first, so that 1.0 // 0.1 is 10 and not 9.
+    ("div floor_divide", _floors_floats),
+    # It lets NaN or infinity through to other places.
+    ("hardswish_backward logit_backward smooth_l1_loss_backward soft_margin_loss_backward upsample_linear1d", _always),
+    # It leaves the scale out.
+    ("upsample_nearest2d_backward", _always),
     # It divides by the whole window where a part of it is outside the image.
     ("avg_pool2d_backward avg_pool3d_backward", _rounds_up),
     # It gives the position in memory.
     ("argmax argmin", _flattens),
     # Of several NaNs it picks the first, and torch the last.
     ("max_pool2d_with_indices max_pool3d_with_indices", _has_its_indices_used),
+    ("adaptive_max_pool2d adaptive_max_pool3d", _always),
     # It lacks the kernels' cases for an output of the input's size, or twice that.
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", _has_fractional_scale),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", _has_fractional_scale),
@@ -92,11 +104,29 @@ def _computing_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
             yield node
 
 
+def _call_to(operator: Any) -> Callable[..., Any]:
+    """The lowering that calls the kernel."""
+    declared = internals.schema(operator).arguments
+    call = internals.fallback_handler(operator, add_to_fallback_set=False)
+    # Generated code and the dispatcher disagree on a call that leaves a keyword argument to its default.
+    defaults = {one.name: one.default_value for one in declared if one.kwarg_only and one.default_value is not None}
+
+    def lowering(*args: Any, **kwargs: Any) -> Any:
+        given = list(args)
+        for position, argument in enumerate(declared[: len(args)]):
+            if str(argument.type) == "Tensor" and isinstance(args[position], int | float):  # as in `x // 2`
+                make = internals.lowerings[torch.ops.aten.scalar_tensor.default]
+                given[position] = make(args[position], dtype=args[0].get_dtype(), device=args[0].get_device())
+        return call(*given, **defaults | kwargs)
+
+    return lowering
+
+
 @contextmanager
 def left_to_torch(operators: Collection[Any]) -> Iterator[None]:
     """The caller must hold the tracing lock."""
     removed = dict.fromkeys(operators, REMOVED)
-    calls = {operator: internals.fallback_handler(operator, add_to_fallback_set=False) for operator in operators}
+    calls = {operator: _call_to(operator) for operator in operators}
     strides = dict.fromkeys(operators, internals.keep_traced_strides)
     with ExitStack() as stack:
         stack.callback(internals.decompositions_in_use.cache_clear)

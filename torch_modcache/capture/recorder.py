@@ -101,6 +101,9 @@ class Recorder(internals.TorchDispatchMode):
             with self:  # the real kernel keeps its statistics in float32, where the fake one follows the input
                 result, *statistics = func(args[0].float(), *args[1:], **kwargs)
                 return result.to(args[0].dtype), *statistics
+        if func is internals.zeros_without_memory:  # the gradient of `sgn`, which no code can read
+            with self:
+                return aten.zeros.default(*args, **kwargs)
         if func is aten.cudnn_batch_norm.default:  # it hides its changes to the statistics, and runs only on CUDA
             with self:
                 return (*aten.native_batch_norm(*args), args[0].new_zeros(0, dtype=torch.uint8))

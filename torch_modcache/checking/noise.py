@@ -16,7 +16,7 @@ _PERIOD, _SHIFT = 32771, 7919
 # These move, choose or compare values. Any right implementation of them gives the same bits, ties included.
 _EXACT = frozenset(
     """
-    _local_scalar_dense _to_copy _unsafe_index _unsafe_view abs all amax amin aminmax any argmax argmin bucketize cat
+    _local_scalar_dense _unsafe_index _unsafe_view abs all amax amin aminmax any argmax argmin bucketize cat
     ceil clamp clamp_max clamp_min clone constant_pad_nd copy embedding eq equal fill flip floor full full_like gather
     ge gt index index_select isinf isnan kthvalue le lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices
     maximum min minimum ne neg new_full new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor
@@ -24,6 +24,17 @@ _EXACT = frozenset(
     """.split()  # noqa: SIM905
 )
 _UNINITIALIZED = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
+# Whether these make NaN or infinity of an infinite term depends on the order of their sums and products.
+_COMBINE_INFINITIES = frozenset(
+    {
+        "_log_softmax_backward_data",
+        "_softmax_backward_data",
+        "native_group_norm",
+        "native_layer_norm",
+        "std_mean",
+        "var_mean",
+    }
+)
 # The position of the first result that only the kernel's own backward can read, and that may be partly uninitialized.
 _WORKSPACES = {
     **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"), 3),
@@ -63,17 +74,19 @@ class RoundingNoise(internals.TorchDispatchMode):
         super().__init__()
         draws = torch.rand(2 * _PERIOD, generator=torch.Generator().manual_seed(seed), device="cpu").double() - 0.5
         self._noise = (draws + draws.sign() / 2) * level
-        self._uses = 0
+        self._uses, self._is_upwards = 0, level > 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, short_name(func).rstrip("_")
+        if name == "_to_copy":
+            return self._with_undefined_casts(args[0], func(*args, **kwargs))
         if func.is_view or name in _EXACT or torch.Tag.inplace_view in func.tags or func.namespace != "aten":
             return func(*args, **kwargs)
         if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):  # it may return its input
             with self:
                 return func.decompose(*args, **kwargs)
         if name in _UNINITIALIZED:
-            return _scramble(func(*args, **kwargs))
+            return self._scrambled(func(*args, **kwargs))
         # Noise in what a sum reads stands for the rounding of its partial sums.
         operands = [
             value if declared.alias_info or "running" in declared.name else _map_tensors(self._perturbed, value)
@@ -82,9 +95,11 @@ class RoundingNoise(internals.TorchDispatchMode):
         result = func(*operands, **kwargs)
         if name in _OTHER_KERNELS and not all(one.isfinite().all() for one in operands[:3] if torch.is_tensor(one)):
             _OTHER_KERNELS[name](named_arguments(func, operands, kwargs), result)
+        if name in _COMBINE_INFINITIES:
+            _map_tensors(_swap_nan_and_infinity, result)
         _map_tensors(partial(self._perturbed, in_place=True), result)
         if name in _WORKSPACES:
-            _map_tensors(_scramble, result[_WORKSPACES[name] :])
+            _map_tensors(self._scrambled, result[_WORKSPACES[name] :])
         return result
 
     def _perturbed(self, tensor: torch.Tensor, in_place: bool = False) -> torch.Tensor:
@@ -101,14 +116,32 @@ class RoundingNoise(internals.TorchDispatchMode):
         tensor.copy_((span * factors).as_strided(tensor.shape, tensor.stride()))
         return tensor
 
+    def _scrambled(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is torch.strided:
+            if tensor.is_floating_point() or tensor.is_complex():
+                span_of(tensor).fill_(torch.nan if self._is_upwards else 0)
+            else:
+                span_of(tensor).fill_(self._extreme(tensor.dtype))
+        return tensor
 
-def _scramble(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout is torch.strided:
-        if tensor.is_floating_point() or tensor.is_complex():
-            span_of(tensor).fill_(torch.nan)
-        else:
-            span_of(tensor).bitwise_not_()
-    return tensor
+    def _with_undefined_casts(self, source: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        """C++ leaves open what becomes of a float that no integer of the type can hold."""
+        is_integer = not (result.is_floating_point() or result.is_complex() or result.dtype is torch.bool)
+        if is_integer and source.is_floating_point() and source.device == result.device:
+            limits = torch.iinfo(result.dtype)
+            fits = (source > float(limits.min) - 1) & (source < float(limits.max) + 1)
+            result.masked_fill_(~fits, self._extreme(result.dtype))
+        return result
+
+    def _extreme(self, dtype: torch.dtype) -> int:
+        if dtype is torch.bool:
+            return self._is_upwards
+        return torch.iinfo(dtype).max if self._is_upwards else torch.iinfo(dtype).min
+
+
+def _swap_nan_and_infinity(tensor: torch.Tensor) -> None:
+    if tensor.is_floating_point():
+        torch.nan_to_num(tensor, torch.inf, torch.nan, torch.nan, out=tensor)
 
 
 def _map_tensors(function: Any, value: Any) -> Any:

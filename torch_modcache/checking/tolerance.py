@@ -146,6 +146,7 @@ def _scale(expected: torch.Tensor) -> float:
 def _distance(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Infinite where the two are not both finite, or the same kind of value that is not."""
     if not left.is_floating_point():
-        return (left.long() - right.long()).abs().float()
+        gap = (left.cpu().double() - right.cpu().double()).abs().float().to(left.device)
+        return gap.clamp(min=(left != right).float())  # large integers can be equal as doubles
     same = (left == right) | (left.isnan() & right.isnan())
     return (left - right).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
