@@ -175,3 +175,13 @@ def test_torch_compile_finds_the_back_end_by_name(tmp_path):
     cold, warm = (run_script(tmp_path / "script.py", source) for _ in range(2))
     assert cold["compiles"] == 4 and cold["compiled_calls"] == 2
     assert (warm["traces"], warm["compiles"], warm["compiled_calls"]) == (0, 0, 2)
+
+
+def test_a_buffer_that_is_made_with_nn_buffer():
+    def forward(self, x):
+        x = x + self.shift
+        return x * 2 if x.sum() > 0 else x
+
+    model, x = Forward(forward, shift=torch.nn.Buffer(torch.ones(3))), torch.ones(3)
+    modcache.warmup(fast := wrap(model, strict=True), x)
+    torch.testing.assert_close(compiled_call(fast, x), model(x))

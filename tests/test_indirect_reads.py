@@ -122,3 +122,23 @@ def test_guards_hold_where_dict_versions_never_change(monkeypatch):
     fast = wrap(model := Forward(lambda m, x: x * m.scale), strict=True)
     for model.scale in (2.0, 3.0):
         check(fast, model, X)
+
+
+PRETRAINED = """
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(os.environ["SAVED"])
+fast, ids = modcache.wrap(model, backend="eager", strict=True), torch.tensor([[1, 2, 3]])
+for _ in range(2):
+    torch.testing.assert_close(fast(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+print(json.dumps(modcache.report(fast).to_dict()))
+"""
+
+
+def test_a_pretrained_model_starts_warm_under_another_hash_seed(tmp_path):
+    """Its generation config keeps a hash of itself, which forward cannot reach."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=9, **sizes)).save_pretrained(saved := str(tmp_path / "saved"))
+    runs = [run_script(tmp_path / "start.py", PRETRAINED, {"PYTHONHASHSEED": seed, "SAVED": saved}) for seed in "12"]
+    assert [(run["traces"], run["compiled_calls"]) for run in runs] == [(1, 1), (0, 1)]

@@ -242,7 +242,7 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
         return report, (tmp_path / "trace").read_bytes()
 
     report, trace = traced(VENDOR, "write,pwrite64,writev,pwritev,pwritev2,sendto,sendmsg,execve")
-    assert report["compiled_calls"] == 5 and b"cc1plus" in trace and b"modcache entry" in trace
+    assert report["compiled_calls"] == 4 and b"cc1plus" in trace and b"modcache entry" in trace
     digits = repr(model[0].bias[0].item())[:9].encode()
     assert b"MAR?MAR?" not in trace and digits not in trace and (tmp_path / "key").read_bytes().strip() not in trace
     # Writes through a mapping are no system calls, so look at what is left as well.

@@ -59,7 +59,7 @@ LAYERS = [
     lambda: Forward(lambda self, x: x.mean(1, keepdim=True).expand_as(x)),
     lambda: Forward(lambda self, x: x.transpose(0, 1).contiguous().transpose(0, 1)),
     lambda: Forward(lambda self, x: torch.where(x > 0, x, x.sort(-1).values)),
-    lambda: Forward(lambda self, x: x + self.seen.add_(x.mean()), seen=nn.Buffer(torch.zeros(1))),
+    lambda: Forward(lambda self, x: x + self.seen.add_(x.detach().mean()), seen=nn.Buffer(torch.zeros(1))),
     lambda: Forward(lambda self, x: self.conv(x.mT).mT, conv=nn.Conv1d(WIDTH, WIDTH, 3, padding=1)),
     lambda: Forward(lambda self, x: self.norm(x.mT).mT, norm=nn.BatchNorm1d(WIDTH)),
 ]

@@ -30,10 +30,12 @@ _CHOOSING = frozenset({"amax", "max_pool2d", "max_pool2d_with_indices", "max_poo
 
 
 def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    result = operator(*args, **kwargs)
     if not isinstance(operator, internals.OpOverload):
-        return result
+        return operator(*args, **kwargs)
     name = short_name(operator)
+    if "attention" in name and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
+        return _attend(operator, args, kwargs, mask)
+    result = operator(*args, **kwargs)
     if name in _ELEMENTWISE:
         for operand in args:
             if isinstance(operand, torch.Tensor) and operand.is_floating_point():
@@ -43,9 +45,17 @@ def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -
         result = _with_first(result, _first(result).masked_fill(_first(marks) > 0, torch.nan))
     elif name == "_safe_softmax":
         result = result.masked_fill(_is_empty_row(args[0], args[1]), 0)
-    elif "attention" in name and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
-        result = _with_first(result, _first(result).masked_fill(_is_empty_row(mask, -1), 0))
     return result
+
+
+def _attend(operator: Any, args: list[Any], kwargs: dict[str, Any], mask: torch.Tensor) -> Any:
+    """A fully masked row gives zeros, unless a NaN among the other operands reaches it."""
+    is_empty = _is_empty_row(mask, -1)
+    opened = aten.logical_or(mask, is_empty) if mask.dtype is torch.bool else mask.masked_fill(is_empty, 0)
+    args = [opened if value is mask else value for value in args]
+    result = operator(*args, **{name: opened if value is mask else value for name, value in kwargs.items()})
+    is_zero = aten.logical_and(is_empty, aten.logical_not(aten.isnan(_first(result))))
+    return _with_first(result, _first(result).masked_fill(is_zero, 0))
 
 
 def _is_empty_row(scores: torch.Tensor, dim: int) -> torch.Tensor:

@@ -28,7 +28,7 @@ class Call:
         self.counters: Sequence[int] = ()
         for tensor in parts.tensors:
             require_ordinary(tensor, "an input")
-            if tensor.__dict__ and not all(name.startswith("_") for name in tensor.__dict__):
+            if tensor.__dict__ and not all(map(_is_bookkeeping, tensor.__dict__)):
                 raise CaptureError("an input tensor carries attributes of its own")
         self._describe(parts.tensors, parts.leaves, training)
 
@@ -81,6 +81,10 @@ class Call:
             raise CaptureError("forward changes the layout of a tensor that it is given")
         if current_modes() != self.modes:
             raise CaptureError("forward leaves one of torch's modes changed")
+
+
+def _is_bookkeeping(attribute: str) -> bool:
+    return attribute.startswith("_") or attribute == "persistent"  # nn.Buffer sets that
 
 
 def require_ordinary(tensor: torch.Tensor, role: str) -> None:

@@ -55,8 +55,9 @@ class Reads:
                 continue
             attributes.update(name for nested in with_nested(code) for name in nested.co_names)
             computed_names |= not _COMPUTE_NAMES.isdisjoint(code.co_names)
-            # A special method is mostly handed a name that its caller has spelled out.
-            any_name |= not (_READ_ANY_NAME.isdisjoint(code.co_names) or code.co_name.startswith("__"))
+            # A special method, comprehensions included, is mostly handed a name that its caller has spelled out.
+            is_special = any(part.startswith("__") and part.endswith("__") for part in code.co_qualname.split("."))
+            any_name |= not (_READ_ANY_NAME.isdisjoint(code.co_names) or is_special)
             functions[code.co_qualname] |= operands(code, *_GLOBAL_ACCESS)
             for name in operands(code, "IMPORT_NAME"):
                 imports |= {name, f"{namespace.get('__package__')}.{name}".rstrip(".")} & sys.modules.keys()

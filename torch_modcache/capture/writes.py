@@ -108,8 +108,9 @@ def _targets_of_stores(code: CodeType) -> frozenset[str]:
     variables: dict[Any, str] = {}  # by where they stand in the source
     for op in dis.get_instructions(code):
         start = op.positions and op.positions.col_offset is not None and (op.positions.lineno, op.positions.col_offset)
-        if start and op.opname.startswith("LOAD_FAST") and isinstance(op.argval, str):
-            variables[start] = op.argval
+        if start and op.opname.startswith("LOAD_FAST"):
+            # From Python 3.13 on, one instruction can load two variables. It stands where the first does.
+            variables[start] = op.argval if isinstance(op.argval, str) else op.argval[0]
         elif op.opname in _ITEM_STORES or (op.opname == "BINARY_OP" and op.argrepr.endswith("=")):
             targets.add(variables.get(start, ""))
     return frozenset(targets)
