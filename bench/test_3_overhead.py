@@ -11,7 +11,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import seconds
-from torch_modcache.runtime.wrapper import engine_of
+from torch_modcache.wrapper.module import engine_of
 
 
 def example(name):

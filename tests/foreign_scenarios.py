@@ -136,7 +136,7 @@ def test_users_error_on_the_device_moves_nothing():
 
 
 def test_model_that_lives_on_the_device(monkeypatch):
-    monkeypatch.setattr("torch_modcache.capture.call.ORDINARY_TENSORS", (torch.Tensor, type(X.to(Card.name))))
+    monkeypatch.setattr("torch_modcache.guards.call.ORDINARY_TENSORS", (torch.Tensor, type(X.to(Card.name))))
     # To the guards, a device written in Python would look like a part of the model.
     monkeypatch.setattr(Watcher, "_skipped", (*Watcher._skipped, "foreign_device"))
     weight, x = torch.randn(8, 8).to(Card.name), X.to(Card.name)

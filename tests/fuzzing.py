@@ -13,8 +13,8 @@ from cpp_driver import sanitized_verdicts
 from helpers import members_of
 
 import torch_modcache as modcache
-from torch_modcache.runtime.options import Options
-from torch_modcache.runtime.packing.reader import unpack
+from torch_modcache.options import Options
+from torch_modcache.packing.reader import unpack
 
 FORMATS = Path(__file__).parent / "formats"
 KEY = FORMATS / "not-secret.key"

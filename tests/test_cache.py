@@ -13,7 +13,7 @@ from helpers import Forward, check, counts, forget_process_state, mlp, reasons, 
 
 import torch_modcache as modcache
 from torch_modcache.backends.eager import EagerBackend
-from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.cache.disk import DiskStore, Entry
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 

@@ -10,11 +10,11 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache import backends
 from torch_modcache.backends import Code, Interpreter
-from torch_modcache.backends.inductor import InductorBackend
-from torch_modcache.cache.compiled import compiled
+from torch_modcache.backends.inductor.backend import InductorBackend
+from torch_modcache.cache.code import compiled
 from torch_modcache.runtime import contest
-from torch_modcache.runtime.prepared import PreparedWeights
-from torch_modcache.runtime.wrapper import engine_of
+from torch_modcache.executor.prepared import PreparedWeights
+from torch_modcache.wrapper.module import engine_of
 
 X = torch.randn(3, 8)
 

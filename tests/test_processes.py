@@ -11,7 +11,7 @@ from helpers import check, compiled_call, mlp, reasons, result_of, run_script, s
 
 import torch_modcache as modcache
 from torch_modcache.backends import process
-from torch_modcache.cache.compiled import compiled
+from torch_modcache.cache.code import compiled
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 

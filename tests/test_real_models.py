@@ -6,7 +6,7 @@ import transformers
 from helpers import compiled_call, counts, forget_process_state, wrap
 
 import torch_modcache as modcache
-from torch_modcache.capture.structure import tensors_in
+from torch_modcache.guards.structure import tensors_in
 from torch_modcache.demo.examples import load_example
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

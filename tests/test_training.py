@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_modcache as modcache
-from torch_modcache.capture.structure import tensors_in
+from torch_modcache.guards.structure import tensors_in
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache import internals
-from torch_modcache.runtime.journal import MOST_EVENTS, Journal
+from torch_modcache.reporting.journal import MOST_EVENTS, Journal
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 

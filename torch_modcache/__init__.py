@@ -1,6 +1,7 @@
 """Split a PyTorch model into subgraphs, compile each once, and start warm ever after."""
 
 from torch_modcache import testing
+from torch_modcache.api import report, wait, warmup, wrap
 from torch_modcache.backends import register_backend
 from torch_modcache.devices import disable, enable, register_device
 from torch_modcache.encryption.container import inspect_encrypted, rekey
@@ -21,10 +22,9 @@ from torch_modcache.errors import (
     WeightsMismatchError,
     WrongKeyError,
 )
-from torch_modcache.runtime.api import report, wait, warmup, wrap
-from torch_modcache.runtime.packing.reader import PackedModel, load
-from torch_modcache.runtime.packing.writer import pack
-from torch_modcache.runtime.report import Report
+from torch_modcache.packing.reader import PackedModel, load
+from torch_modcache.packing.writer import pack
+from torch_modcache.reporting.report import Report
 from torch_modcache.version import __version__
 
 __all__ = [

@@ -37,6 +37,7 @@ NAMES = {
     "mkldnn_enabled": "torch:_C._get_mkldnn_enabled",
     "cudnn_enabled": "torch:_C._get_cudnn_enabled",
     "module_call": "torch.nn:Module._call_impl",
+    "native_library": "torch:_C.__file__",
     # Tracing
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",

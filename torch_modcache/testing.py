@@ -8,9 +8,9 @@ from typing import Literal, Self
 import torch
 from torch import fx
 
-from torch_modcache.cache.compiled import Function
-from torch_modcache.cache.store import parse_size
+from torch_modcache.cache.disk import parse_size
 from torch_modcache.devices import Device, DeviceFault, register_device, unregister_device
+from torch_modcache.plan.graph import Function
 from torch_modcache.plan.operators import short_name
 
 Fault = Literal["oom", "lost", "hang"]

@@ -2,12 +2,23 @@
 
 import pkgutil
 
+from torch_modcache.backends.base import BaseBackend, with_defaults
 from torch_modcache.backends.protocol import Backend, Code
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plugins import load_plugin, plugin_names
 
-__all__ = ["Backend", "Code", "Graph", "Interpreter", "backend_names", "find_backend", "register_backend"]
+__all__ = [
+    "Backend",
+    "BaseBackend",
+    "Code",
+    "Graph",
+    "Interpreter",
+    "backend_names",
+    "find_backend",
+    "register_backend",
+    "resolve_backend",
+]
 
 ENTRY_POINTS = "torch_modcache.backends"
 _BUILT_IN = {
@@ -39,6 +50,11 @@ def find_backend(name: str) -> Backend:
             raise ValueError(f"unknown back end {name!r}; choose from auto, {', '.join(backend_names())}")
         _backends[name] = backend
     return _backends[name]
+
+
+def resolve_backend(name: str) -> BaseBackend:
+    """As `find_backend`, with every optional member present."""
+    return with_defaults(find_backend(name))
 
 
 def backend_names() -> list[str]:

@@ -3,22 +3,14 @@
 from collections.abc import Mapping
 from typing import Self
 
+from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.protocol import Code
-from torch_modcache.cache.compiled import Function
-from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
 
 
-class EagerBackend:
+class EagerBackend(BaseBackend):
     name = "eager"
-    isolated = False
-    stored = True
-
-    def unavailable(self, device: str) -> str | None:
-        return None
-
-    def target(self, device: str) -> Mapping[str, str]:
-        return {}
 
     def without_files(self) -> Self:
         return self

@@ -2,14 +2,16 @@
 
 import os
 import platform
+import re
 import shutil
 import sys
 from functools import cache
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 
-from torch_modcache.cache.keys import digest
+from torch_modcache.digests import digest
 
 # Prefixes of the CPU flags that a compiler can make use of. Others differ between equal machines.
 _INSTRUCTION_SETS = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "popcnt", "movbe", "adx", "gfni", "xop")
@@ -49,9 +51,18 @@ def cpu_features() -> str:
     return f"{cpu_vendor()} {torch.backends.cpu.get_cpu_capability()} {digest(str(cpu_flags()))[:12]}"
 
 
+@cache
+def cxx_library() -> str:
+    """The file name, with its version, of the libstdc++ that this process has. Code may need that one's symbols."""
+    maps = Path("/proc/self/maps")
+    found = re.search(rb"libstdc\+\+\.so[.\d]*", maps.read_bytes()) if maps.exists() else None
+    return found[0].decode() if found else ""
+
+
 def native_target(device: str) -> dict[str, str]:
     system = f"{sys.platform} {os.confstr('CS_GNU_LIBC_VERSION') if sys.platform == 'linux' else ''}"
     target = {"CPU features": cpu_features(), "operating system": system, "torch build": torch.version.git_version}
+    target["C++ library"] = cxx_library()
     if device.startswith("cuda"):
         properties = torch.cuda.get_device_properties(device)
         target["GPU"] = f"{properties.name} sm_{properties.major}{properties.minor} CUDA {torch.version.cuda}"

@@ -16,16 +16,16 @@ import numpy
 import torch
 from torch import fx
 
+from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.openvino_operators import call_as_torch_does
 from torch_modcache.backends.protocol import Binder, Code
-from torch_modcache.cache.compiled import Function
 from torch_modcache.devices import find_device
 from torch_modcache.devices.device import tensors_of
 from torch_modcache.devices.openvino import PREFIX, core, import_openvino, not_installed, settings
 from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import evaluate, example
-from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.symbols import SymbolicWorld
 
@@ -33,10 +33,9 @@ from torch_modcache.plan.symbols import SymbolicWorld
 _DTYPES = (torch.float32, torch.float16, torch.bool)
 
 
-class OpenVINOBackend:
+class OpenVINOBackend(BaseBackend):
     name = "openvino"
     isolated = True
-    stored = True
 
     def serves(self, device: str) -> bool:
         return device.startswith(PREFIX)

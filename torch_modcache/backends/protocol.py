@@ -1,36 +1,16 @@
-"""What a back end is."""
+"""What a back end must have. `base.py` lists what it may have besides, each with its default."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
-import torch
 from torch import fx
 
-from torch_modcache.cache.compiled import Function
 from torch_modcache.plan.expressions import Expression
-from torch_modcache.plan.graph import Graph
-from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.plan.graph import Binder, Graph
+from torch_modcache.plan.preparation import Preparation
 
-
-class Preparation(NamedTuple):
-    """Code for frozen weights is called with the arguments that it `keeps`, and then with this graph's outputs."""
-
-    graph: Graph
-    reads: list[int]  # positions among the arguments, as in `keeps`
-    keeps: list[int]
-
-    def prepare(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-        with torch.no_grad():
-            pairs = zip(Interpreter(self.graph)(weights), self.graph.output_specs, strict=True)
-            return [spec.laid_out(tensor, {}) for tensor, spec in pairs]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"graph": self.graph.to_json(), "reads": self.reads, "keeps": self.keeps}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Preparation":
-        return cls(Graph.from_json(data["graph"]), data["reads"], data["keeps"])
+__all__ = ["Backend", "Binder", "Code", "EmbeddingBackend", "Preparation"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +19,7 @@ class Code:
     # What the compiler assumed of the graph's symbols. Sizes that break an assumption do not get this code.
     conditions: list[Expression] = field(default_factory=list)
     preparation: Preparation | None = None
+    notes: list[str] = field(default_factory=list)  # on the build, for the report
 
 
 @runtime_checkable
@@ -46,11 +27,6 @@ class Backend(Protocol):
     """Compiles graphs, which hold no weights, into functions from a list of tensors to a list of tensors.
 
     A function must leave its inputs as they are, and return tensors that it will not touch again.
-
-    A back end may also have `compile_frozen(graph, device, examples, positions)`, which is told the arguments that
-    are frozen weights, and whose code may have a `preparation`. With a method `cautious_builds()` it lists back ends
-    whose `compile` takes ever fewer risks, for a subgraph whose code has differed from torch. Its own `load` gets
-    their code.
     """
 
     name: str
@@ -70,11 +46,6 @@ class Backend(Protocol):
         """Returns the function, which takes tensors laid out as `graph.argument_specs()` says."""
 
 
-# Builds weights into code. It takes them by their position among the arguments, the value of each symbol, and perhaps
-# what an earlier function's `serialize()` returned. A function need not have that method.
-Binder = Callable[[Mapping[int, torch.Tensor], Mapping[str, int], bytes | None], Function]
-
-
 class EmbeddingBackend(Backend, Protocol):
     """A back end whose runnable code holds the weights. Its `load` returns a `Binder`, which runs in the background."""
 
@@ -83,11 +54,3 @@ class EmbeddingBackend(Backend, Protocol):
     def supports(self, node: fx.Node) -> bool: ...
 
     def needs_fixed_sizes(self, device: str) -> bool: ...
-
-
-def builds_of(backend: Backend) -> list[Backend]:
-    return [backend, *getattr(backend, "cautious_builds", list)()]
-
-
-def embeds_weights(backend: Backend) -> TypeGuard[EmbeddingBackend]:
-    return hasattr(backend, "needs_fixed_sizes")

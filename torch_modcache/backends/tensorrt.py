@@ -13,19 +13,18 @@ from typing import Any, Self
 import torch
 from torch import fx
 
+from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.protocol import Binder, Code
-from torch_modcache.cache.compiled import Function
 from torch_modcache.devices.device import tensors_of
-from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
 
 
-class TensorRTBackend:
+class TensorRTBackend(BaseBackend):
     name = "tensorrt"
-    isolated = False
     stored = False
 
     def serves(self, device: str) -> bool:

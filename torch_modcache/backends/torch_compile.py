@@ -8,17 +8,16 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.backends import host
-from torch_modcache.backends.checks import checked_module, raising_on_invalid
-from torch_modcache.backends.inductor import CAUTIOUS_OPTIONS, OPTIONS
+from torch_modcache.backends.base import BaseBackend
+from torch_modcache.backends.inductor.backend import CAUTIOUS_OPTIONS, OPTIONS
+from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.protocol import Code
-from torch_modcache.cache.compiled import Function
-from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.symbols import SymbolicWorld
 
 
-class TorchCompileBackend:
+class TorchCompileBackend(BaseBackend):
     name = "compile"
-    isolated = False
     stored = False
 
     def __init__(self, options: Mapping[str, Any] = OPTIONS) -> None:
@@ -29,9 +28,6 @@ class TorchCompileBackend:
 
     def unavailable(self, device: str) -> str | None:
         return host.missing_compiler() if device == "cpu" else None
-
-    def target(self, device: str) -> Mapping[str, str]:
-        return {}
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         world = SymbolicWorld(examples)

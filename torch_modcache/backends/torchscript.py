@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import torch
 
+from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.protocol import Code
-from torch_modcache.cache.compiled import Function
 from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import Expression
-from torch_modcache.plan.graph import GETITEM, Graph, runnable
+from torch_modcache.plan.graph import GETITEM, Function, Graph, runnable
 
 _INFIX = ("+", "*", "**", "/", "//", "%")
 _FUNCTIONS = {"max": "max", "min": "min", "abs": "abs", "float": "float", "trunc": "int"}
@@ -26,17 +26,12 @@ _ENUMS = {
 }
 
 
-class TorchScriptBackend:
+class TorchScriptBackend(BaseBackend):
     name = "torchscript"
-    isolated = False
-    stored = True
 
     def unavailable(self, device: str) -> str | None:
         present = hasattr(torch.jit, "script") and hasattr(torch.jit, "CompilationUnit")
         return None if present else f"torch {torch.__version__} has no TorchScript"
-
-    def target(self, device: str) -> Mapping[str, str]:
-        return {}
 
     def without_files(self) -> Self:
         return self

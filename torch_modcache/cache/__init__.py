@@ -1,1 +1,1 @@
-"""Keys, the compiled callables of this process, and the disk store."""
+"""Where plans and code are kept: in memory, on disk, in a shared store, or encrypted."""

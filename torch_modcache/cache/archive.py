@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from torch_modcache.cache.store import ENTRY_NAME, LIMIT_VARIABLE, DiskStore, decode_entry, encode_entry
+from torch_modcache.cache.disk import ENTRY_NAME, LIMIT_VARIABLE, DiskStore, decode_entry, encode_entry
 from torch_modcache.errors import DamagedFileError
 
 

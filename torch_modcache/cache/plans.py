@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,16 +9,14 @@ from typing import Any
 
 import torch
 
-from torch_modcache.cache.keys import Parts, digest, digest_json
-from torch_modcache.cache.store import DiskStore, Entry
+from torch_modcache.cache import memory
+from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.digests import Parts, digest, digest_json, source_digest
 from torch_modcache.plan.plan import Plan
 
-# Raise this when capture or splitting would make another plan of the same call.
-PLAN_VERSION = "4"
-_MOST_IN_MEMORY = 512
+# Whatever has a say in which plan a call leads to, or in whether that plan is trusted.
+PLAN_MAKERS = ("capture", "guards", "plan", "checking", "wrapper", "huggingface.py", "internals.py")
 _MOST_COMPARED = 32
-
-_in_memory: OrderedDict[str, Entry] = OrderedDict()
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Record:
 def plan_parts(model_class: str, **others: str) -> dict[str, str]:
     return {
         "model class": model_class,
-        "plan format": PLAN_VERSION,
+        "plan format": source_digest(*PLAN_MAKERS),
         "torch version": str(torch.__version__),
         "Python version": str(sys.implementation.cache_tag),
         **others,
@@ -83,10 +80,7 @@ class PlanCache:
 
     def keep(self, record: Record) -> None:
         """Stores a new record, or marks a known one as used."""
-        _in_memory.pop(record.name, None)
-        _in_memory[record.name] = record.entry
-        if len(_in_memory) > _MOST_IN_MEMORY:
-            _in_memory.popitem(last=False)
+        memory.plans.put(record.name, record.entry)
         if not self._store:
             return
         stored = self._store.get(record.name)
@@ -96,12 +90,12 @@ class PlanCache:
             self._store.amend(record.name, record.entry)
 
     def remove(self, record: Record) -> None:
-        _in_memory.pop(record.name, None)
+        memory.plans.remove(record.name)
         if self._store:
             self._store.remove(record.name)
 
     def _records(self, prefix: str) -> Iterator[Record]:
-        known = {name: entry for name, entry in reversed(list(_in_memory.items())) if name.startswith(prefix)}
+        known = memory.plans.starting_with(prefix)
         names = dict.fromkeys([*known, *(self._store.names(prefix) if self._store else ())])
         for name in list(names)[:_MOST_COMPARED]:
             if entry := known.get(name) or (self._store and self._store.get(name, touch=False)):

@@ -9,7 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch_modcache.cache.store import ENTRY_NAME, DiskStore, Entry, decode_entry, encode_entry
+from torch_modcache.cache.disk import (
+    ENTRY_NAME,
+    DiskStore,
+    Entry,
+    configured_limit,
+    decode_entry,
+    default_folder,
+    encode_entry,
+)
+from torch_modcache.options import Cache
 
 SECRET_VARIABLE = "TORCH_MODCACHE_SECRET"
 TIME_LIMIT_SECONDS = 5.0
@@ -25,6 +34,15 @@ _paused_until: dict[str, float] = {}
 
 def is_url(cache: object) -> bool:
     return isinstance(cache, str) and "://" in cache
+
+
+def open_store(cache: Cache, on_problem: Callable[[str], None]) -> DiskStore | None:
+    """The store that the argument `cache` of `wrap` asks for."""
+    if cache is False:
+        return None
+    if is_url(cache):
+        return SharedStore(str(cache), default_folder(), configured_limit(), on_problem)
+    return DiskStore(Path(cache or default_folder()), configured_limit(), on_problem)
 
 
 class SharedStore(DiskStore):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from torch_modcache.cache.store import Entry
+from torch_modcache.cache.disk import Entry
 
 
 @dataclass(frozen=True)

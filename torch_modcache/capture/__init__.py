@@ -1,1 +1,1 @@
-"""Model to graph: watching a call, tracing it, and guarding what the trace assumed."""
+"""Traces a call into a graph, and its gradients into another."""

@@ -1,4 +1,4 @@
-"""Gives each step of a plan a backward step, by tracing autograd over it. Equal steps are traced once."""
+"""Gives each subgraph of a plan a backward subgraph, by tracing autograd over it. Equal subgraphs are traced once."""
 
 import dataclasses
 from collections.abc import Container, Iterator, Sequence
@@ -14,13 +14,13 @@ from torch_modcache.capture.trace import failures_explained, laid_out_like, reco
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError, NeedsPython
 from torch_modcache.plan.channels import prefers_channels_last
-from torch_modcache.plan.cut import Cutter, Piece
+from torch_modcache.plan.cut import Cutter, TracedSubgraph
 from torch_modcache.plan.derivatives import call_differentiably
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.operators import eager_reason, is_dense
-from torch_modcache.plan.plan import Backward, Plan, Step, Training
+from torch_modcache.plan.plan import Backward, Plan, Subgraph, Training
 from torch_modcache.plan.traced import SCOPE, VALUE, Traced
 
 aten = torch.ops.aten
@@ -30,8 +30,8 @@ _IN_BACKWARD = (("backward", 0),)
 class _Derived(NamedTuple):
     """Nodes belong to one graph that holds both directions."""
 
-    forward: Piece
-    backward: Piece
+    forward: TracedSubgraph
+    backward: TracedSubgraph
     inputs: list[fx.Node]
     outputs: list[fx.Node]
     tangents: dict[int, fx.Node]  # by the position of the output
@@ -44,21 +44,21 @@ def add_backward(
 ) -> Plan:
     followed, numbers = set(trainable), count(plan.value_count)
     known: dict[Any, tuple[list[bool], _Derived | str]] = {}
-    steps, derived, live = list(plan.steps), {}, []
-    for position, step in enumerate(plan.steps):
-        wanted = tuple(value in followed for value in step.reads)
+    subgraphs, derived, live = list(plan.subgraphs), {}, []
+    for position, subgraph in enumerate(plan.subgraphs):
+        wanted = tuple(value in followed for value in subgraph.reads)
         if not any(wanted):
             continue
-        key = (step.graph, wanted, tuple(step.symbols), position in checkpointed)
+        key = (subgraph.graph, wanted, tuple(subgraph.symbols), position in checkpointed)
         if key not in known:
             with internals.DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-                known[key] = _differentiate(plan.graphs[step.graph], step, wanted, key[-1], traced, watcher)
+                known[key] = _differentiate(plan.graphs[subgraph.graph], subgraph, wanted, key[-1], traced, watcher)
         flags, found = known[key]
-        followed |= {value for value, flag in zip(step.writes, flags, strict=True) if flag}
+        followed |= {value for value, flag in zip(subgraph.writes, flags, strict=True) if flag}
         if isinstance(found, _Derived):
             derived[position] = found
         elif found:
-            steps[position] = step._replace(eager_reason=found)
+            subgraphs[position] = subgraph._replace(eager_reason=found)
             live.append(position)
     if any(value in followed for update in plan.updates for value in update):
         raise NeedsPython("forward writes a value that has gradients into an input, a weight or a buffer")
@@ -67,63 +67,63 @@ def add_backward(
     ):
         raise NeedsPython("the result has gradients that do not come from the inputs or weights")
 
-    # What the forward steps save is numbered first, so that a call has no room for the backward steps' values.
+    # What the forward subgraphs save is numbered first, so that a call has no room for the backward subgraphs' values.
     graphs, backward = dict(plan.graphs), {}
-    values = {position: _forward_values(steps[position], one, numbers) for position, one in derived.items()}
+    values = {position: _forward_values(subgraphs[position], one, numbers) for position, one in derived.items()}
     for position, one in reversed(derived.items()):
-        step, value_of = steps[position], values[position]
+        subgraph, value_of = subgraphs[position], values[position]
         value_of |= {node: next(numbers) for node in (*one.tangents.values(), *one.backward.writes)}
-        steps[position] = _step_of(one.forward, step, value_of)
-        steps.append(
-            _step_of(one.backward, step, value_of)._replace(
-                name=f"{step.name} (backward)", eager_reason=one.eager_reason
+        subgraphs[position] = _subgraph_of(one.forward, subgraph, value_of)
+        subgraphs.append(
+            _subgraph_of(one.backward, subgraph, value_of)._replace(
+                name=f"{subgraph.name} (backward)", eager_reason=one.eager_reason
             )
         )
-        graphs |= {piece.graph.digest: piece.graph for piece in (one.forward, one.backward)}
-        tangents = [(step.writes[output], value_of[node]) for output, node in one.tangents.items()]
+        graphs |= {cut.graph.digest: cut.graph for cut in (one.forward, one.backward)}
+        tangents = [(subgraph.writes[output], value_of[node]) for output, node in one.tangents.items()]
         gradients = [
-            (step.reads[read], value_of[node], [value_of[one.tangents[output]] for output in reach])
+            (subgraph.reads[read], value_of[node], [value_of[one.tangents[output]] for output in reach])
             for read, (node, reach) in one.gradients.items()
         ]
         backward[str(position)] = Backward(
-            len(steps) - 1, step.graph, step.symbols, step.reads, step.writes, tangents, gradients
+            len(subgraphs) - 1, subgraph.graph, subgraph.symbols, subgraph.reads, subgraph.writes, tangents, gradients
         )
-    training = Training(len(plan.steps), trainable, backward, live, traced.differentiable)
+    training = Training(len(plan.subgraphs), trainable, backward, live, traced.differentiable)
     return dataclasses.replace(
-        plan, graphs=graphs, steps=steps, conditions=traced.world.conditions(), training=training
+        plan, graphs=graphs, subgraphs=subgraphs, conditions=traced.world.conditions(), training=training
     )
 
 
-def _forward_values(step: Step, derived: _Derived, numbers: Iterator[int]) -> dict[fx.Node, int]:
-    values = dict(zip([*derived.inputs, *derived.outputs], [*step.reads, *step.writes], strict=True))
+def _forward_values(subgraph: Subgraph, derived: _Derived, numbers: Iterator[int]) -> dict[fx.Node, int]:
+    values = dict(zip([*derived.inputs, *derived.outputs], [*subgraph.reads, *subgraph.writes], strict=True))
     return values | {node: next(numbers) for node in derived.forward.writes if node not in values}
 
 
-def _step_of(piece: Piece, model: Step, values: dict[fx.Node, int]) -> Step:
-    reads, writes = ([values[node] for node in nodes] for nodes in (piece.reads, piece.writes))
-    return model._replace(graph=piece.graph.digest, reads=reads, writes=writes, symbols=piece.symbols)
+def _subgraph_of(cut: TracedSubgraph, model: Subgraph, values: dict[fx.Node, int]) -> Subgraph:
+    reads, writes = ([values[node] for node in nodes] for nodes in (cut.reads, cut.writes))
+    return model._replace(graph=cut.graph.digest, reads=reads, writes=writes, symbols=cut.symbols)
 
 
 def _differentiate(
-    graph: Graph, step: Step, wanted: Sequence[bool], recomputes: bool, whole: Traced, watcher: TraceWatcher
+    graph: Graph, subgraph: Subgraph, wanted: Sequence[bool], recomputes: bool, whole: Traced, watcher: TraceWatcher
 ) -> tuple[list[bool], _Derived | str]:
     """Which outputs have gradients, and their backward graph or why torch's own autograd must serve."""
     world = whole.world
     recorder = Recorder(world, watcher)
-    names = dict(zip(graph.symbols, step.symbols, strict=True))
+    names = dict(zip(graph.symbols, subgraph.symbols, strict=True))
     inputs = [recorder.placeholder(spec.renamed(names)) for spec in graph.inputs]
     fakes = [node.meta[VALUE].requires_grad_(flag) for node, flag in zip(inputs, wanted, strict=True)]
     sizes = {own: evaluate(name, world.sizes) for own, name in names.items()}
     planned = [world.tensor(spec.renamed(names)) for spec in graph.output_specs]
     watcher.scope, watcher.region = (), 0
     with failures_explained(watcher), recording(recorder):
-        is_flexible = prefers_channels_last(graph) and step.home == "cpu" and not step.eager_reason
+        is_flexible = prefers_channels_last(graph) and subgraph.home == "cpu" and not subgraph.eager_reason
         results = Interpreter(graph).run(fakes, sizes, _call_channels_last if is_flexible else call_differentiably)
         # Each output needs a node of its own.
         results = [aten.alias(laid_out_like(one, like)) for one, like in zip(results, planned, strict=True)]
     flags = [result.requires_grad for result in results]
-    if step.eager_reason or not any(flags):
-        return flags, step.eager_reason if any(flags) else ""
+    if subgraph.eager_reason or not any(flags):
+        return flags, subgraph.eager_reason if any(flags) else ""
     try:
         with failures_explained(watcher):
             return flags, _derive(recorder, inputs, results, recomputes)
@@ -172,7 +172,7 @@ def _derive(recorder: Recorder, inputs: list[fx.Node], results: list[torch.Tenso
     nodes = [node for node, _ in joint.outputs]
     written, computed = nodes[: len(results)], nodes[len(results) :]
     cutter = cut_out(nodes)
-    # A node is a part of the backward step if autograd made it, or if a gradient flows into it.
+    # A node is a part of the backward subgraph if autograd made it, or if a gradient flows into it.
     behind = set(tangents)
     for node in joint.graph.nodes:
         if node.meta.get(SCOPE) == _IN_BACKWARD or not behind.isdisjoint(node.all_input_nodes):

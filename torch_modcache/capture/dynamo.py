@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.capture.call import Call
-from torch_modcache.capture.watcher import state
+from torch_modcache.capture.watcher import TraceWatcher
+from torch_modcache.guards.call import Call
+from torch_modcache.guards.watcher import state
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.plan.traced import Scope
 
@@ -39,7 +40,7 @@ def through_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) ->
     return call
 
 
-class Fragment:
+class DynamoGraph:
     """One of Dynamo's graphs. Its arguments are tensors, weights among them, and numbers."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
@@ -85,7 +86,7 @@ def _with_scopes(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def enter_scope(scope: Scope) -> None:
-    if state.tracing:
+    if isinstance(state.tracing, TraceWatcher):
         state.tracing.scope = scope
 
 

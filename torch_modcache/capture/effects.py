@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_modcache.capture.code import is_library
+from torch_modcache.guards.code import is_library
 
 _BY_MODULE = {
     "time": "reads the clock",

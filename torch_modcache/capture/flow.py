@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ import torch.utils.checkpoint
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.concurrency import new_lock
 from torch_modcache.errors import CaptureError, NeedsPython
+from torch_modcache.patches import undone_afterwards
 from torch_modcache.plan.operators import named_arguments
 
 _NEVER_FOLLOWED = ("running_", "noise")  # what batch norm and rrelu write beside their results
@@ -70,7 +73,7 @@ def _memory(tensor: torch.Tensor) -> Any:
 
 _Reentrant: Any = torch.utils.checkpoint.CheckpointFunction
 _converting_threads: list[int] = []
-_converting_lock = threading.Lock()
+_converting_lock = new_lock()
 
 
 @contextmanager
@@ -79,13 +82,15 @@ def one_kind_of_checkpoint() -> Iterator[None]:
     with _converting_lock:
         _converting_threads.append(threading.get_ident())
         _Reentrant.apply = classmethod(_apply_checkpoint)
-    try:
+    with undone_afterwards(partial(_stop_converting, threading.get_ident())):
         yield
-    finally:
-        with _converting_lock:
-            _converting_threads.remove(threading.get_ident())
-            if not _converting_threads:
-                del _Reentrant.apply
+
+
+def _stop_converting(thread: int) -> None:
+    with _converting_lock:
+        _converting_threads.remove(thread)
+        if not _converting_threads:
+            del _Reentrant.apply
 
 
 def _apply_checkpoint(kind: Any, function: Any, keeps_random_state: bool, *args: Any) -> Any:

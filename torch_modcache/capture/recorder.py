@@ -15,11 +15,12 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from torch_modcache import internals
-from torch_modcache.capture.call import require_ordinary
 from torch_modcache.capture.flow import GradientFlow
-from torch_modcache.capture.stream import CONSTRUCTORS, INDEXING
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import CaptureError
+from torch_modcache.guards.call import require_ordinary
+from torch_modcache.guards.stream import CONSTRUCTORS, INDEXING
+from torch_modcache.interrupts import deliver_interrupt
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.symbols import SymbolicWorld
@@ -65,6 +66,7 @@ class Recorder(internals.TorchDispatchMode):
         hook = sys.getprofile()
         sys.setprofile(None)  # nothing below is the model's code, and watching it is slow
         try:
+            deliver_interrupt()
             return self._dispatch(func, args, kwargs or {})
         except internals.DataDependentOutput:
             self.watcher.refuse(_READS_VALUES)

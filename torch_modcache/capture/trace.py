@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.capture.call import Call
-from torch_modcache.capture.changes import Outcome, outcome_of
 from torch_modcache.capture.flow import GradientFlow, one_kind_of_checkpoint
 from torch_modcache.capture.recorder import MethodMonitor, Recorder
-from torch_modcache.capture.structure import Flattened
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.errors import CaptureError, summarize
+from torch_modcache.guards.call import Call
+from torch_modcache.guards.changes import Outcome, outcome_of
+from torch_modcache.guards.structure import Flattened
 from torch_modcache.plan.compositions import composed_as_in_eager
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument, example
 from torch_modcache.plan.graph import TensorSpec

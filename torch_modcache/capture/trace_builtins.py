@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.capture.code import is_library
-from torch_modcache.capture.guards import STAND_INS
-from torch_modcache.capture.watcher import Watcher, state
 from torch_modcache.errors import CaptureError
+from torch_modcache.guards.code import is_library
+from torch_modcache.guards.guards import STAND_INS
+from torch_modcache.guards.watcher import Watcher, state
 from torch_modcache.patches import attribute_replaced, entries_replaced
 from torch_modcache.plan.expressions import SYMBOLIC, example
 

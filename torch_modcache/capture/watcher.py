@@ -1,28 +1,19 @@
-"""Notes which Python code a call runs, through the profiling hook. Debuggers and coverage use the other hook."""
+"""Watches a trace, through the profiling hook."""
 
 import os
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
 from torch_modcache import internals
-from torch_modcache.capture.code import is_library
 from torch_modcache.capture.effects import effect_of
 from torch_modcache.capture.writes import Writes
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
-from torch_modcache.patches import attribute_replaced
+from torch_modcache.guards.code import is_library
+from torch_modcache.guards.watcher import MACHINERY, Watcher
 from torch_modcache.plan.traced import Scope
 
-# What happens below these is not the model's doing.
-_MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.experimental", "torch._subclasses")
-# A custom operator's body runs on every call of a plan too, so it needs no guard.
-_OPERATOR_BODIES = ("torch._ops", "torch._library")
-_ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
 _UNTRACEABLE = {
     id(torch.SymInt.__repr__.__code__): "turns a size into text",
     id(torch.SymFloat.__repr__.__code__): "turns a size into text",
@@ -31,70 +22,15 @@ _UNTRACEABLE = {
 }
 
 
-class _State(threading.local):
-    watching = False
-    tracing: "TraceWatcher | None" = None
-
-
-# A wrapped module inside a model that is being watched must run as the plain one.
-state = _State()
-
-
-@contextmanager
-def running_plainly() -> Iterator[None]:
-    with attribute_replaced(state, "watching", True):
-        yield
-
-
 class Refusal(BaseException):
     """Ends a trace. Not an Exception, so that a forward's own handlers let it through."""
-
-
-class Watcher:
-    """Watches the eager call."""
-
-    _skipped: tuple[str, ...] = _MACHINERY + _OPERATOR_BODIES
-
-    def __init__(self) -> None:
-        self.ran: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # by id, since hashing code is slow
-        self.environment: set[str] = set()
-        self.computed_names: set[str] = set()  # those that `getattr` and `hasattr` were given
-        self._skipping: FrameType | None = None
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
-        state.watching, state.tracing = True, self if isinstance(self, TraceWatcher) else None
-        sys.setprofile(self._event)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):  # cProfile hooks in from C
-                previous.enable()
-            state.watching, state.tracing = False, None
-            self._skipping = None
-
-    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._skipping is not None:
-            if frame is self._skipping and event == "return":
-                self._skipping = None
-        elif event == "call":
-            code = frame.f_code
-            if id(code) in self.ran:
-                return
-            if code is _ENVIRONMENT_READ:
-                self.environment.add(frame.f_locals["key"])
-            elif str(frame.f_globals.get("__name__")).startswith(self._skipped):
-                self._skipping = frame
-            else:
-                self.ran[id(code)] = (code, frame.f_globals)
 
 
 class TraceWatcher(Watcher):
     """Watches a trace: also follows module calls, and stops forward before it can repeat an outside effect."""
 
-    _skipped = _MACHINERY
+    _skipped = MACHINERY
+    _watches_a_trace = True
 
     def __init__(self, model: torch.nn.Module, eager: Watcher) -> None:
         super().__init__()

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.capture.code import is_library, operands, strings_in
-from torch_modcache.capture.guards import Change
-from torch_modcache.capture.structure import PLAIN, instance_dict
+from torch_modcache.guards.code import is_library, operands, strings_in
+from torch_modcache.guards.guards import Change
+from torch_modcache.guards.structure import PLAIN, instance_dict
 from torch_modcache.plan.expressions import SYMBOLIC
 
 _NAMED_STORES = tuple(f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF"))

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.cache.compiled import Function
 from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, other_sizes
 from torch_modcache.checking.tolerance import Results, find_difference
 from torch_modcache.devices.device import is_out_of_memory
 from torch_modcache.errors import summarize
 from torch_modcache.plan.expressions import evaluate
-from torch_modcache.plan.graph import GETITEM, Graph, find_operator, values_in
+from torch_modcache.plan.graph import GETITEM, Function, Graph, find_operator, values_in
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.operands import OperandChecks
 from torch_modcache.plan.spans import exact_copy, span_of

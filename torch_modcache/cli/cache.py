@@ -10,7 +10,7 @@ from humanfriendly import format_size
 from tabulate import tabulate
 
 from torch_modcache.cache.archive import export_entries, import_entries
-from torch_modcache.cache.store import DiskStore, configured_limit, default_folder, parse_size
+from torch_modcache.cache.disk import DiskStore, configured_limit, default_folder, parse_size
 from torch_modcache.errors import ModcacheError
 
 

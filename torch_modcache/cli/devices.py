@@ -7,8 +7,8 @@ from typing import Any
 from humanfriendly import format_size
 from tabulate import tabulate
 
-from torch_modcache.backends import backend_names, find_backend
-from torch_modcache.backends.protocol import embeds_weights
+from torch_modcache.backends import backend_names, resolve_backend
+from torch_modcache.compiler.targets import can_serve
 from torch_modcache.devices import Device, device_names, find_device
 from torch_modcache.errors import summarize
 
@@ -49,8 +49,8 @@ def _device(name: str) -> dict[str, Any]:
 
 
 def _backend(name: str, present: list[Device]) -> dict[str, Any]:
-    backend = find_backend(name)
-    served = [d for d in present if (backend.serves(d.target) if embeds_weights(backend) else d.runs_torch)]
+    backend = resolve_backend(name)
+    served = [device for device in present if can_serve(backend, device)]
     usable = [device.name for device in served if not backend.unavailable(device.target)]
     reason = backend.unavailable(served[0].target if served else "cpu") or "none of its devices is usable"
     return {"reason": None if usable else reason, "devices": usable}

@@ -11,9 +11,9 @@ import torch
 from tabulate import tabulate
 
 import torch_modcache as modcache
-from torch_modcache.capture.structure import tensors_in
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import seconds, take_turns
+from torch_modcache.guards.structure import tensors_in
 
 _STEADY_SECONDS = 3
 

@@ -1,10 +1,10 @@
 """What devices exist, how much room they have, and whether they are healthy."""
 
 import re
-import threading
 
 import torch
 
+from torch_modcache.concurrency import new_lock
 from torch_modcache.devices import openvino
 from torch_modcache.devices.device import Device, DeviceFault
 from torch_modcache.devices.torch_device import TorchDevice
@@ -26,7 +26,7 @@ ENTRY_POINTS = "torch_modcache.devices"
 _OPENVINO_NAME = re.compile(rf"{openvino.PREFIX}((?:{'|'.join(openvino.KINDS)})(?:\.\d+)?)")
 _TORCH_NAME = re.compile(r"([a-z]+)(?::(\d+))?")
 
-_lock = threading.RLock()
+_lock = new_lock()
 _devices: dict[str, Device] = {}
 
 

@@ -10,9 +10,10 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from torch_modcache.cache.compiled import Function
+from torch_modcache.concurrency import Task
 from torch_modcache.devices.health import Health
 from torch_modcache.errors import summarize
+from torch_modcache.plan.graph import Function
 
 PROBE_LIMIT_SECONDS = 1.0
 _FIRST_SUSPICION_SECONDS, _POLL_SECONDS = 0.02, 0.002
@@ -103,7 +104,7 @@ class Device:
         running = self._probes.get(needed_bytes)
         if running and not running.done():  # or a hung device would collect a thread for each probe
             return running
-        future: Future[None] = Future()
+        future: Future[None] = Task()
 
         def run() -> None:
             try:

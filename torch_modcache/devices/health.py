@@ -1,9 +1,12 @@
 """Whether something can be used now, and the probing that finds out when it can again."""
 
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
+
+from torch_modcache.concurrency import new_lock, on_fork
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 30.0
@@ -23,8 +26,9 @@ class _Epoch:
             self.value += 1
 
 
-_lock = threading.RLock()
+_lock = new_lock()
 epoch = _Epoch()
+on_fork(after_in_child=epoch.advance)  # so that the child's first call looks at its devices and builds afresh
 
 
 class Health:
@@ -38,6 +42,7 @@ class Health:
         self._hold_off = FIRST_PAUSE_SECONDS
         self._returned_at = float("-inf")
         self._outage = 0
+        self._watched_in: int | None = None  # the process that has a thread probing for the end of this outage
 
     @property
     def cause(self) -> str | None:
@@ -62,7 +67,18 @@ class Health:
             self._hold_off = min(2 * self._hold_off, LONGEST_PAUSE_SECONDS) if flapping else FIRST_PAUSE_SECONDS
             self.fault = fault
             self._outage += 1
+            self._watched_in = None
             self._publish()
+        self.keep_watching()
+
+    def keep_watching(self) -> None:
+        """Starts the probing of an outage, which a forked child must do again."""
+        if not self.fault:
+            return
+        with _lock:
+            if self._watched_in == os.getpid():
+                return
+            self._watched_in = os.getpid()
             arguments = (weakref.ref(self), self._outage, self._hold_off)
         threading.Thread(target=_watch, args=arguments, name="modcache probe", daemon=True).start()
 

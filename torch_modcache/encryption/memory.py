@@ -3,6 +3,7 @@
 import ctypes
 import io
 import mmap
+from functools import cache
 
 _HUGE_PAGE = 2**21
 
@@ -24,7 +25,9 @@ def private_buffer(length: int) -> memoryview:
 
 def advise(address: int, length: int, advice: int) -> None:
     """Unlike mmap's own method, this takes any memory and lets other threads run. Advice may be ignored."""
-    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
+    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
 
 
-_libc = ctypes.CDLL(None)
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)  # not on import, since Windows has no such library

@@ -10,29 +10,29 @@ from torch_modcache.plan.plan import Plan
 def carry_layouts(plan: Plan) -> Plan:
     """A graph means the same for inputs of any layout, so only the strides that it declares change."""
     flexible = {digest for digest, graph in plan.graphs.items() if prefers_channels_last(graph)}
-    rigid = [step for step in plan.steps if step.graph not in flexible or step.eager_reason]
+    rigid = [subgraph for subgraph in plan.subgraphs if subgraph.graph not in flexible or subgraph.eager_reason]
     carried = {
         value
-        for step in plan.steps
-        for value, spec in zip(step.writes, plan.graphs[step.graph].output_specs, strict=True)
+        for subgraph in plan.subgraphs
+        for value, spec in zip(subgraph.writes, plan.graphs[subgraph.graph].output_specs, strict=True)
         if len(spec.shape) == 4 and spec.dtype.startswith(("float", "bfloat"))
     }
-    carried -= plan.results | {value for step in rigid for value in (*step.reads, *step.writes)}
+    carried -= plan.results | {value for subgraph in rigid for value in (*subgraph.reads, *subgraph.writes)}
     if not carried:
         return plan
 
     def specs(values: list[int], old: list[TensorSpec]) -> list[TensorSpec]:
         return [_channels_last(spec) if value in carried else spec for value, spec in zip(values, old, strict=True)]
 
-    graphs, steps = {}, []
-    for step in plan.steps:
-        old = plan.graphs[step.graph]
+    graphs, subgraphs = {}, []
+    for subgraph in plan.subgraphs:
+        old = plan.graphs[subgraph.graph]
         new = dataclasses.replace(
-            old, inputs=specs(step.reads, old.inputs), output_specs=specs(step.writes, old.output_specs)
+            old, inputs=specs(subgraph.reads, old.inputs), output_specs=specs(subgraph.writes, old.output_specs)
         )
         graphs[new.digest] = new
-        steps.append(step._replace(graph=new.digest))
-    return dataclasses.replace(plan, graphs=graphs, steps=steps)
+        subgraphs.append(subgraph._replace(graph=new.digest))
+    return dataclasses.replace(plan, graphs=graphs, subgraphs=subgraphs)
 
 
 def prefers_channels_last(graph: Graph) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.patches import REMOVED, entries_replaced
+from torch_modcache.patches import REMOVED, entries_replaced, undone_afterwards
 
 aten = torch.ops.aten
 _KEYS = (torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.Autograd)
@@ -27,7 +27,7 @@ def python_versions_replaced(versions: Mapping[Any, Any]) -> Iterator[None]:
             internals.dispatch_cache(operator).clear()
 
     with ExitStack() as stack:
-        stack.callback(forget_choices)
+        stack.enter_context(undone_afterwards(forget_choices))
         for operator, version in versions.items():
             keys = [key for key in _KEYS if key in operator.py_kernels]
             stack.enter_context(entries_replaced(operator.py_kernels, dict.fromkeys(keys, version)))

@@ -16,7 +16,7 @@ _NEARLY_OVERFLOWING = 2**48
 
 
 @dataclass
-class Piece:
+class TracedSubgraph:
     graph: Graph
     reads: list[fx.Node]
     writes: list[fx.Node]
@@ -30,8 +30,8 @@ class Cutter:
         for node in reversed(traced.graph.nodes):
             if node.op == "call_function" and not node.users and node not in self._results and is_removable(node):
                 traced.graph.erase_node(node)
-        # A view costs nothing, so each piece repeats the ones that it needs. Weights then arrive whole,
-        # and what passes between pieces is dense.
+        # A view costs nothing, so each subgraph repeats the ones that it needs. Weights then arrive whole,
+        # and what passes between subgraphs is dense.
         self._repeated: set[fx.Node] = set()
         for node in traced.graph.nodes:
             if node.op == "call_function" and is_view(node) and node not in self._results:
@@ -41,7 +41,7 @@ class Cutter:
                     self._repeated.add(node)
         self.nodes = [node for node in traced.graph.nodes if node.op == "call_function" and node not in self._repeated]
 
-    def cut(self, members: Sequence[fx.Node], results_only: bool = False) -> Piece:
+    def cut(self, members: Sequence[fx.Node], results_only: bool = False) -> TracedSubgraph:
         """Values and symbols are numbered by first use, so that equal blocks give equal graphs."""
         inside = set(members)
         body: dict[fx.Node, None] = {}
@@ -81,7 +81,7 @@ class Cutter:
         elements = math.prod(self._traced.world.examples[name] for name in symbols)
         outputs = [numbers[node] for node in writes]
         graph = Graph(list(symbols.values()), inputs, nodes, outputs, output_specs, elements > _NEARLY_OVERFLOWING)
-        return Piece(graph, list(reads), writes, list(symbols))
+        return TracedSubgraph(graph, list(reads), writes, list(symbols))
 
     def _used_outside(self, node: fx.Node, inside: Collection[fx.Node]) -> bool:
         users = list(node.users)

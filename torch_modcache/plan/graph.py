@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch_modcache.cache.keys import digest_json
+from torch_modcache.digests import digest_json
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.attention import PORTABLE_OPERATORS
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
@@ -18,6 +18,12 @@ from torch_modcache.plan.expressions import Expression, SymbolicArgument, evalua
 GRAPH_VERSION = 1
 GETITEM = "getitem"
 MOST_ELEMENTS = 2**63 - 1  # of any tensor, even one that takes no memory
+
+# A graph that can be called: its arguments in, its outputs out.
+Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+# Builds weights into code. It takes them by their position among the arguments, the value of each symbol, and perhaps
+# what an earlier function's `serialize()` returned. A function need not have that method.
+Binder = Callable[[Mapping[int, torch.Tensor], Mapping[str, int], bytes | None], Function]
 
 
 class TensorSpec(NamedTuple):

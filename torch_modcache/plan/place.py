@@ -32,7 +32,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlacementRequest:
     order: Choices = ()  # empty: where the plain model computes, then the CPU
     pins: Mapping[str, str] = field(default_factory=dict)  # from a pattern of module names to a device
     candidates: Mapping[str, Candidate] = field(default_factory=dict)
@@ -41,24 +41,26 @@ class Wishes:
     prefix: str = ""  # the name of the traced module in the wrapped model
 
 
-def place(traced: Traced, cutter: Cutter, blocks: Mapping[fx.Node, object], wishes: Wishes) -> dict[fx.Node, Choices]:
-    default = wishes.order or (HOME, "cpu")
-    if not wishes.order and not wishes.pins:
+def place(
+    traced: Traced, cutter: Cutter, blocks: Mapping[fx.Node, object], request: PlacementRequest
+) -> dict[fx.Node, Choices]:
+    default = request.order or (HOME, "cpu")
+    if not request.order and not request.pins:
         return dict.fromkeys(cutter.nodes, default)
 
     # The rest compute nothing or stay at home, and just go with their neighbour.
     nodes = [
         node for node in cutter.nodes if not (node.target is operator.getitem or is_view(node) or eager_reason(node))
     ]
-    pinned = {node: pin for node in nodes if (pin := _pin_of(node, wishes))}
+    pinned = {node: pin for node in nodes if (pin := _pin_of(node, request))}
     choices = {}
     for node in nodes:
         wanted = dict.fromkeys((pinned[node], *default) if node in pinned else default)
         operators = [node, *(view for view in sources_of(node) if view.op != "placeholder" and is_view(view))]
         operators = [item for item in operators if item.target is not operator.getitem]
-        able = (name for name in wanted if name == HOME or all(map(wishes.candidates[name].supports, operators)))
+        able = (name for name in wanted if name == HOME or all(map(request.candidates[name].supports, operators)))
         choices[node] = tuple(able) or (HOME,)
-    _spill(choices, blocks, pinned, {node for node, _ in traced.weights}, wishes)
+    _spill(choices, blocks, pinned, {node for node, _ in traced.weights}, request)
     _merge_islands(choices, pinned)
 
     placed = {}
@@ -71,14 +73,14 @@ def place(traced: Traced, cutter: Cutter, blocks: Mapping[fx.Node, object], wish
     return placed
 
 
-def _pin_of(node: fx.Node, wishes: Wishes) -> str | None:
+def _pin_of(node: fx.Node, request: PlacementRequest) -> str | None:
     """The pattern that matches the innermost module wins, and among those the last."""
     innermost = node.meta[SCOPE][-1][0] if node.meta[SCOPE] else ""
-    path = [part for part in f"{wishes.prefix}.{innermost}".split(".") if part]
+    path = [part for part in f"{request.prefix}.{innermost}".split(".") if part]
     for length in range(len(path), -1, -1):
         name = ".".join(path[:length])
-        exact = [device for pattern, device in wishes.pins.items() if pattern == name]
-        matching = [device for pattern, device in wishes.pins.items() if _first_match(pattern, path) == length]
+        exact = [device for pattern, device in request.pins.items() if pattern == name]
+        matching = [device for pattern, device in request.pins.items() if _first_match(pattern, path) == length]
         if exact or matching:
             return (exact or matching)[-1]
     return None
@@ -94,7 +96,7 @@ def _spill(
     blocks: Mapping[fx.Node, object],
     pinned: Mapping[fx.Node, str],
     weights: set[fx.Node],
-    wishes: Wishes,
+    request: PlacementRequest,
 ) -> None:
     """Fills each device in the model's order. A block moves whole, so that it still shares its code."""
     held: dict[str, set[fx.Node]] = defaultdict(set)
@@ -108,9 +110,9 @@ def _spill(
             for node in members:
                 choices[node] = tuple(name for name in choices[node] if name not in full) or (HOME,)
                 needs[choices[node][0]] |= weights.intersection(sources_of(node))
-            over = {name for name, more in needs.items() if not _fits(held[name] | more, wishes.candidates.get(name))}
+            over = {name for name, more in needs.items() if not _fits(held[name] | more, request.candidates.get(name))}
             # What would not fit even on the empty device is no reason to keep the rest off it.
-            too_large = {name for name in over if not _fits(needs[name], wishes.candidates.get(name))}
+            too_large = {name for name in over if not _fits(needs[name], request.candidates.get(name))}
             for node in members:
                 choices[node] = tuple(name for name in choices[node] if name not in too_large) or (HOME,)
             full |= over - too_large

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch_modcache.cache.keys import digest_json
+from torch_modcache.digests import digest_json
 from torch_modcache.plan.expressions import Expression, evaluate
 from torch_modcache.plan.graph import MOST_ELEMENTS, Graph, TensorSpec
 
 # The shape and the strides of each tensor in a call.
 Layouts = Sequence[tuple[Sequence[int], Sequence[int]]]
+_STORED_NAMES = {"subgraphs": "steps"}  # the format of packed models fixes these
 
 
-class Step(NamedTuple):
+class Subgraph(NamedTuple):
     name: str
     graph: str  # digest, a key of Plan.graphs
     home: str  # where the plain model computes it, and the device that its graph names
@@ -35,10 +36,10 @@ class Output(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """How gradients pass back through one step."""
+    """How gradients pass back through one subgraph."""
 
-    step: int  # the position of the step that computes them
-    graph: str  # the forward step as it was before it wrote what that step needs
+    subgraph: int  # the position of the subgraph that computes them
+    graph: str  # the forward subgraph as it was before it wrote what that subgraph needs
     symbols: list[str]  # of that graph, as are the reads and writes
     reads: list[int]
     writes: list[int]
@@ -47,16 +48,16 @@ class Backward(NamedTuple):
 
 
 class Training(NamedTuple):
-    first_backward_step: int
+    first_backward: int
     trainable: list[int]  # the inputs and weights that get gradients
-    backward: dict[str, Backward]  # by the position of the forward step
-    live: list[int]  # the steps that run under torch's own autograd
+    backward: dict[str, Backward]  # by the position of the forward subgraph
+    live: list[int]  # the subgraphs that run under torch's own autograd
     differentiable: list[bool]  # for each output
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Values are numbered: the call's tensors, the weights, the constants, then what the steps write."""
+    """Values are numbered: the call's tensors, the weights, the constants, then what the subgraphs write."""
 
     inputs: list[TensorSpec]
     weights: list[str]  # where each lives, such as "model.fc.weight"
@@ -64,8 +65,8 @@ class Plan:
     examples: dict[str, int]  # each symbol's value in the traced call
     conditions: list[Expression]
     graphs: dict[str, Graph]
-    steps: list[Step]
-    updates: list[tuple[int, int]]  # (target, source): copied once every step has succeeded
+    subgraphs: list[Subgraph]
+    updates: list[tuple[int, int]]  # (target, source): copied once every subgraph has succeeded
     outputs: list[Output]
     numbers: dict[str, Expression]  # non-tensor leaves of the result that depend on sizes, by position
     result_digest: str  # of the rest of the result: its structure and its other leaves
@@ -73,8 +74,8 @@ class Plan:
     training: Training | None = None
 
     @cached_property
-    def forward_steps(self) -> list[Step]:
-        return self.steps[: self.training.first_backward_step] if self.training else self.steps
+    def forward_subgraphs(self) -> list[Subgraph]:
+        return self.subgraphs[: self.training.first_backward] if self.training else self.subgraphs
 
     @cached_property
     def has_batch_norm(self) -> bool:
@@ -82,7 +83,9 @@ class Plan:
 
     @cached_property
     def value_count(self) -> int:
-        return max([self.source_count, *(value + 1 for step in self.forward_steps for value in step.writes)])
+        return max(
+            [self.source_count, *(value + 1 for subgraph in self.forward_subgraphs for value in subgraph.writes)]
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -98,9 +101,11 @@ class Plan:
 
     @cached_property
     def dead_after(self) -> list[list[int]]:
-        """For each step, the values that nothing needs once it has run."""
-        last_use = {value: position for position, step in enumerate(self.forward_steps) for value in step.reads}
-        dead: list[list[int]] = [[] for _ in self.steps]
+        """For each subgraph, the values that nothing needs once it has run."""
+        last_use = {
+            value: position for position, subgraph in enumerate(self.forward_subgraphs) for value in subgraph.reads
+        }
+        dead: list[list[int]] = [[] for _ in self.subgraphs]
         for value, position in last_use.items():
             if value >= self.source_count and value not in self.results:
                 dead[position].append(value)
@@ -111,24 +116,24 @@ class Plan:
         changing = {target for target, _ in self.updates}.union(self.training.trainable if self.training else ())
         return set(range(len(self.inputs), self.source_count)) - changing
 
-    def weights_of(self, step: Step) -> dict[int, int]:
-        """From a position among the step's reads to the value, for the weights that no call of the plan changes."""
-        return {position: value for position, value in enumerate(step.reads) if value in self._unchanging}
+    def weights_of(self, subgraph: Subgraph) -> dict[int, int]:
+        """From a position among the subgraph's reads to the value, for the weights that no call of the plan changes."""
+        return {position: value for position, value in enumerate(subgraph.reads) if value in self._unchanging}
 
     def is_consistent(self) -> bool:
-        """Whether every value is written before it is read, and every step fits its graph."""
+        """Whether every value is written before it is read, and every subgraph fits its graph."""
         known = self.source_count
-        for step in self.steps:
-            graph = self.graphs[step.graph]
+        for subgraph in self.subgraphs:
+            graph = self.graphs[subgraph.graph]
             if not (
-                all(value in range(known) for value in step.reads)
-                and step.writes == list(range(known, known + len(graph.outputs)))
-                and (len(step.reads), len(step.symbols)) == (len(graph.inputs), len(graph.symbols))
-                and set(step.symbols) <= self.examples.keys()
+                all(value in range(known) for value in subgraph.reads)
+                and subgraph.writes == list(range(known, known + len(graph.outputs)))
+                and (len(subgraph.reads), len(subgraph.symbols)) == (len(graph.inputs), len(graph.symbols))
+                and set(subgraph.symbols) <= self.examples.keys()
                 and graph.is_consistent()
             ):
                 return False
-            known += len(step.writes)
+            known += len(subgraph.writes)
         return all(value in range(known) for value in (*self.results, *(target for target, _ in self.updates)))
 
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
@@ -143,13 +148,13 @@ class Plan:
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
         if math.prod(sizes.values()) > MOST_ELEMENTS:
-            limited = (step for step in self.steps if not self.graphs[step.graph].empty_carrier)
-            if any(math.prod(step.own_sizes(sizes).values()) > MOST_ELEMENTS for step in limited):
+            limited = (subgraph for subgraph in self.subgraphs if not self.graphs[subgraph.graph].empty_carrier)
+            if any(math.prod(subgraph.own_sizes(sizes).values()) > MOST_ELEMENTS for subgraph in limited):
                 return False
         return hold(self.conditions, sizes)
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        fields = {_STORED_NAMES.get(name, name): getattr(self, name) for name in self.__dataclass_fields__}
         return {**fields, "graphs": {digest: graph.to_json() for digest, graph in self.graphs.items()}}
 
     @classmethod
@@ -157,7 +162,7 @@ class Plan:
         typed: dict[str, Any] = {
             "inputs": [TensorSpec(*spec) for spec in data["inputs"]],
             "graphs": {digest: Graph.from_json(graph) for digest, graph in data["graphs"].items()},
-            "steps": [Step(*step) for step in data["steps"]],
+            "subgraphs": [Subgraph(*subgraph) for subgraph in data["steps"]],
             "updates": [tuple(update) for update in data["updates"]],
             "outputs": [Output(*output) for output in data["outputs"]],
         }
@@ -165,7 +170,8 @@ class Plan:
             training = Training(*data["training"])
             backward = {position: Backward(*one) for position, one in training.backward.items()}
             typed["training"] = training._replace(backward=backward)
-        return cls(**{**data, **typed})
+        plain = {name: value for name, value in data.items() if name not in _STORED_NAMES.values()}
+        return cls(**{**plain, **typed})
 
 
 def hold(conditions: Sequence[Expression], sizes: Mapping[str, int]) -> bool:

@@ -57,7 +57,7 @@ def _attention_backward(given: dict[str, Any]) -> Node:
 
 
 def _result_of_attention(node: Node, given: dict[str, Any], saved: TensorSpec | None) -> Node:
-    """The first result is attention's own. The others matter only where they are saved for a backward step."""
+    """The first result is attention's own. The others matter only where they are saved for a backward subgraph."""
     source, position = node.args
     if position == 0 or saved is None:
         return Node("aten.alias.default", [source], {})

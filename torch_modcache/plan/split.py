@@ -12,28 +12,28 @@ from torch_modcache.plan.blocks import find_blocks
 from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import from_number
 from torch_modcache.plan.operators import eager_reason, is_random, sources_of
-from torch_modcache.plan.place import HOME, Wishes, place
-from torch_modcache.plan.plan import Output, Plan, Step
+from torch_modcache.plan.place import HOME, PlacementRequest, place
+from torch_modcache.plan.plan import Output, Plan, Subgraph
 from torch_modcache.plan.traced import REGION, SCOPE, VALUE, Traced
 
 
 def split(
-    traced: Traced, weight_paths: list[str], constant_digests: list[str], wishes: Wishes
+    traced: Traced, weight_paths: list[str], constant_digests: list[str], request: PlacementRequest
 ) -> tuple[Plan, set[int]]:
-    """Also returns the positions of the steps that lie inside a checkpoint."""
+    """Also returns the positions of the subgraphs that lie inside a checkpoint."""
     cutter = Cutter(traced)
     blocks = find_blocks(cutter)
-    placed = place(traced, cutter, blocks, wishes)
+    placed = place(traced, cutter, blocks, request)
     reasons: dict[fx.Node, str] = {}
     for node in cutter.nodes:
         if node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "")
         else:
-            reasons[node] = eager_reason(node) or wishes.declines(node, placed[node][0] or _home_device([node]))
+            reasons[node] = eager_reason(node) or request.declines(node, placed[node][0] or _home_device([node]))
     sources = [*traced.inputs, *(node for node, _ in traced.weights), *(node for node, _ in traced.constants)]
     numbers = {node: number for number, node in enumerate(sources)}
     graphs = {}
-    steps: list[Step] = []
+    subgraphs: list[Subgraph] = []
     names: Counter[str] = Counter()
     sections, checkpointed = _sections(traced, cutter.nodes), set()
     runs = groupby(
@@ -41,26 +41,26 @@ def split(
     )
     for (block, region, _, _), nodes in runs:
         for members, reason in _separate_eager(list(nodes), reasons):
-            piece = cutter.cut(members)
-            for node in piece.writes:
+            cut = cutter.cut(members)
+            for node in cut.writes:
                 numbers[node] = len(numbers)
-            home = _home_device([*piece.writes, *piece.reads])
+            home = _home_device([*cut.writes, *cut.reads])
             # Random draws and custom operators stay where the plain model has them.
             shared = [device for device in placed[members[0]] if all(device in placed[node] for node in members)]
             choices = [HOME, "cpu"] if any(map(eager_reason, members)) else shared
             name = block[0] if block else _name(members)
             names[name] += 1
-            graphs[piece.graph.digest] = piece.graph
-            checkpointed |= {len(steps)} if region else set()
-            steps.append(
-                Step(
+            graphs[cut.graph.digest] = cut.graph
+            checkpointed |= {len(subgraphs)} if region else set()
+            subgraphs.append(
+                Subgraph(
                     name if names[name] == 1 else f"{name} #{names[name]}",
-                    piece.graph.digest,
+                    cut.graph.digest,
                     home,
                     list(dict.fromkeys(home if device == HOME else device for device in choices)),
-                    [numbers[node] for node in piece.reads],
-                    [numbers[node] for node in piece.writes],
-                    piece.symbols,
+                    [numbers[node] for node in cut.reads],
+                    [numbers[node] for node in cut.writes],
+                    cut.symbols,
                     reason,
                 )
             )
@@ -77,7 +77,7 @@ def split(
         examples=traced.world.examples,
         conditions=traced.world.conditions(),
         graphs=graphs,
-        steps=steps,
+        subgraphs=subgraphs,
         updates=[(numbers[target], numbers[source]) for target, source in traced.updates],
         outputs=outputs,
         numbers={str(position): from_number(number, rename) for position, number in traced.numbers.items()},
@@ -114,7 +114,7 @@ def _separate_eager(nodes: list[fx.Node], reasons: dict[fx.Node, str]) -> list[t
         for source in sources:
             if source in stages:
                 stage = max(stage, stages[source])
-            elif source >= nodes[0]:  # a repeated view. Any other node without a stage comes from an earlier piece.
+            elif source >= nodes[0]:  # a repeated view. Any other node without a stage comes from an earlier subgraph.
                 sources.extend(source.all_input_nodes)
         return stage
 

@@ -1,6 +1,5 @@
 """Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.patches import attribute_replaced
+from torch_modcache.concurrency import new_lock
+from torch_modcache.patches import attribute_replaced, undone_afterwards
 from torch_modcache.plan.expressions import Expression, evaluate, from_sympy
 from torch_modcache.plan.graph import TensorSpec
 
 # Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
 SMALLEST_DYNAMIC_SIZE = 2
 
-# Torch's fake tensors share caches that are not safe across threads.
-tracing_lock = threading.RLock()
+# Torch's fake tensors share caches that are not safe across threads, and a trace patches names of the whole process.
+tracing_lock = new_lock()
 
 
 class SymbolicWorld:
@@ -52,11 +52,9 @@ class SymbolicWorld:
             with self._shapes.suppress_guards() if ours else nullcontext():
                 return select(*args, **kwargs)
 
-        internals.replace("select_conv_backend", select_without_conditions)
-        try:
+        with undone_afterwards(lambda: internals.replace("select_conv_backend", select)):
+            internals.replace("select_conv_backend", select_without_conditions)
             yield
-        finally:
-            internals.replace("select_conv_backend", select)
 
     @contextmanager
     def floats_in_pythons_order(self) -> Iterator[None]:

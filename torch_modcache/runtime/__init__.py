@@ -1,1 +1,1 @@
-"""The wrapped module, and everything that happens when it is called."""
+"""Two names that users' pickles and installed entry points refer to. Nothing else lives here."""

@@ -43,13 +43,13 @@ class TreeReader {
   const Json& numbers_;
 };
 
-Step parse_step(const Json& data, std::size_t& value_count) {
-  as_list(data, "a step's parts", 8, 8);
-  Step step{as_text(data[0], "step"), as_text(data[1], "step"),           as_text(data[2], "step"),
+PlannedSubgraph parse_subgraph(const Json& data, std::size_t& value_count) {
+  as_list(data, "a subgraph's parts", 8, 8);
+  PlannedSubgraph subgraph{as_text(data[0], "step"), as_text(data[1], "step"),           as_text(data[2], "step"),
             parse_names(data[3]),     parse_values(data[4], value_count), parse_values(data[5], SIZE_MAX),
             parse_names(data[6]),     !as_text(data[7], "step").empty()};
-  for (const std::size_t value : step.writes) require(value == value_count++, "numbering of values");
-  return step;
+  for (const std::size_t value : subgraph.writes) require(value == value_count++, "numbering of values");
+  return subgraph;
 }
 
 Output parse_output(const Json& data, std::size_t value_count) {
@@ -72,8 +72,8 @@ Plan parse_plan(const Json& entry) {
   for (const auto& size : data["examples"].items())
     plan.examples[size.key()] = as_integer(size.value(), "size", 0, INT64_MAX);
   plan.value_count = plan.inputs.size() + plan.state.size();
-  plan.steps =
-      each(field(data, "steps"), "steps", [&](const Json& step) { return parse_step(step, plan.value_count); });
+  plan.subgraphs =
+      each(field(data, "steps"), "steps", [&](const Json& subgraph) { return parse_subgraph(subgraph, plan.value_count); });
   for (const Json& update : as_list(field(data, "updates"), "updates")) {
     const auto values = parse_values(as_list(update, "an update's parts", 2, 2), plan.value_count);
     plan.updates.emplace_back(values[0], values[1]);
@@ -137,13 +137,13 @@ void require_consistent(const Plan& plan, const Manifest& manifest) {
     if (leaf.tensor) given.insert(*leaf.tensor);
   }
   require(given.size() == plan.inputs.size(), "list of arguments");
-  for (const Step& step : plan.steps) {
-    require(manifest.graphs.count(step.graph), "list of graphs");
-    const Graph& graph = manifest.graphs.at(step.graph);
-    require(step.reads.size() == graph.inputs.size() && step.writes.size() == graph.outputs.size() &&
-                step.symbols.size() == graph.symbols.size(),
+  for (const PlannedSubgraph& subgraph : plan.subgraphs) {
+    require(manifest.graphs.count(subgraph.graph), "list of graphs");
+    const Graph& graph = manifest.graphs.at(subgraph.graph);
+    require(subgraph.reads.size() == graph.inputs.size() && subgraph.writes.size() == graph.outputs.size() &&
+                subgraph.symbols.size() == graph.symbols.size(),
             "step");
-    for (const std::string& symbol : step.symbols) require(plan.examples.count(symbol), "list of symbols");
+    for (const std::string& symbol : subgraph.symbols) require(plan.examples.count(symbol), "list of symbols");
   }
 }
 

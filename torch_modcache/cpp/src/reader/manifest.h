@@ -7,7 +7,7 @@
 
 namespace modcache::detail {
 
-struct Step {
+struct PlannedSubgraph {
   std::string name, graph, home;
   std::vector<std::string> devices;
   std::vector<std::size_t> reads, writes;
@@ -32,7 +32,7 @@ struct Leaf {
   Argument value;  // if it is no tensor
 };
 
-// Values are numbered: the inputs, the state, then what the steps write.
+// Values are numbered: the inputs, the state, then what the subgraphs write.
 struct Plan {
   std::vector<Leaf> arguments, result;
   std::string autocast;
@@ -40,7 +40,7 @@ struct Plan {
   std::vector<std::string> state;
   std::vector<Expression> conditions;
   Sizes examples;
-  std::vector<Step> steps;
+  std::vector<PlannedSubgraph> subgraphs;
   std::vector<std::pair<std::size_t, std::size_t>> updates;  // target and source
   std::vector<Output> outputs;
   std::size_t value_count = 0;

@@ -7,16 +7,16 @@
 namespace modcache::detail {
 namespace {
 
-Sizes sizes_of_graph(const Step& step, const Graph& graph, const Sizes& sizes) {
+Sizes sizes_of_graph(const PlannedSubgraph& subgraph, const Graph& graph, const Sizes& sizes) {
   Sizes own;
-  for (std::size_t n = 0; n < step.symbols.size(); ++n) own[graph.symbols[n]] = sizes.at(step.symbols[n]);
+  for (std::size_t n = 0; n < subgraph.symbols.size(); ++n) own[graph.symbols[n]] = sizes.at(subgraph.symbols[n]);
   return own;
 }
 
-at::Tensor size_carrier(const Step& step, const Graph& graph, const Sizes& sizes) {
+at::Tensor size_carrier(const PlannedSubgraph& subgraph, const Graph& graph, const Sizes& sizes) {
   std::vector<std::int64_t> shape;
   if (graph.empty_carrier) shape.push_back(0);
-  for (const std::string& symbol : step.symbols) shape.push_back(sizes.at(symbol));
+  for (const std::string& symbol : subgraph.symbols) shape.push_back(sizes.at(symbol));
   return at::empty_strided(shape, std::vector<std::int64_t>(shape.size()), at::kByte);
 }
 
@@ -26,7 +26,7 @@ Tensors picked(const Tensors& tensors, const std::vector<std::size_t>& positions
   return chosen;
 }
 
-// Compiled code trusts the layout of its inputs, so what a step returns must be exactly as planned.
+// Compiled code trusts the layout of its inputs, so what a subgraph returns must be exactly as planned.
 at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes) {
   if (tensor.sizes() != integers(spec.shape, sizes) || tensor.scalar_type() != dtype_named(spec.dtype)) {
     throw Error("a subgraph returned another shape or dtype than was planned");
@@ -46,17 +46,17 @@ Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Rout
     unchanging_.erase(target);
   }
   std::map<std::size_t, std::size_t> last_use;
-  for (const Step& step : plan.steps) {
-    const Graph& graph = manifest.graphs.at(step.graph);
-    for (const std::size_t value : step.reads) last_use[value] = stages_.size();
-    for (std::size_t n = 0; n < step.writes.size(); ++n) {
-      if (kept.count(step.writes[n])) results_.emplace(step.writes[n], home_device(graph.output_specs[n].device));
+  for (const PlannedSubgraph& subgraph : plan.subgraphs) {
+    const Graph& graph = manifest.graphs.at(subgraph.graph);
+    for (const std::size_t value : subgraph.reads) last_use[value] = stages_.size();
+    for (std::size_t n = 0; n < subgraph.writes.size(); ++n) {
+      if (kept.count(subgraph.writes[n])) results_.emplace(subgraph.writes[n], home_device(graph.output_specs[n].device));
     }
     std::set<std::size_t> frozen;
-    for (std::size_t n = 0; n < step.reads.size(); ++n) {
-      if (unchanging_.count(step.reads[n])) frozen.insert(n + !step.symbols.empty());
+    for (std::size_t n = 0; n < subgraph.reads.size(); ++n) {
+      if (unchanging_.count(subgraph.reads[n])) frozen.insert(n + !subgraph.symbols.empty());
     }
-    stages_.push_back({&step, &graph, routes.of(step), {}, frozen});
+    stages_.push_back({&subgraph, &graph, routes.of(subgraph), {}, frozen});
   }
   for (const auto& [value, position] : last_use) {
     if (!kept.count(value)) stages_[position].dead.push_back(value);
@@ -97,7 +97,7 @@ void Program::require_own_memory(const Tensors& inputs) const {
   }
 }
 
-// Steps change no tensor, so a call can start again. A device is blamed only once another has managed the call.
+// Subgraphs change no tensor, so a call can start again. A device is blamed only once another has managed the call.
 Tensors Program::compute_somehow(const Tensors& inputs, const Sizes& sizes) const {
   for (Attempt attempt;;) {
     try {
@@ -134,21 +134,21 @@ const Route& Program::route_for(const Stage& stage, const Attempt& attempt) {
 }
 
 void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values, Attempt& attempt) const {
-  const Step& step = *stage.step;
+  const PlannedSubgraph& subgraph = *stage.subgraph;
   const Route& route = route_for(stage, attempt);
   DeviceState& place = *route.place;
   if (!place.device.is_cpu()) attempt.suspect = &place;
 
   Tensors arguments;
-  if (!step.symbols.empty()) arguments.push_back(size_carrier(step, *stage.graph, sizes));
-  for (std::size_t n = 0; n < step.reads.size(); ++n) {
-    const at::Tensor& tensor = values[step.reads[n]];
+  if (!subgraph.symbols.empty()) arguments.push_back(size_carrier(subgraph, *stage.graph, sizes));
+  for (std::size_t n = 0; n < subgraph.reads.size(); ++n) {
+    const at::Tensor& tensor = values[subgraph.reads[n]];
     // CPU scalars mix freely with an accelerator's tensors, and stay where they are.
-    const c10::Device wanted = stage.graph->inputs[n].device == step.home ? place.device : c10::kCPU;
-    const bool keeps_a_copy = tensor.device() != wanted && wanted == place.device && unchanging_.count(step.reads[n]);
+    const c10::Device wanted = stage.graph->inputs[n].device == subgraph.home ? place.device : c10::kCPU;
+    const bool keeps_a_copy = tensor.device() != wanted && wanted == place.device && unchanging_.count(subgraph.reads[n]);
     arguments.push_back(keeps_a_copy ? place.copy_of_weight(tensor) : moved_to(tensor, wanted));
   }
-  const Sizes own = sizes_of_graph(step, *stage.graph, sizes);
+  const Sizes own = sizes_of_graph(subgraph, *stage.graph, sizes);
   const LoadedCode& code = attempt.on_eager_kernels ? route.graph : route.code_for(own, stage.frozen);
   if (code.preparation) {
     const Tensors prepared = place.prepared(*code.preparation, picked(arguments, code.preparation->reads));
@@ -156,8 +156,8 @@ void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values,
     arguments.insert(arguments.end(), prepared.begin(), prepared.end());
   }
   const Tensors results = code.function(std::move(arguments));
-  for (std::size_t n = 0; n < step.writes.size(); ++n) {
-    values[step.writes[n]] = conform(results.at(n), stage.graph->output_specs[n], own);
+  for (std::size_t n = 0; n < subgraph.writes.size(); ++n) {
+    values[subgraph.writes[n]] = conform(results.at(n), stage.graph->output_specs[n], own);
   }
   for (const std::size_t value : stage.dead) values[value].reset();
 }
@@ -166,8 +166,8 @@ std::vector<Subgraph> Program::subgraphs() const {
   std::vector<Subgraph> subgraphs;
   for (const Stage& stage : stages_) {
     const Route& route = route_for(stage, {});
-    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.step, *stage.graph, plan_.examples), stage.frozen);
-    subgraphs.push_back({stage.step->name, route.place->device.str(), code.backend, code.loaded_from});
+    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.subgraph, *stage.graph, plan_.examples), stage.frozen);
+    subgraphs.push_back({stage.subgraph->name, route.place->device.str(), code.backend, code.loaded_from});
   }
   return subgraphs;
 }

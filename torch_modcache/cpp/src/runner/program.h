@@ -15,7 +15,7 @@ class Program {
 
  private:
   struct Stage {
-    const Step* step;
+    const PlannedSubgraph* subgraph;
     const Graph* graph;
     std::vector<const Route*> routes;
     std::vector<std::size_t> dead;  // the values that nothing needs once it has run

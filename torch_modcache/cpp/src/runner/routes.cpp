@@ -45,19 +45,19 @@ const LoadedCode& Route::code_for(const Sizes& sizes, const std::set<std::size_t
   return graph;
 }
 
-std::vector<const Route*> Routes::of(const Step& step) {
-  const bool is_chosen = !options_.devices.empty() && !step.is_eager;
+std::vector<const Route*> Routes::of(const PlannedSubgraph& subgraph) {
+  const bool is_chosen = !options_.devices.empty() && !subgraph.is_eager;
   std::vector<c10::Device> devices;
-  for (const std::string& name : is_chosen ? options_.devices : step.devices) {
+  for (const std::string& name : is_chosen ? options_.devices : subgraph.devices) {
     if (const auto device = present_device(name)) devices.push_back(*device);
   }
   if (devices.empty() && is_chosen) throw NoDeviceError("this machine has none of the devices in Options::devices");
-  if (devices.empty()) devices.push_back(home_device(step.home));
+  if (devices.empty()) devices.push_back(home_device(subgraph.home));
 
   std::vector<const Route*> routes;
   for (const c10::Device& device : devices) {
     try {
-      routes.push_back(&on_device(step, device));
+      routes.push_back(&on_device(subgraph, device));
     } catch (const std::exception&) {
       if (routes.empty() && &device == &devices.back()) throw;
     }
@@ -65,15 +65,15 @@ std::vector<const Route*> Routes::of(const Step& step) {
   return routes;
 }
 
-const Route& Routes::on_device(const Step& step, c10::Device device) {
-  const std::pair key(step.graph, device.str());
+const Route& Routes::on_device(const PlannedSubgraph& subgraph, c10::Device device) {
+  const std::pair key(subgraph.graph, device.str());
   if (routes_.count(key)) return routes_.at(key);
-  const Graph& graph = manifest_.graphs.at(step.graph);
+  const Graph& graph = manifest_.graphs.at(subgraph.graph);
   Route route{&devices_.try_emplace(device.str(), device).first->second,
               {},
-              {interpreter_for(graph, step.home, device), "eager", "memory", {}}};
+              {interpreter_for(graph, subgraph.home, device), "eager", "memory", {}}};
   for (const Code& code : manifest_.code) {
-    if (code.graph != step.graph || code.target != device.str()) continue;
+    if (code.graph != subgraph.graph || code.target != device.str()) continue;
     try {
       if (auto loaded = load_code(code, graph, options_)) route.code.push_back(std::move(*loaded));
     } catch (const UnfitCodeError&) {

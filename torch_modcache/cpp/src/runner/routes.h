@@ -45,11 +45,11 @@ class Routes {
  public:
   Routes(const Manifest& manifest, Options options) : manifest_(manifest), options_(std::move(options)) {}
 
-  // In order of preference, and never empty. Equal steps share theirs.
-  std::vector<const Route*> of(const Step& step);
+  // In order of preference, and never empty. Equal subgraphs share theirs.
+  std::vector<const Route*> of(const PlannedSubgraph& subgraph);
 
  private:
-  const Route& on_device(const Step& step, c10::Device device);
+  const Route& on_device(const PlannedSubgraph& subgraph, c10::Device device);
 
   const Manifest& manifest_;
   Options options_;

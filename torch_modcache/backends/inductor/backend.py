@@ -1,0 +1,156 @@
+"""The back end itself: Inductor's options, and the way from a graph to a library."""
+
+import contextlib
+import copy
+import enum
+import json
+import sys
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.backends import host
+from torch_modcache.backends.base import BaseBackend
+from torch_modcache.backends.inductor import build, loading, torch_kernels, tuning
+from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
+from torch_modcache.backends.inductor.freezing import freeze
+from torch_modcache.backends.inductor.own_kernels import CpuKernels
+from torch_modcache.backends.protocol import Code, Preparation
+from torch_modcache.kernels import operators
+from torch_modcache.plan.graph import Function, Graph
+from torch_modcache.plan.interpreter import call_operator
+from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
+
+OPTIONS = {
+    # Otherwise reductions keep one slot for each thread of the compiling process, and more threads overflow them.
+    "cpp.dynamic_threads": True,
+    # Round half-precision values where eager does.
+    "emulate_precision_casts": True,
+    # It drops `+ 0` and `* 1`, after which a result can be a weight itself.
+    "joint_graph_constant_folding": False,
+}
+# For a subgraph whose first code has differed from torch.
+CAUTIOUS_OPTIONS = {"pattern_matcher": False, "layout_optimization": False, "cpp.enable_tiling_heuristics": False}
+_AHEAD_OF_TIME_OPTIONS = {
+    "compile_threads": 1,
+    "aot_inductor.embed_kernel_binary": True,
+    # The rest only saves time. build.py precompiles headers once that pays.
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.enable_line_tables": False,
+    "cpp.vec_isa_ok": True,
+}
+
+AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2"]
+
+
+class Caution(enum.Enum):
+    NONE = enum.auto()
+    NO_REWRITES = enum.auto()  # no fused patterns, no freezing and none of our kernels
+    TORCHS_KERNELS = enum.auto()  # and only the simplest operators are generated
+
+
+class _Generated(NamedTuple):
+    preparation: Preparation | None
+    calls_our_kernels: bool
+
+
+class InductorBackend(BaseBackend):
+    name = "inductor"
+    isolated = True
+    concurrent = True
+    _required_options: ClassVar[dict[str, Any]] = {}
+    _architecture = "native"
+    _caution = Caution.NONE
+
+    def cautious_builds(self) -> list[Self]:
+        builds = [copy.copy(self), copy.copy(self)]
+        builds[0]._caution, builds[1]._caution = Caution.NO_REWRITES, Caution.TORCHS_KERNELS
+        return builds
+
+    def unavailable(self, device: str) -> str | None:
+        if torch.device(device).type not in ("cpu", "cuda"):
+            return f"AOTInductor is not used on {device}"
+        if sys.platform == "win32":
+            return "native code is not built on Windows"
+        return host.missing_compiler()
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return host.native_target(device)
+
+    def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
+        return self.compile_frozen(graph, device, examples, ())
+
+    def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
+        kernels = CpuKernels(self._capability() if device == "cpu" and self._caution is Caution.NONE else "")
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            with tracing_lock, contextlib.ExitStack() as stack:
+                commands = []
+                if device == "cpu":
+                    commands = stack.enter_context(build.commands_recorded(folder, self._architecture))
+                    stack.enter_context(tuning.sums_in_eagers_order(graph))
+                world = SymbolicWorld(examples)
+                generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)
+                conditions = world.conditions()
+            notes = build.build(commands, kernels.panel_width if generated.calls_our_kernels else None)
+            # Operators with no C entry point are listed beside the library, and called through the dispatcher.
+            listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+            dispatched = next((listing for listing in listed if listing.get("nodes")), None)
+            data = json.dumps(dispatched).encode() + b"\n" + (folder / loading.LIBRARY).read_bytes()
+        return Code(data, conditions, generated.preparation, notes)
+
+    def _capability(self) -> str:
+        return torch.backends.cpu.get_cpu_capability()
+
+    def _generate(
+        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
+    ) -> _Generated:
+        c_functions = {kernel.overload: [kernel.declaration] for kernel in operators.KERNELS}
+        required = {
+            **self._required_options,
+            "aot_inductor.custom_ops_to_c_shims": c_functions,
+            "aot_inductor.output_path": str(library),
+        }
+        is_cautious = self._caution is not Caution.NONE
+        frozen = () if is_cautious else frozen
+        module, inputs = checked_module(graph, world, call_operator if frozen else kernels.call)
+        preparation = None
+        if frozen:
+            module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
+        options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module, bool(frozen))}
+        options |= CAUTIOUS_OPTIONS if is_cautious else {}
+        known = set(internals.inductor_options())  # they come and go between versions of torch
+        options = {name: value for name, value in options.items() if name in known}
+        kept = torch_kernels.known_to_differ(module)
+        if self._caution is Caution.TORCHS_KERNELS:
+            kept |= torch_kernels.all_but_the_simplest(module)
+        generated = _Generated(preparation, operators.are_called_by(module))
+        with torch.no_grad(), world.any_convolution_kernel(), torch_kernels.left_to_torch(kept):
+            internals.aot_compile(module, tuple(inputs), options=options | required)
+        return generated
+
+    def load(self, data: bytes, graph: Graph, device: str) -> Function:
+        return raising_on_invalid(loading.load(data, device), graph)
+
+    def load_in_memory(self, data: bytes, graph: Graph, device: str) -> Function:
+        return raising_on_invalid(loading.load_from_memory(data, device), graph)
+
+
+class InductorAvx2Backend(InductorBackend):
+    """For any x86-64 processor with AVX2, in place of this one."""
+
+    name = "inductor-avx2"
+    _required_options: ClassVar[dict[str, Any]] = {"cpp.simdlen": 256}
+    _architecture = "x86-64-v3"
+
+    def unavailable(self, device: str) -> str | None:
+        if device != "cpu" or not set(AVX2_FLAGS) <= set(host.cpu_flags()):
+            return "AVX2 code is built on, and for, an x86-64 processor that has it"
+        return super().unavailable(device)
+
+    def _capability(self) -> str:
+        return "AVX2"

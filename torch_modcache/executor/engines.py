@@ -1,0 +1,149 @@
+"""Engines: code with the weights built in, as OpenVINO and TensorRT need. They are made in the background."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from torch_modcache.cache.encrypted import EncryptedCodeCache
+from torch_modcache.checking.code import Trials, WrongResult
+from torch_modcache.checking.samples import Kind
+from torch_modcache.compiler import builder
+from torch_modcache.compiler.sources import Found
+from torch_modcache.compiler.subgraph_code import SubgraphCode
+from torch_modcache.devices.health import epoch
+from torch_modcache.errors import CompileError, summarize
+from torch_modcache.executor.first_run import FirstRunCheck, Trust
+from torch_modcache.executor.runnable import Runnable, Runner
+from torch_modcache.executor.staleness import stamps
+from torch_modcache.executor.transfers import transfer
+from torch_modcache.plan.graph import Binder, Function
+from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.plan.plan import hold
+
+_MOST_ENGINES = 4  # for each route, where every set of sizes needs its own
+
+# By their position among the function's arguments.
+Weights = Mapping[int, torch.Tensor]
+
+
+class StaleWeights(Exception):
+    """The weights have changed since they were built in."""
+
+
+class EngineBuildFailed(Exception):
+    pass
+
+
+class _Engine:
+    def __init__(self, backend: str, binder: Binder, weights: Weights, sizes: Mapping[str, int]) -> None:
+        self._positions = list(weights)
+        self._stamps = stamps(weights.values())  # first, so that a change during the build makes the result stale
+        self.task = builder.submit(backend, partial(binder, dict(weights), dict(sizes), None))
+
+    def is_current(self, arguments: Sequence[torch.Tensor] | Weights) -> bool:
+        return stamps([arguments[position] for position in self._positions]) == self._stamps
+
+    def function(self) -> Function:
+        built = self.task.result()
+
+        def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+            if not self.is_current(arguments):
+                raise StaleWeights
+            return built(arguments)
+
+        return run
+
+
+class _EngineKey(NamedTuple):
+    code: SubgraphCode
+    sizes: tuple[int, ...]  # empty if one engine serves all
+
+
+class Engines:
+    """The engines of one subgraph on one device."""
+
+    def __init__(self, cache: EncryptedCodeCache | None, at_home: Interpreter, reject: Callable[[str], None]) -> None:
+        self._cache, self._at_home, self._reject = cache, at_home, reject
+        self._engines: dict[_EngineKey, _Engine] = {}  # the one that was used last comes last
+        self._is_compared = self._met_an_outage = False
+
+    def runnable(self, code: SubgraphCode, found: Found, weights: Weights, sizes: Mapping[str, int]) -> Runnable:
+        """Starts a build if one is needed, and does not wait for it."""
+        backend = found.key.backend
+        key = _EngineKey(code, tuple(sizes.values()) if backend.needs_fixed_sizes(code.request.device.target) else ())
+        engine = self._engines.pop(key, None)
+        if engine is None or not engine.is_current(weights) or engine.task.cancelled():
+            if engine:
+                engine.task.cancel()
+            engine = _Engine(backend.name, self._binder(key, found), weights, sizes)
+        self._engines[key] = engine
+        if len(self._engines) > _MOST_ENGINES:
+            self._engines.pop(next(iter(self._engines))).task.cancel()
+            epoch.advance()  # whoever used it must let go
+        if not engine.task.done() or engine.task.cancelled():
+            return Runnable(Runner.EAGER_KERNELS, awaited=engine.task)
+        if error := engine.task.exception():
+            self._engines = {}
+            raise EngineBuildFailed(f"{backend.name} failed: {summarize(error)}")
+        if self._is_compared:
+            return Runnable(Runner.ENGINE, engine.function())
+        # Each engine has weights of its own, so the verdict on their shared code is not enough.
+        trust = Trust(lambda: self._is_compared, self._trust, self._distrust)
+        checked = FirstRunCheck(engine.function(), self._at_home, code.request.tolerance, trust)
+        return Runnable(Runner.ENGINE, checked, is_compared=False)
+
+    def release(self, device_has_failed: bool) -> None:
+        if device_has_failed:
+            # Freeing an engine can hang with the device, and most outages leave it good. It is checked on return.
+            self._is_compared, self._met_an_outage = False, True
+            return
+        engines, self._engines = self._engines, {}
+        for engine in engines.values():
+            engine.task.cancel()
+
+    def _binder(self, key: _EngineKey, found: Found) -> Binder:
+        binder, request = partial(_bind_and_try, key.code, found), key.code.request
+        if not self._cache:
+            return binder
+        facts = {
+            "label": request.subgraph.name,
+            "code": found.key.name,
+            "back end": found.key.backend.name,
+            "sizes": str(key.sizes),
+            "device": request.device.name,
+            "model": request.device.description(),
+        }
+        return self._cache.wrap(binder, facts)
+
+    def _trust(self) -> None:
+        self._is_compared, self._met_an_outage = True, False
+
+    def _distrust(self, fault: str) -> None:
+        if self._met_an_outage:
+            self._engines, self._met_an_outage = {}, False
+        else:
+            self._reject(f"its result there differs from torch's: {fault}")
+        epoch.advance()
+
+
+def _bind_and_try(
+    code: SubgraphCode, found: Found, weights: Weights, sizes: Mapping[str, int], saved: bytes | None
+) -> Function:
+    """An engine exists only in this process, so it meets its generated inputs here."""
+    engine: Function = found.code.function(weights, sizes, saved)
+    if saved is None and found.code.verdict.samples is None:
+        request, conditions = code.request, found.code.entry.header["conditions"]
+        graph, device = request.graph, request.device
+        inputs = {position - bool(graph.symbols): weight for position, weight in weights.items()}
+        placed = {n: transfer(weight, torch.device(graph.inputs[n].device)) for n, weight in inputs.items()}
+        is_flexible = not found.key.backend.needs_fixed_sizes(device.target)
+        kinds = [kind for kind in Kind if not (kind is Kind.TINY and device.computes_in_half_precision)]
+        trials = Trials(graph, request.origins, request.tolerance, placed)
+        try:
+            samples = trials.run(engine, sizes, lambda other: is_flexible and hold(conditions, other), kinds)
+        except WrongResult as wrong:
+            raise CompileError(f"its result there differs from torch's: {wrong}") from None
+        code.record(found.code, samples=samples)
+    return engine

@@ -1,0 +1,164 @@
+"""Decides which route each subgraph of a plan takes now."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_modcache.cache.encrypted import EncryptedCodeCache
+from torch_modcache.compiler.finder import CodeFinder
+from torch_modcache.compiler.subgraph_code import SubgraphCode
+from torch_modcache.concurrency import new_lock
+from torch_modcache.devices import find_device
+from torch_modcache.devices.health import Health, epoch
+from torch_modcache.errors import NoDeviceError
+from torch_modcache.executor.route import Route
+from torch_modcache.executor.runnable import Runnable
+from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
+from torch_modcache.plan.plan import Plan
+
+
+class _Offer(NamedTuple):
+    route: Route
+    code: SubgraphCode
+    runnable: Runnable
+
+
+class _Move(NamedTuple):
+    old: Route
+    new: Route
+    cause: str
+
+
+@dataclass
+class _Settling:
+    """One pass over the plan's subgraphs."""
+
+    sizes: Mapping[str, int]
+    state: Sequence[torch.Tensor]
+    may_compile: bool
+    awaited: list[Future[Any]] = field(default_factory=list)
+    moves: list[_Move] = field(default_factory=list)
+
+
+class Router:
+    def __init__(self, plan: Plan, finder: CodeFinder, engine_cache: EncryptedCodeCache | None = None) -> None:
+        self.plan, self.finder, self.engine_cache = plan, finder, engine_cache
+        self.timings: dict[str, float] = {}  # seconds for a call on each back end, if they have been compared
+        self.has_started = False  # whether its first builds are over
+        options = finder.sources.options
+        # A copy of the weights is a kind of freezing, so it is kept only where the user has asked for the device.
+        keeps_weights = options.freeze or options.devices is not None or bool(options.placement)
+        self.routes = [
+            [Route(plan, subgraph, find_device(name), keeps_weights, engine_cache) for name in subgraph.devices]
+            for subgraph in plan.subgraphs
+        ]
+        self._current = [routes[0] for routes in self.routes]
+        self._homes = [find_device(name) for name in dict.fromkeys(subgraph.home for subgraph in plan.subgraphs)]
+        self._journal, self._lock = finder.sources.journal, new_lock()
+
+    def settle(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], mid_call: bool = False) -> Schedule:
+        """Asks for whatever is missing, and waits for none of it.
+
+        A call that is recovering from a fault starts no compiler, which would take the CPU from it.
+        """
+        with self._lock:
+            seen_epoch = epoch.value
+            for health in self._healths():
+                health.keep_watching()
+            self._require_homes()
+            settling = _Settling(sizes, state, may_compile=not mid_call)
+            subgraphs = [self._choose(position, settling) for position in range(len(self.routes))]
+            self._finish_moves(settling.moves)
+            failures = [BuildFailure(one.route.subgraph.name, why) for one in subgraphs if (why := one.failure)]
+            # The plain model beats eager kernels run one by one, but it knows no device except its own.
+            has_code = not failures or any(one.is_compiled or one.route.is_away for one in subgraphs)
+            self.has_started |= not settling.awaited or not all(home.health.available for home in self._homes)
+            return Schedule(
+                subgraphs,
+                epoch=NO_EPOCH if settling.awaited or mid_call else seen_epoch,
+                awaited=list(dict.fromkeys(settling.awaited)),
+                moves_tensors=any(one.route.is_away for one in subgraphs),
+                failures=failures,
+                is_useful=self.has_started and has_code,
+            )
+
+    def take_routes_of(self, other: "Router") -> None:
+        with self._lock:
+            self.finder, self.routes, self._current = other.finder, other.routes, other._current
+        epoch.advance()
+
+    def is_displaced(self) -> bool:
+        """Whether some subgraph is off, or about to leave, the best device that this machine has for it."""
+        present = ([route for route in routes if not route.device.health.absence] for routes in self.routes)
+        return any(routes and routes[0].obstacle() for routes in present)
+
+    def recheck(self) -> None:
+        """Probes whatever has failed, without waiting for its turn."""
+        for health in self._healths():
+            health.recheck()
+
+    def _healths(self) -> Iterator[Health]:
+        routes = [route for routes in self.routes for route in routes]
+        yield from dict.fromkeys(device.health for device in (*self._homes, *(route.device for route in routes)))
+        yield from (route.own_health for route in routes)
+
+    def _require_homes(self) -> None:
+        for home in self._homes:
+            if home.health.fault and home.torch_device != "cpu":
+                raise NoDeviceError(
+                    f"{home.name} held the only copy of the weights or inputs, and that state was lost: "
+                    f"{home.health.fault}. To survive this, keep the model on the CPU and pass "
+                    f"devices=[{home.name!r}, 'cpu']"
+                )
+
+    def _choose(self, position: int, settling: _Settling) -> ReadySubgraph:
+        current = self._current[position]
+        route, code, runnable = self._best_offer(self.routes[position], current, settling)
+        if route is not current:
+            cause = current.obstacle() or current.rejection or f"{route.device.name} is back"
+            settling.moves.append(_Move(current, route, cause))
+            self._current[position] = route
+        function = route.device.wrap(runnable.function or route.eager_kernels(code))
+        return ReadySubgraph(function, route.device.health, route, code, runnable.runner, runnable.is_compared)
+
+    def _best_offer(self, routes: list[Route], current: Route, settling: _Settling) -> _Offer:
+        last_resort = None
+        for route in routes:
+            if route.obstacle():
+                continue
+            code = self.finder.find(self.plan, route.subgraph, route.device, settling.sizes, settling.may_compile)
+            offer = _Offer(route, code, route.runnable(code, settling.sizes, settling.state))
+            if route.obstacle():
+                continue
+            if not route.can_compute:
+                last_resort = last_resort or offer
+                continue
+            if not (awaited := offer.runnable.awaited):
+                return offer
+            settling.awaited.append(awaited)
+            # A subgraph goes back to a better device only when it will run compiled there.
+            if routes.index(route) >= routes.index(current) or current.obstacle():
+                return offer
+            last_resort = offer
+        if last_resort:
+            return last_resort
+        causes = "; ".join(f"{route.device.name}: {route.obstacle() or 'just failed'}" for route in routes)
+        raise NoDeviceError(f"no device is left for {current.subgraph.name} ({causes})")
+
+    def _finish_moves(self, moves: list[_Move]) -> None:
+        together = defaultdict(list)
+        for old, new, cause in moves:
+            old.release()
+            together[old.device, new.device, cause].append(old.subgraph.name)
+        for (old_device, new_device, cause), names in together.items():
+            self._journal.moved(names, old_device.name, new_device.name, cause)
+            if not old_device.health.fault and not old_device.health.absence:  # a hung device would not answer
+                with contextlib.suppress(RuntimeError):
+                    old_device.free_memory()
+        if moves:
+            epoch.advance()  # the schedules for other sizes still name the old routes

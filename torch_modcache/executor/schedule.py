@@ -1,0 +1,68 @@
+"""How each subgraph of a plan runs now. A schedule stands until the epoch changes."""
+
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from torch_modcache.compiler.sources import Origin
+from torch_modcache.compiler.subgraph_code import SubgraphCode
+from torch_modcache.devices.health import Health
+from torch_modcache.executor.route import Route
+from torch_modcache.executor.runnable import Runner
+from torch_modcache.plan.graph import Function
+from torch_modcache.reporting.subgraph import SubgraphReport
+
+NO_EPOCH = -1
+
+
+class ReadySubgraph(NamedTuple):
+    function: Function  # as its device runs it
+    health: Health  # of that device
+    route: Route
+    code: SubgraphCode
+    runner: Runner
+    is_compared: bool  # False: its next run will be compared with torch's kernels
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.runner is not Runner.EAGER_KERNELS
+
+    @property
+    def failure(self) -> str | None:
+        return self.route.rejection or self.code.failure
+
+    def report(self, module: str) -> SubgraphReport:
+        """`module` is the name of the module whose plan this is, within the wrapped model."""
+        route, key, found = self.route, self.code.key, self.code.found
+        origin = Origin.EAGER if route.rejection else self.code.origin
+        if origin is not Origin.EAGER and key and key.backend.embeds_weights and not self.is_compiled:
+            origin = Origin.PENDING  # its engine
+        is_prepared = bool(found and found.code.preparation and found.code.preparation.reads)
+        keeps_copies = self.runner is Runner.ENGINE or is_prepared or (route.is_away and route.keeps_weights)
+        return SubgraphReport(
+            name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
+            device=route.device.name,
+            preferred_device=route.subgraph.devices[0],
+            backend=key.backend.name if key and origin is not Origin.EAGER else "eager",
+            key=key.name if key else route.subgraph.graph,
+            origin=origin.value,
+            operators=len(self.code.request.graph.nodes),
+            copies_weights=bool(route.weights) and keeps_copies,
+            seconds=route.seconds,
+        )
+
+
+class BuildFailure(NamedTuple):
+    subgraph: str
+    reason: str
+
+
+class Schedule(NamedTuple):
+    subgraphs: list[ReadySubgraph]
+    epoch: int  # for which it is right; NO_EPOCH while something is awaited
+    awaited: list[Future[Any]]
+    moves_tensors: bool  # whether any tensor has to change device
+    failures: list[BuildFailure]
+    is_useful: bool  # False: the plain model is the better way to answer
+
+
+UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False)

@@ -1,0 +1,1 @@
+"""All that a warm start needs to tell whether a plan holds for a call. Nothing here traces."""

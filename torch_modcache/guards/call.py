@@ -1,0 +1,165 @@
+"""One call's arguments and torch's ambient modes, as keys."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.digests import digest
+from torch_modcache.errors import CaptureError
+from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
+from torch_modcache.plan.graph import size_carrier
+from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
+
+ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+class Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: tuple[Any, ...] | None
+    default_dtype: torch.dtype
+    default_device: torch.device | None
+    deterministic: bool
+    allowed_kernels: tuple[bool, ...]
+
+
+class Call:
+    """`signature` is what a plan must match exactly. `layouts` may vary within a plan with dynamic sizes."""
+
+    __slots__ = ("args", "counters", "kinds", "kwargs", "layouts", "modes", "parts", "signature", "tensors", "training")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> None:
+        self.args, self.kwargs, self.training = args, kwargs, training
+        self.modes = current_modes()
+        self.parts = parts = Flattened((args, kwargs))
+        self.counters: Sequence[int] = ()
+        for tensor in parts.tensors:
+            require_ordinary(tensor, "an input")
+            if tensor.__dict__ and not all(map(_is_bookkeeping, tensor.__dict__)):
+                raise CaptureError("an input tensor carries attributes of its own")
+        self._describe(parts.tensors, parts.leaves)
+
+    def _describe(self, tensors: list[torch.Tensor], leaves: list[Any]) -> None:
+        self.tensors = tensors
+        self.kinds = tuple([(t.dtype, t.device, t.ndim, t.requires_grad) for t in tensors])
+        self.layouts = tuple([(t.shape, t.stride()) for t in tensors])
+        self.signature = (self.parts.outline, tuple(map(leaf_key, leaves)), self.kinds, self.modes, self.training)
+
+    def treat_as_sizes(self, positions: Sequence[int]) -> None:
+        """Makes these leaves, if they are counts, the sizes of further inputs, so that a plan may let them vary."""
+        leaves = self.parts.leaves
+        self.counters = [n for n in positions if type(leaves[n]) is int and leaves[n] >= SMALLEST_DYNAMIC_SIZE]
+        carriers = [size_carrier([leaves[position]]) for position in self.counters]
+        self._describe(self.parts.tensors + carriers, self._leaves_with([...] * len(carriers)))
+
+    def _leaves_with(self, counts: Sequence[Any]) -> list[Any]:
+        replaced = dict(zip(self.counters, counts, strict=True))
+        return [replaced.get(position, leaf) for position, leaf in enumerate(self.parts.leaves)]
+
+    def rebuilt(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Any, list[Any]]:
+        """Fresh args and kwargs around these tensors, as they were before forward ran, and their containers."""
+        containers: list[Any] = []
+        leaves = self._leaves_with([carrier.shape[0] for carrier in tensors[len(self.parts.tensors) :]])
+        args, kwargs = builder(self.parts.outline)(tensors, leaves, containers)
+        return args, kwargs, containers
+
+    @property
+    def autocast(self) -> Any:
+        return self.modes.autocast
+
+    def key_parts(self) -> dict[str, str]:
+        return {
+            "argument structure": digest(describe(self.parts.outline)),
+            "argument values": digest(describe(tuple(self._leaves_with([...] * len(self.counters))))),
+            "input dtypes, devices or ranks": describe(self.kinds),
+            **{name: describe(mode) for name, mode in zip(_MODE_NAMES, self.modes, strict=True)},
+        }
+
+    def objects(self) -> list[Any]:
+        """The arguments that bring code or state of their own."""
+        return [
+            *self.parts.classes,
+            *(leaf for leaf in self.parts.leaves if type(leaf) not in PLAIN and type(leaf) is not Unread),
+        ]
+
+    def require_undisturbed(self) -> None:
+        """After forward has run."""
+        if tuple((tensor.shape, tensor.stride()) for tensor in self.tensors) != self.layouts:
+            raise CaptureError("forward changes the layout of a tensor that it is given")
+        if current_modes() != self.modes:
+            raise CaptureError("forward leaves one of torch's modes changed")
+
+
+def _is_bookkeeping(attribute: str) -> bool:
+    return attribute.startswith("_") or attribute == "persistent"  # nn.Buffer sets that
+
+
+def require_ordinary(tensor: torch.Tensor, role: str) -> None:
+    if type(tensor) not in ORDINARY_TENSORS:
+        raise CaptureError(f"{role} is a {type(tensor).__name__}, a tensor subclass")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise CaptureError(f"{role} is a sparse, nested, quantized or meta tensor")
+    if tensor.is_conj() or tensor.is_neg():
+        raise CaptureError(f"{role} is a lazily conjugated or negated view")
+
+
+_MODE_NAMES = (
+    *("grad mode", "inference mode", "autocast", "default dtype", "default device", "deterministic mode"),
+    "choice of kernels",
+)
+
+
+def current_modes() -> Modes:
+    if internals.functorch_active() or internals.forward_ad_level() >= 0:
+        raise CaptureError("a torch.func transform or forward-mode differentiation is active")
+    if internals.dispatch_mode_count() or internals.jit_tracing():
+        raise CaptureError("a tracer or a torch dispatch mode is active")
+    if internals.global_forward_hooks or internals.global_forward_pre_hooks:
+        raise CaptureError("a forward hook is registered for all modules")
+    if gradients := torch.is_grad_enabled():
+        if internals.global_backward_hooks or internals.global_backward_pre_hooks:
+            raise CaptureError("a backward hook is registered for all modules")
+        # A checkpoint's two runs must save the same tensors, and a switch to compiled code could fall between them.
+        if internals.saved_tensor_hooks(False):
+            raise CaptureError("the call is inside a checkpoint or saved-tensor hooks; wrap the module around them")
+    return Modes(
+        gradients,
+        torch.is_inference_mode_enabled(),
+        current_autocast(),
+        torch.get_default_dtype(),
+        _default_device() if internals.function_mode_count() else None,
+        torch.are_deterministic_algorithms_enabled(),
+        _allowed_kernels(),
+    )
+
+
+def _allowed_kernels() -> tuple[bool, ...]:
+    """The switches by which attention, recurrent layers and norms choose the operator that a trace records."""
+    return (
+        internals.flash_attention_enabled(),
+        internals.efficient_attention_enabled(),
+        internals.cudnn_attention_enabled(),
+        internals.math_attention_enabled(),
+        internals.math_attention_keeps_half(),
+        internals.mkldnn_enabled(),
+        internals.cudnn_enabled(),
+        torch.backends.mha.get_fastpath_enabled(),
+    )
+
+
+def current_autocast() -> tuple[Any, ...] | None:
+    if not internals.any_autocast_enabled():
+        return None
+    return tuple(
+        (kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)
+    )
+
+
+def _default_device() -> torch.device:
+    modes = internals.function_modes()
+    if not all(isinstance(mode, internals.DeviceContext) for mode in modes):
+        raise CaptureError("a torch function mode is active")
+    return torch.device(modes[-1].device)

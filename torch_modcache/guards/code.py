@@ -1,0 +1,64 @@
+"""Facts about Python code: who wrote it, what it names, and a digest that ignores where it stands."""
+
+import dis
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from types import CodeType
+from typing import Any
+
+from torch_modcache.digests import digest
+
+_LIBRARIES = frozenset({"torch", "numpy", "sympy", "typing_extensions", "torch_modcache"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@cache
+def is_library(module_name: str | None) -> bool:
+    """Whether a module's behaviour follows from version numbers, so that its code and state need no guard."""
+    package = (module_name or "").partition(".")[0]
+    if package in sys.stdlib_module_names:
+        # A user's own code.py or types.py is not the standard library's.
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return file is None or file.startswith(_STANDARD_LIBRARY)
+    return package in _LIBRARIES and module_name != "torch_modcache.demo.model"
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+@lru_cache(maxsize=4096)
+def operands(code: CodeType, *opcodes: str) -> frozenset[str]:
+    """The names that the given instructions use, in the code and in the functions that it defines."""
+    found = (op.argval for nested in with_nested(code) for op in dis.get_instructions(nested) if op.opname in opcodes)
+    return frozenset(found)
+
+
+def strings_in(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str) and constant.isidentifier():
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from strings_in(constant)
+
+
+def code_digest(code: CodeType) -> str:
+    """Covers what the code does. File names, line numbers and comments are left out."""
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    shape = (code.co_code, code.co_exceptiontable, code.co_names, code.co_freevars, arguments)
+    return digest(repr(shape) + _constant(code.co_consts))
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, CodeType):
+        return code_digest(value)
+    if isinstance(value, tuple):
+        return f"({','.join(map(_constant, value))})"
+    if isinstance(value, frozenset):
+        return f"{{{','.join(sorted(map(_constant, value)))}}}"
+    return repr(value)

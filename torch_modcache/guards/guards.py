@@ -1,0 +1,179 @@
+"""Tells quickly whether the Python state behind a plan is as it was, and what has changed."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
+from types import CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.guards import dict_stamps
+from torch_modcache.guards.structure import PLAIN, leaf_key
+
+MISSING = object()
+# By name: what a trace puts among the user's globals for a while, and which is no part of the user's state.
+STAND_INS: dict[str, Any] = {}
+_FUNCTION_PARTS = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+_CELL_CONTENTS = attrgetter("cell_contents")
+
+
+def same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) in PLAIN and type(old) is type(new) and leaf_key(old) == leaf_key(new))
+
+
+class WatchedDict:
+    __slots__ = ("is_namespace", "items", "live", "names", "path")
+
+    def __init__(self, path: str, live: dict[Any, Any], names: Collection[str] | None, is_namespace: bool) -> None:
+        """Only `names` matter; None means every key. In a namespace, an assignment to a name stores straight here."""
+        self.path, self.live, self.names, self.is_namespace = path, live, names, is_namespace
+        self.items = self.select()
+
+    def select(self) -> dict[Any, Any]:
+        live = self.live
+        if self.names is None:
+            selected = dict(dict.items(live))
+            selected.pop(internals.CALL_OVERRIDE, None)
+            return selected
+        return {
+            name: value
+            for name in sorted(live.keys() & self.names)
+            if (value := live.get(name, MISSING)) is not MISSING and value is not STAND_INS.get(name, MISSING)
+        }
+
+    def restore(self, key: Any) -> None:
+        if key in self.items:
+            self.live[key] = self.items[key]
+        else:
+            self.live.pop(key, None)
+
+    def changed_keys(self) -> list[Any]:
+        old, new = self.items, self.select()
+        changed = [key for key in {**old, **new} if not same(old.get(key, MISSING), new.get(key, MISSING))]
+        return changed or [key for key, other in zip(old, new, strict=True) if key != other]
+
+
+@dataclass
+class Probe:
+    """State that is not kept in a dict, a list or a cell."""
+
+    path: str
+    read: Callable[[], Any]
+    write: Callable[[Any], Any] | None = None
+    guarded: bool = True  # False: others may change it freely, but forward may not
+    holder: Any = None  # None: no other thread is expected to change it
+    name: str | None = None  # if it is an attribute
+
+    def __post_init__(self) -> None:
+        self.value = self.read()
+
+    def holds(self) -> bool:
+        return same(self.value, self.read())
+
+
+class Cell(NamedTuple):
+    path: str
+    name: str
+    cell: CellType
+    contents: Any
+
+
+class Change(NamedTuple):
+    path: str
+    holder: Any  # the dict, container or cell that has changed
+    undo: Callable[[], Any] | None
+    key: Any = None
+    is_assignable: bool = False  # whether an assignment to the key, as an attribute or a variable, makes this change
+    value: Any = None
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.dicts: list[WatchedDict] = []
+        self.library_dicts: list[WatchedDict] = []  # lazy imports add to these, which is no effect of forward
+        self.empties: list[Any] = []
+        self.empty_paths: list[str] = []
+        self.sequences: list[tuple[str, Any, list[Any]]] = []
+        self.cells: list[Cell] = []
+        self.functions: list[FunctionType] = []
+        self.instances: list[Any] = []
+        self.probes: list[Probe] = []
+
+    def seal(self, tensors: list[torch.Tensor]) -> None:
+        """Lays the checks out so that each kind runs in one pass of C."""
+        self._watched = self.dicts + self.library_dicts
+        self._live = [watched.live for watched in self._watched]
+        self._stamps_of = dict_stamps.fastest_reliable()
+        self._versions = self._stamps_of(self._live)
+        self._containers = [live for _, live, _ in self.sequences]
+        self._lengths = list(map(len, self._containers))
+        self._cells = [watched.cell for watched in self.cells]
+        self._contents = list(self._current_contents())
+        self._types = list(map(type, self.instances))
+        self._guarded_probes = [probe for probe in self.probes if probe.guarded]
+        self._tensors = tuple(tensors)
+        self._check_tensors = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def _current_contents(self) -> Any:
+        functions = map(_FUNCTION_PARTS, self.functions)
+        return chain(chain.from_iterable(chain(self._containers, functions)), map(_CELL_CONTENTS, self._cells))
+
+    def hold(self) -> bool:
+        versions = self._stamps_of(self._live)
+        if versions != self._versions:
+            # Something was stored, though perhaps under a name that forward never reads.
+            for watched, old, new in zip(self._watched, self._versions, versions, strict=True):
+                if old != new and watched.changed_keys():
+                    return False
+            self._versions = versions
+        try:
+            return (
+                not any(self.empties)
+                and list(map(len, self._containers)) == self._lengths
+                and all(map(is_, self._current_contents(), self._contents))
+                and list(map(type, self.instances)) == self._types
+                and self._check_tensors(*self._tensors)
+                and all(map(Probe.holds, self._guarded_probes))
+            )
+        except ValueError:  # a cell was emptied
+            return False
+
+    def changes(self) -> list[Change]:
+        """Those since the guards were made."""
+        found = []
+        for watched in self.dicts:
+            for key in watched.changed_keys():
+                value = watched.live.get(key)
+                if isinstance(value, ModuleType) and key not in watched.items:  # a lazy import
+                    continue
+                path = f"{watched.path}.{key}" if isinstance(key, str) and key.isidentifier() else watched.path
+                undo = partial(watched.restore, key)
+                found.append(Change(path, watched.live, undo, key, watched.is_namespace, value))
+        for path, container in zip(self.empty_paths, self.empties, strict=True):
+            if container:
+                found.append(Change(path, container, container.clear))
+        for path, container, items in self.sequences:
+            if len(container) != len(items) or not all(map(same, items, list(container))):
+                found.append(Change(path, container, partial(_refill, container, items)))
+        for path, name, cell, contents in self.cells:
+            if not same(contents, cell.cell_contents):
+                undo = partial(setattr, cell, "cell_contents", contents)
+                found.append(Change(path, cell, undo, name, True, cell.cell_contents))
+        for probe in self.probes:
+            if not probe.holds():
+                write = partial(probe.write, probe.value) if probe.write else None
+                found.append(Change(probe.path, probe.holder, write, probe.name, probe.name is not None))
+        return found
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, dict):  # an OrderedDict, whose items are its keys
+        for key in items:
+            container.move_to_end(key)  # type: ignore[attr-defined]
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)

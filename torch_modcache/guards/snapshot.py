@@ -1,0 +1,431 @@
+"""Walks everything that a forward can read: the model, and the globals, closures and classes behind its code.
+
+One walk gives three things: a digest that is the same in every process, the tensors by path, and the guards.
+"""
+
+import contextvars
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import gc
+import inspect
+import io
+import json
+import logging
+import operator
+import os
+import pathlib
+import re
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from torch_modcache import huggingface, internals
+from torch_modcache.digests import digest
+from torch_modcache.errors import CaptureError
+from torch_modcache.guards.code import code_digest, is_library, with_nested
+from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
+from torch_modcache.guards.reads import Reads
+from torch_modcache.guards.structure import PLAIN, describe, instance_dict, slot_names
+
+MAX_VALUES = 200_000
+MAX_ARRAY_BYTES = 2**20
+
+_SHOWN_BY_REPR = (
+    *(int, float, str, bytes, slice, numpy.generic, numpy.dtype, re.Pattern, pathlib.PurePath),
+    *(enum.Enum, decimal.Decimal, datetime.date, datetime.timedelta, torch.finfo, torch.iinfo),
+)
+_NEVER_ENTERED = (io.IOBase, type(os.environ), threading.Thread)
+_OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
+_MODULE_MEMBERS = (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN)
+_MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+# Python calls these without the code naming them.
+_IMPLICIT_METHODS = frozenset(
+    f"__{prefix}{name}__"
+    for prefix, names in {
+        "": "new init post_init call getattr getattribute setattr delattr get set getitem setitem missing contains len "
+        "iter next reversed bool int float index hash eq ne lt le gt ge neg abs invert enter exit str repr "
+        "add sub mul matmul truediv floordiv mod pow and or xor",
+        "r": "add sub mul matmul truediv floordiv mod pow and or xor",
+        "i": "add sub mul truediv",
+    }.items()
+    for name in names.split()
+)
+
+
+class Snapshot:
+    def __init__(self, model: torch.nn.Module, arguments: Sequence[Any], reads: Reads) -> None:
+        self.reads = reads
+        self.values: list[tuple[str, str]] = []  # path and description. Holds secrets, so only digests leave it.
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.opaque: list[Any] = []  # objects with no contents to compare, only an identity
+        self.library_callables: list[Any] = []  # outside the digest, since lazy imports add to them
+        self.seen: dict[int, tuple[str, Any]] = {}
+        self.reached_code: set[int] = set()
+        self.iterators: list[str] = []
+        self.getter_names: set[str] = set()  # what the attrgetters and methodcallers that it has met read
+        # A set's order is part of what a loop over it does, but differs between processes, so no digest has it.
+        self.set_orders: list[list[str]] = []
+        self.guards = Guards()
+        self._names = frozenset(reads.attributes) | _IMPLICIT_METHODS
+        self._model = model
+        self._globals: dict[int, tuple[str, dict[str, Any], set[str]]] = {}
+        self._unnamed_depth = 0
+        try:
+            self._walk(arguments)
+        except RecursionError:
+            raise CaptureError("the Python state that forward can read is nested too deep") from None
+        self.guards.seal([tensor for tensor in self.tensors.values() if _has_strides(tensor)])
+        self.digest = digest("\n".join(map("=".join, self.values)))
+
+    def identities(self) -> set[int]:
+        return {*self.seen, *map(id, self.library_callables)}
+
+    def value_digests(self) -> dict[str, str]:
+        """For telling later which value differs."""
+        return {path: digest(text)[:8] for path, text in self.values}
+
+    def _walk(self, arguments: Sequence[Any]) -> None:
+        self._visit("model", self._model)
+        for library in _OFTEN_PATCHED:
+            self._visit(library.__name__, library)
+        for position, argument in enumerate(arguments):
+            self._visit(f"argument {position}", argument)
+        for name, names in self.reads.modules.items():
+            self._visit_globals(vars(sys.modules[name]) if name in sys.modules else {}, names)
+        for name in self.reads.imports:
+            self._visit(f"module {name}", sys.modules.get(name))
+        for name in self.reads.environment:
+            self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
+        if "random" in self._names and "numpy.random" in sys.modules:
+            self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
+        self.guards.dicts += [WatchedDict(path, live, names, True) for path, live, names in self._globals.values()]
+
+    def _note(self, path: str, text: str) -> None:
+        self.values.append((path, text))
+
+    def _visit(self, path: str, value: Any) -> None:
+        kind = type(value)
+        if kind in PLAIN:
+            self.values.append((path, repr(value)))
+        elif kind is tuple or kind is frozenset or kind is torch.Size:
+            self._visit_items(path, value)
+        elif id(value) in self.seen:
+            # Which objects are one and the same matters: tied weights, shared modules.
+            if not isinstance(value, type | types.ModuleType):
+                self._note(path, self.seen[id(value)][0])
+            else:
+                self._note(path, _name_of(value))
+        else:
+            if len(self.values) > MAX_VALUES:
+                raise CaptureError(f"forward can read more than {MAX_VALUES} Python values")
+            self.seen[id(value)] = (path, value)
+            self._visit_object(path, value)
+
+    def _visit_object(self, path: str, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            self._visit_tensor(path, value)
+        elif issubclass(kind, torch.nn.Module):
+            self._visit_module(path, value)
+        elif kind is types.FunctionType:
+            self._visit_function(path, value)
+        elif issubclass(kind, type):
+            self._note(path, _name_of(value))
+            self._visit_class(value)
+        elif issubclass(kind, types.ModuleType):
+            self._note(path, _name_of(value))
+            self._visit_namespace(_name_of(value), vars(value), is_library(value.__name__))
+        elif issubclass(kind, _SHOWN_BY_REPR):
+            self._note(path, repr(value))
+        elif issubclass(kind, logging.Logger):  # a message that was not worth printing may become so
+            self._probe(Probe(f"level of {path}", value.getEffectiveLevel))
+        elif issubclass(kind, _NEVER_ENTERED):
+            self._note(path, kind.__qualname__)
+        elif not self._visit_wrapper(path, value):
+            self._visit_instance(path, value)
+
+    def _visit_tensor(self, path: str, tensor: torch.Tensor) -> None:
+        while path in self.tensors:  # two closures, say, with one name
+            path += "'"
+        self.tensors[path] = tensor
+        layout = (tuple(tensor.shape), tensor.stride()) if _has_strides(tensor) else None
+        self._note(path, f"{type(tensor).__name__} {tensor.dtype} {tensor.device} {layout} {tensor.requires_grad}")
+        if not self._names.isdisjoint(vars(tensor)):
+            self._visit_namespace(path, vars(tensor))
+
+    def _visit_module(self, path: str, module: torch.nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(f"{path} is a TorchScript module")
+        attributes = vars(module)
+        self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING)
+        for members in _MODULE_MEMBERS:
+            for name, member in self._watch(path, attributes[members]).items():
+                self._visit(f"{path}.{name}", member)
+        if module is not self._model:  # the model's own hooks run outside the plan
+            for hooks in internals.HOOKS:
+                for position, hook in enumerate(self._watch(path, attributes[hooks]).values()):
+                    self._visit(f"{path}.{hooks}[{position}]", hook)
+
+    def _visit_attributes(self, path: str, owner: Any, live: dict[str, Any], skipped: Collection[str] = ()) -> None:
+        self._note(path, _name_of(type(owner)))
+        self._visit_class(type(owner))
+        self.guards.instances.append(owner)
+        everything = self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
+        watched = WatchedDict(path, live, None if everything else self._names, not isinstance(owner, torch.nn.Module))
+        self.guards.dicts.append(watched)
+        for name, value in watched.items.items():
+            if name in skipped:
+                continue
+            if name in self._names:
+                self._visit(f"{path}.{name}", value)
+            elif self.reads.any_name or not huggingface.is_place_of_loading(name, value):
+                self._visit_unnamed(f"{path}.{name}", value)
+
+    def _visit_unnamed(self, path: str, value: Any) -> None:
+        """Only a computed name leads here. Unless the code can read any name, look no further than its own names go."""
+        self._unnamed_depth += 1
+        self._visit(path, value)
+        self._unnamed_depth -= 1
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__[:-1]:
+            if id(base.__mro__) in self.seen:
+                continue
+            self.seen[id(base.__mro__)] = ("", base.__mro__)
+            live, library = instance_dict(base), is_library(base.__module__)
+            self._visit_namespace(base.__qualname__, live, library)
+            if self.reads.any_name and not library:
+                self._visit_class_data(base.__qualname__, live)
+
+    def _visit_class_data(self, path: str, live: dict[str, Any]) -> None:
+        names = [name for name in live if name not in self._names and not name.startswith(("__", "_abc_"))]
+        watched = WatchedDict(path, live, names, True)
+        self.guards.dicts.append(watched)
+        for name, value in watched.items.items():
+            self._visit_unnamed(f"{path}.{name}", value)
+
+    def _visit_namespace(self, path: str, live: dict[str, Any], library: bool = False) -> None:
+        watched = WatchedDict(path, live, self._names, True)
+        (self.guards.library_dicts if library else self.guards.dicts).append(watched)
+        for name, value in watched.items.items():
+            if not library:
+                if name not in ("__file__", "__path__", "__doc__", "__spec__", "__dict__", "__annotations__"):
+                    self._visit(f"{path}.{name}", value)
+            elif type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__")):
+                self._visit(f"{path}.{name}", value)  # the user's patch of a library
+            elif callable(value) and not name.startswith("__"):  # Dynamo replaces Module.__init__
+                self.library_callables.append(value)
+
+    def _visit_function(self, path: str, function: types.FunctionType) -> None:
+        code = function.__code__
+        library = is_library(function.__globals__.get("__name__"))
+        names = self.reads.functions.get(code.co_qualname)
+        if library:
+            self._note(path, f"{function.__globals__.get('__name__')}.{code.co_qualname}:{code.co_firstlineno}")
+            # Many of torch's functions, and what its decorators return, are one piece of code with several closures.
+            self._visit_closure(path, function)
+            return
+        if names is None:
+            self._note(path, code.co_qualname)
+            return
+        self._note(path, code_digest(code))
+        self.reached_code.update(map(id, with_nested(code)))
+        self.guards.functions.append(function)
+        self._visit(f"{path} defaults", function.__defaults__)
+        self._visit(f"{path} keyword defaults", function.__kwdefaults__)
+        self._visit_namespace(path, vars(function))
+        self._visit_closure(path, function)
+        self._visit_globals(function.__globals__, names)
+
+    def _visit_closure(self, path: str, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                contents = cell.cell_contents
+            except ValueError:  # never assigned
+                continue
+            self.guards.cells.append(Cell(f"{name} in the closure of {path}", name, cell, contents))
+            self._visit(f"{name} in the closure of {path}", contents)
+
+    def _visit_globals(self, live: dict[str, Any], names: Sequence[str]) -> None:
+        path, _, visited = self._globals.setdefault(id(live), ("global", live, set()))
+        for name in names:
+            if name not in visited:
+                visited.add(name)
+                value = live.get(name, MISSING)
+                if value is not MISSING and value is not STAND_INS.get(name, MISSING) and name != "__file__":
+                    self._visit(f"{path} {name}", value)
+
+    def _visit_wrapper(self, path: str, value: Any) -> bool:
+        """Follows the objects of the standard library that only hold other objects."""
+        held: tuple[Any, ...]
+        if isinstance(value, types.MethodType):
+            held = (value.__func__, value.__self__)
+        elif isinstance(value, types.BuiltinFunctionType):
+            owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
+            held = (f"{value.__module__}.{value.__qualname__}", owner)
+        elif isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+            held = (value.__qualname__,)
+        elif isinstance(value, numpy.ufunc | internals.OpOverload | internals.OpOverloadPacket):
+            held = (str(value),)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller | operator.itemgetter):
+            held = tuple(value.__reduce__()[:2])
+            self.getter_names.update(re.findall(r"\w+", repr(value)))
+        elif isinstance(value, staticmethod | classmethod):
+            held = (value.__func__,)
+        elif isinstance(value, property):
+            held = (value.fget, value.fset)
+        elif isinstance(value, functools.partial):
+            held = (value.func, value.args, value.keywords)
+        elif isinstance(value, functools.cached_property | functools.partialmethod):
+            held = (value.func,)
+        elif isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
+            held = (value.device, value.fast_dtype, value._enabled)
+        elif isinstance(value, dataclasses.Field):
+            held = (value.name,)
+        elif isinstance(value, inspect.Signature):  # cannot change, so its many slots need no guard
+            held = tuple((name, parameter.default) for name, parameter in value.parameters.items())
+        elif isinstance(value, _LruCache):
+            held = (value.__wrapped__,)
+        elif isinstance(value, weakref.ref):
+            held = (value(),)
+        elif isinstance(value, types.MappingProxyType):
+            held = tuple(gc.get_referents(value))
+        else:
+            return False
+        for position, item in enumerate(held):
+            self._visit(f"{path}<{position}>" if position else path, item)
+        return True
+
+    def _visit_instance(self, path: str, value: Any) -> None:
+        kind: Any = type(value)
+        entered = self._visit_contents(path, value)
+        if kind in (dict, list, set):
+            return
+        if isinstance(value, Iterator):
+            self.iterators += [] if self._unnamed_depth else [path]
+        for name in sorted(self._names.intersection(slot_names(kind))):
+            read = functools.partial(getattr, value, name, MISSING)
+            write = functools.partial(_set_or_delete, value, name)
+            self._probe(Probe(f"{path}.{name}", read, write, holder=value, name=name))
+            entered = True
+        if isinstance(value, threading.local):
+            for name in sorted(self._names.intersection(vars(value))):
+                read = functools.partial(getattr, value, name, MISSING)
+                self._probe(Probe(f"{path}.{name}", read, functools.partial(_set_or_delete, value, name)))
+            self._probe(Probe(f"{path} size", lambda: len(vars(value))))
+        elif isinstance(live := instance_dict(value), dict):
+            self._visit_attributes(path, value, live)
+        else:
+            self._note(path, _name_of(kind))
+            self._visit_class(kind)
+            if not entered:
+                self.opaque.append(value)
+
+    def _visit_contents(self, path: str, value: Any) -> bool:
+        if isinstance(value, dict):
+            items = self._watch(path, value)
+            if all(type(item) in PLAIN for item in items.values()):
+                self._note(path, describe((tuple(items), tuple(items.values()))))
+            else:
+                self._note(path, describe(tuple(items)))
+                for position, item in enumerate(items.values()):  # by position: a key can be a secret too
+                    self._visit(f"{path}[{position}]", item)
+        elif isinstance(value, list | set | deque | bytearray):
+            self._watch_sequence(path, value)
+            self._visit_items(path, value)
+        elif isinstance(value, tuple | frozenset):
+            self._visit_items(path, value)
+        elif isinstance(value, numpy.ndarray):
+            self._visit_array(path, value)
+        elif isinstance(value, contextvars.ContextVar):
+            self._probe(Probe(path, functools.partial(value.get, None), value.set))
+        elif type(value).__module__.startswith("numpy.random") and hasattr(value, "standard_normal"):
+            self._watch_generator(path, getattr(value, "bit_generator", None) or value._bit_generator)
+        else:
+            return False
+        return True
+
+    def _visit_items(self, path: str, items: Collection[Any]) -> None:
+        is_set = isinstance(items, set | frozenset)
+        ordered = sorted(items, key=describe) if is_set else list(items)
+        is_registry = is_set and all(isinstance(item, type) for item in ordered)  # only ever asked what it holds
+        if is_set and not is_registry:
+            self.set_orders.append(list(map(describe, items)))
+        if all(type(item) in PLAIN for item in ordered):
+            self._note(path, f"{type(items).__name__}{ordered!r}")
+        elif is_registry:
+            self._note(path, describe(tuple(ordered)))
+        else:
+            self._note(path, f"{type(items).__name__} of {len(ordered)}")
+            for position, item in enumerate(ordered):
+                self._visit(f"{path}[{position}]", item)
+
+    def _visit_array(self, path: str, array: numpy.ndarray) -> None:
+        if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+            if self._unnamed_depth:
+                return
+            raise CaptureError(f"{path} is a NumPy array of objects or of over 1 MiB; make it a buffer")
+
+        def write(contents: bytes) -> None:
+            array[...] = numpy.frombuffer(contents, array.dtype).reshape(array.shape)
+
+        self._note(f"{path} layout", f"{array.dtype}{array.shape}")
+        self._probe(Probe(path, array.tobytes, write, holder=array))
+
+    def _watch(self, path: str, live: dict[Any, Any]) -> dict[Any, Any]:
+        if not live:
+            self._watch_sequence(path, live)
+            return {}
+        watched = WatchedDict(path, live, None, False)
+        self.guards.dicts.append(watched)
+        if isinstance(live, OrderedDict):  # its order is kept outside the dict
+            self._watch_sequence(path, live)
+            return {key: watched.items[key] for key in live}
+        return watched.items
+
+    def _watch_sequence(self, path: str, live: Any) -> None:
+        if live:
+            self.guards.sequences.append((path, live, list(live)))
+        else:
+            self.guards.empties.append(live)
+            self.guards.empty_paths.append(path)
+
+    def _watch_generator(self, path: str, bits: Any) -> None:
+        def read() -> str:
+            return json.dumps(bits.state, default=numpy.ndarray.tolist)
+
+        self.guards.probes.append(Probe(path, read, lambda text: setattr(bits, "state", json.loads(text)), False))
+
+    def _probe(self, probe: Probe) -> None:
+        self.guards.probes.append(probe)
+        self._visit(probe.path, None if probe.value is MISSING else probe.value)
+
+
+_LruCache: Any = type(functools.cache(len))
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}" if is_library(value.__module__) else value.__qualname__
+    return str(vars(value).get("__name__"))
+
+
+def _has_strides(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not torch.nn.parameter.is_lazy(tensor)
+
+
+def _set_or_delete(owner: Any, name: str, value: Any) -> None:
+    if value is MISSING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)

@@ -1,0 +1,30 @@
+"""Runs the C++ compiler, and builds what many libraries share once."""
+
+import subprocess
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from torch_modcache.concurrency import Task
+from torch_modcache.errors import CompileError
+
+Command = list[str]
+
+_shared: dict[Hashable, Task[Path]] = {}
+
+
+def run(command: Command) -> None:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        raise CompileError(done.stdout or f"{command[0]} ended with status {done.returncode}")
+
+
+def built_once(key: Hashable, build: Callable[[], Path]) -> Path:
+    """The first thread to ask builds it, and the others wait for that. A failure is not remembered."""
+    task: Task[Path] = Task()
+    if (first := _shared.setdefault(key, task)) is task:
+        try:
+            task.set_result(build())
+        except BaseException as error:
+            del _shared[key]
+            task.set_exception(error)
+    return first.result()

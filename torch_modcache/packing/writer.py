@@ -1,0 +1,172 @@
+"""Packs a wrapper."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.backends import host
+from torch_modcache.backends.inductor import AVX2_FLAGS, InductorAvx2Backend
+from torch_modcache.compiler.finder import CodeFinder
+from torch_modcache.compiler.sources import CodeSources
+from torch_modcache.compiler.subgraph_code import SubgraphCode
+from torch_modcache.compiler.targets import backends_for
+from torch_modcache.devices import Device
+from torch_modcache.encryption import container
+from torch_modcache.encryption.container import Duration, Member, Sealing
+from torch_modcache.encryption.files import PathLike
+from torch_modcache.encryption.header import MODEL, to_json
+from torch_modcache.encryption.keys import KeyLike, Keys
+from torch_modcache.encryption.tensors import as_member
+from torch_modcache.errors import CompileError, ModcacheError
+from torch_modcache.guards.structure import describe
+from torch_modcache.packing.trees import by_name, encode_signature, tree_of, value_of
+from torch_modcache.plan.channels import carry_layouts
+from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.plan.spans import span_of
+from torch_modcache.reporting.journal import EventKind
+from torch_modcache.wrapper.binding import Binding
+from torch_modcache.wrapper.bindings import Bindings
+from torch_modcache.wrapper.dispatcher import Dispatcher, HeldPlan
+from torch_modcache.wrapper.module import dispatcher_of
+from torch_modcache.wrapper.session import Session
+from torch_modcache.wrapper.waiting import wait_for
+
+MANIFEST_VERSION = 1
+
+
+def pack(
+    fast: torch.nn.Module,
+    path: PathLike,
+    key: Keys | None = None,
+    expires_in: Duration = None,
+    *,
+    sign: KeyLike | None = None,
+    isa: Literal["native", "avx2"] = "native",
+) -> Any:
+    """Writes every plan that the wrapper holds, with its code and weights, as one encrypted file. Returns the key.
+
+    `key`, `expires_in` and `sign` are as for `save_encrypted`. `isa="avx2"` builds CPU code that runs on any x86-64
+    processor with AVX2, in place of code for this one.
+    """
+    dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign)
+    if isa not in ("native", "avx2"):
+        raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
+    if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or dispatcher.hooked_modules():
+        raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
+    held = [one for one in dispatcher.current_plans() if _can_be_packed(one.binding)]
+    if not held:
+        reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
+        last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
+        raise ModcacheError(f"there is no plan to pack: call warmup(fast, ...) under torch.no_grad() first.{last}")
+
+    signature = inspect.signature(dispatcher.model.forward)
+    weights: dict[int, tuple[str, torch.Tensor]] = {}
+    entries = [_entry(signature, bindings, binding, state, weights) for bindings, binding, state in held]
+    graphs = {digest: graph for entry in entries for digest, graph in entry["plan"].pop("graphs").items()}
+    index, code = _collect_code(dispatcher, held, isa)
+    manifest = {
+        "version": MANIFEST_VERSION,
+        "name": type(dispatcher.model).__name__,
+        "signature": encode_signature(signature),
+        "entries": entries,
+        "layouts": {name: TensorSpec.of(tensor) for name, tensor in weights.values()},
+        "code": index,
+    }
+    # With the memory as it lies, since code relies on the strides.
+    stored = as_member({name: span_of(tensor) for name, tensor in weights.values()})
+    members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(code), stored]
+    container.write(path, MODEL, members, sealing)
+    return sealing.keys
+
+
+def _can_be_packed(binding: Binding) -> bool:
+    return not (binding.router.plan.training or binding.changes_arguments)
+
+
+def _entry(
+    signature: inspect.Signature,
+    bindings: Bindings,
+    binding: Binding,
+    state: list[torch.Tensor],
+    weights: dict[int, tuple[str, torch.Tensor]],
+) -> dict[str, Any]:
+    plan = carry_layouts(binding.router.plan)
+    args, kwargs = tree_of(bindings.outline, bindings.leaves)["items"]
+
+    def leaf(tree: Any) -> Any:
+        return value_of(tree["value"]) if "value" in tree else tree
+
+    return {
+        "arguments": list(by_name(signature, args["items"], dict(kwargs["entries"]), leaf).items()),
+        "autocast": describe(bindings.autocast),
+        "result": tree_of(binding.outline, binding.leaves, plan.numbers),
+        "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],
+        "plan": {name: value for name, value in plan.to_json().items() if name != "training"},
+    }
+
+
+class _Need(NamedTuple):
+    plan: Plan
+    subgraph: Subgraph
+    device: Device
+    sizes: dict[str, int]
+
+
+def _collect_code(dispatcher: Dispatcher, held: list[HeldPlan], isa: str) -> tuple[list[dict[str, Any]], bytes]:
+    """Code for each subgraph on each of its devices that this machine has, so that failover finds code too."""
+    session = dispatcher.session
+    index, data, seen = [], b"", set()
+    for code in _compile_all(session, list(_needs(held)), isa):
+        label, target = code.request.subgraph.name, code.request.device.target
+        if code.failure and (session.options.strict or (isa == "avx2" and target == "cpu")):
+            raise CompileError(f"{label}: {code.failure}")
+        if code.failure:
+            session.journal.warn_once(("pack", code.failure), f"{label} is packed without code: {code.failure}")
+        if not (code.found and code.found.key.backend.stored):
+            continue
+        entry, key = code.found.code.entry, code.found.key
+        identity = (code.request.graph.digest, target, code.request.size_range, key.parts.get("frozen weights"))
+        if identity not in seen:
+            seen.add(identity)
+            flags = AVX2_FLAGS if key.backend.name == InductorAvx2Backend.name else host.cpu_flags()
+            place = {"start": len(data), "stop": len(data) + len(entry.payload)}
+            index.append({"header": entry.header, "target": target, "platform": sys.platform, "cpu": flags, **place})
+            data += entry.payload
+    return index, data
+
+
+def _compile_all(session: Session, needs: list[_Need], isa: str) -> list[SubgraphCode]:
+    options = dataclasses.replace(session.options, freeze=True)
+    if isa == "avx2":
+        backends = {need.device.name: backends_for(options, need.device)[0].name for need in needs}
+        backends |= {need.device.name: InductorAvx2Backend.name for need in needs if need.device.target == "cpu"}
+        options = dataclasses.replace(options, backend=backends)
+    finder = CodeFinder(CodeSources(options, session.store, session.journal))
+    codes: dict[SubgraphCode, None] = {}
+
+    def awaited() -> list[Any]:
+        for plan, subgraph, device, sizes in needs:
+            # The plan's own example comes first, since code for other ranges of sizes is found by way of it.
+            codes.update(dict.fromkeys(finder.find(plan, subgraph, device, one) for one in (plan.examples, sizes)))
+        return [task for code in codes if (task := code.awaited)]
+
+    wait_for(awaited)
+    return list(codes)
+
+
+def _needs(held: list[HeldPlan]) -> Iterator[_Need]:
+    for bindings, binding, _ in held:
+        router = binding.router
+        run_at = [sized.sizes for owner, sized in list(bindings.sized_plans.values()) if owner is binding]
+        plan = carry_layouts(router.plan)
+        for subgraph, routes in zip(plan.subgraphs, router.routes, strict=True):
+            for route in routes:
+                if not route.device.health.absence:
+                    for sizes in run_at or [plan.examples]:
+                        yield _Need(plan, subgraph, route.device, sizes)

@@ -1,0 +1,1 @@
+"""What a wrapper has done, as plain data, text and HTML."""

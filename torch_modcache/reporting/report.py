@@ -1,0 +1,68 @@
+"""What `report` returns."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch_modcache.reporting import html
+from torch_modcache.reporting.journal import Event, Move
+from torch_modcache.reporting.subgraph import SubgraphReport
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    traces: int
+    compiles: int
+    compiled_calls: int
+    eager_calls: int
+    subgraphs: list[SubgraphReport]
+    events: list[Event]
+    moves: list[Move]
+    timings: dict[str, float]  # seconds for a whole call on each back end, where they were compared
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.summary(), *self.tables("simple")])
+
+    def _repr_html_(self) -> str:
+        return html.fragment(self.summary(), self.subgraphs, self.moves, self.tables("html"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page that Jupyter shows."""
+        Path(path).write_text(html.document(self._repr_html_()), encoding="utf-8", errors="backslashreplace")
+
+    def summary(self) -> str:
+        counts = f"traces: {self.traces}, compiles: {self.compiles}"
+        return f"{counts}, compiled calls: {self.compiled_calls}, eager calls: {self.eager_calls}"
+
+    def tables(self, style: str) -> list[str]:
+        from tabulate import tabulate
+
+        subgraphs = [
+            (
+                part.name,
+                part.operators,
+                part.device
+                if part.device == part.preferred_device
+                else f"{part.device} (prefers {part.preferred_device})",
+                part.backend,
+                part.key[-8:],
+                part.origin,
+                "copied" if part.copies_weights else "live",
+                "" if part.seconds is None else f"{part.seconds * 1e3:.2f}",
+            )
+            for part in self.subgraphs
+        ]
+        events = [(event.kind, event.count, event.subgraph, event.reason) for event in self.events]
+        tables: list[tuple[list[Any], tuple[str, ...]]] = [
+            (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin", "weights", "ms")),
+            (
+                [(name, f"{seconds * 1e3:.2f}") for name, seconds in self.timings.items()],
+                ("back end timed", "ms for a call"),
+            ),
+            (events, ("event", "times", "subgraph", "reason")),
+        ]
+        return [str(tabulate(rows, headers, style, disable_numparse=True)) for rows, headers in tables if rows]

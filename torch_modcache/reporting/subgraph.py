@@ -1,0 +1,16 @@
+"""One row of a report."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SubgraphReport:
+    name: str
+    device: str
+    preferred_device: str
+    backend: str
+    key: str
+    origin: str  # "compiled", "memory", "disk", "remote", "packed", "pending" or "eager"
+    operators: int
+    copies_weights: bool  # whether it runs on a copy of its weights
+    seconds: float | None  # of its latest run; on an accelerator, of queueing it

@@ -1,0 +1,90 @@
+"""All that a wrapper knows about calls of one signature."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.executor.training import sized_plan_for
+from torch_modcache.guards.call import Call
+from torch_modcache.guards.guards import Guards
+from torch_modcache.guards.snapshot import Snapshot
+from torch_modcache.plan.plan import Layouts
+from torch_modcache.wrapper.binding import Binding
+from torch_modcache.wrapper.children import Serve
+
+_MOST_SIZES = 512
+_MOST_EARLIER_CALLS = 16
+_PATIENCE_GROWTH = 8
+
+
+@dataclass
+class Refused:
+    reason: str
+    guards: Guards | None
+    patience: int  # calls to let pass before trying again
+    divided: Serve | None  # serves the call partly compiled
+    calls: int = 0
+
+    def stands(self) -> bool:
+        """Another try needs a change of state, and ever longer pauses, since some state changes on every call."""
+        self.calls += 1
+        return self.calls <= self.patience or (self.guards is not None and self.guards.hold())
+
+
+class BoundPlan(NamedTuple):
+    binding: Binding
+    sized: SizedPlan
+
+
+class Bindings:
+    def __init__(self, call: Call) -> None:
+        self.outline, self.leaves, self.autocast = call.parts.outline, call.parts.leaves, call.autocast
+        self._objects = call.objects()
+        self.all: list[Binding] = []
+        self.sized_plans: dict[Layouts, BoundPlan] = {}
+        self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
+        self.refused: Refused | None = None
+        self.sizes_may_vary = True
+
+    def refuse(self, reason: str, guards: Guards | None, divided: Serve | None) -> None:
+        patience = (self.refused.patience or 1) * _PATIENCE_GROWTH if self.refused else 0
+        self.refused = Refused(reason, guards, patience, divided)
+
+    def drop(self, binding: Binding) -> None:
+        binding.live = None
+        self.all = [other for other in self.all if other is not binding]
+
+    def covering(self, call: Call) -> BoundPlan | None:
+        """A binding whose guards hold and whose plan covers the call."""
+        for binding in self.all:
+            sizes = binding.router.plan.sizes_for(call.layouts)
+            if sizes is not None and (live := binding.live) and live.guards.hold():
+                return self.remember(call, binding, sizes)
+        return None
+
+    def reattach(self, model: torch.nn.Module, layouts: Layouts | None = None) -> None:
+        """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""
+        snapshots: dict[str, Snapshot] = {}
+        for binding in self.all:
+            if layouts is None or binding.router.plan.sizes_for(layouts) is not None:
+                reads = binding.reads
+                if reads.digest not in snapshots:
+                    snapshots[reads.digest] = Snapshot(model, self._objects, reads)
+                binding.attach(snapshots[reads.digest])
+
+    def release_stale(self) -> None:
+        """Lets go of weights that the model may no longer have."""
+        for binding in self.all:
+            if (live := binding.live) and not live.guards.hold():
+                binding.live = None
+        if self.refused and self.refused.guards and not self.refused.guards.hold():
+            self.refused.guards = None
+
+    def remember(self, call: Call, binding: Binding, sizes: dict[str, int]) -> BoundPlan:
+        if len(self.sized_plans) >= _MOST_SIZES:
+            self.sized_plans.clear()
+        bound = self.sized_plans[call.layouts] = BoundPlan(binding, sized_plan_for(binding.router, sizes))
+        return bound

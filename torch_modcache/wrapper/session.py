@@ -1,0 +1,128 @@
+"""What the dispatchers of one wrapper share: its options, caches, journal and routers."""
+
+import contextlib
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torch_modcache.cache.encrypted import EncryptedCodeCache
+from torch_modcache.cache.plans import PlanCache
+from torch_modcache.cache.shared import open_store
+from torch_modcache.compiler.builds import InProcessCompile
+from torch_modcache.compiler.finder import CodeFinder
+from torch_modcache.compiler.packed_code import PackedCode
+from torch_modcache.compiler.sources import CodeSources
+from torch_modcache.compiler.targets import for_training, require_known_targets
+from torch_modcache.errors import CaptureError, CompileError, NoDeviceError
+from torch_modcache.executor.router import Router
+from torch_modcache.executor.schedule import Schedule
+from torch_modcache.forking import end_openmp_threads_at_each_fork
+from torch_modcache.options import Options
+from torch_modcache.plan.channels import carry_layouts
+from torch_modcache.plan.plan import Plan
+from torch_modcache.reporting.journal import EventKind, Journal
+from torch_modcache.reporting.report import Report
+from torch_modcache.wrapper.autotuning import Autotuning
+from torch_modcache.wrapper.uses import Use, Uses
+from torch_modcache.wrapper.waiting import wait_for
+
+
+class Session:
+    def __init__(self, options: Options, secret: bytes | None = None, packed: PackedCode | None = None) -> None:
+        """With a `secret`, engines are cached too. `packed` is the code of a packed model."""
+        require_known_targets(options)
+        end_openmp_threads_at_each_fork()
+        self.options, self.journal, self.uses = options, Journal(), Uses()
+        self.store = store = open_store(options.cache, self.journal.cache_problem)
+        self.plans = PlanCache(store)
+        self.autotuning = Autotuning(options, store)
+        self.divisions = 0  # how often a module has turned out not to be one graph
+        # Engines are as large as the model, so they never go to a shared tier.
+        self._engine_cache = EncryptedCodeCache(secret, store.local(), self.journal) if secret and store else None
+        self._finder = CodeFinder(CodeSources(options, store, self.journal, packed))
+        self._finders = [self._finder]
+        self._is_packed = packed is not None
+        self._routers: dict[str, Router] = {}
+
+    def router_for(self, digest: str, plan: Plan) -> Router:
+        if router := self._routers.get(digest):
+            return router
+        if plan.training:
+            router = Router(plan, self._training_finder)
+        else:
+            laid_out = carry_layouts(plan) if self.options.freeze and not self._is_packed else plan
+            router = Router(laid_out, self._finder, self._engine_cache)
+        return self._routers.setdefault(digest, router)
+
+    @cached_property
+    def _training_finder(self) -> CodeFinder:
+        self._finders.append(finder := CodeFinder(CodeSources(for_training(self.options), self.store, self.journal)))
+        return finder
+
+    def prepare(self, use: Use, state: list[torch.Tensor], trains: bool = False) -> Schedule:
+        """Asks for the plan's code, and says how a call should run now. It may wait, so the caller holds no lock."""
+        sized, router = use.sized, use.sized.router
+        self.uses.last_prepared[router] = use
+        # In training and under deterministic algorithms, the switch must come at the same call in every run.
+        is_patient = trains or not self.options.background or torch.are_deterministic_algorithms_enabled()
+        # Only a miss waits. A move never does.
+        is_miss = not router.has_started or (not sized.schedule.subgraphs and not router.is_displaced())
+        if is_patient and is_miss:
+            wait_for(lambda: [*sized.settle(state).awaited, *self.autotuning.advance()])
+        schedule = sized.settle(state)
+        if not router.has_started and _in_process_compiles(schedule):
+            wait_for(lambda: _in_process_compiles(sized.settle(state)), may_show_progress=False)
+            schedule = sized.schedule
+        self.announce_failures(schedule)
+        return schedule
+
+    def wait(self) -> None:
+        uses = self.uses.all()
+        for router in dict.fromkeys(use.sized.router for use in uses):
+            router.recheck()
+
+        def awaited() -> list[Future[Any]]:
+            futures: list[Future[Any]] = [task for finder in self._finders for task in finder.pending()]
+            futures += self.autotuning.advance()
+            for holder, sized in uses:
+                if (state := holder.state) is not None:
+                    with contextlib.suppress(NoDeviceError):  # nothing is pending then, and the next call will say why
+                        futures += sized.settle(state).awaited
+            return futures
+
+        wait_for(awaited)
+        for use in uses:
+            self.announce_failures(use.sized.schedule)
+
+    def report(self) -> Report:
+        """It only reads, so a subgraph shows the device that the last call or `wait` chose for it."""
+        uses, journal = dict(self.uses.in_last_call), self.journal
+        timed = [use.sized.router.timings for use in uses.values() if use.sized.router.timings]
+        return Report(
+            traces=journal.traces,
+            compiles=journal.compiles + sum(finder.uncollected_compiles() for finder in self._finders),
+            compiled_calls=journal.compiled_calls,
+            eager_calls=journal.eager_calls,
+            subgraphs=[one.report(module) for module, use in uses.items() for one in use.sized.schedule.subgraphs],
+            events=journal.events(),
+            moves=list(journal.moves),
+            timings=timed[-1] if timed else {},
+        )
+
+    def announce_failures(self, schedule: Schedule) -> None:
+        for name, reason in schedule.failures:
+            if self.options.strict:
+                raise CompileError(f"{name}: {reason}")
+            self.journal.warn_once(reason, f"{name} runs eagerly: {reason}")
+
+    def answer_eagerly(self, reason: str, name: str) -> None:
+        if self.options.strict:
+            raise CaptureError(reason)
+        self.journal.note(EventKind.EAGER, reason, name or None)
+        self.journal.warn_once(reason, f"{name or 'the model'} runs eagerly: {reason}")
+
+
+def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:
+    return [task for task in schedule.awaited if isinstance(task, InProcessCompile)]
