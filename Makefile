@@ -3,17 +3,18 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.package-$(TORCH)
 READY := $(VENV)/.installed-$(TORCH)
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo demo-cpp test conformance bench cpp-tools test-tools
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/torch-modcache demo
 
 # From a wheel and outside the checkout, as a user would have it.
-demo-cpp: $(READY) cpp-tools
+demo-cpp: $(INSTALLED) cpp-tools
 	rm -rf build/lib build/installed
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(BIN)/python -m torch_modcache.demo.cpp
@@ -32,8 +33,12 @@ bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
 
-$(READY): pyproject.toml
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
 	touch $@
 
@@ -44,9 +49,11 @@ cpp-tools:
 	@command -v cmake >/dev/null && g++ -E -x c++ -include openssl/evp.h -include nlohmann/json.hpp /dev/null >/dev/null 2>&1 \
 		|| { $(install) g++ cmake libssl-dev nlohmann-json3-dev; }
 
-# Debian's rclone is too old to serve S3.
+# The S3 tests need rclone 1.65 or newer, and Debian's is too old. Without it they are skipped.
 build/tools/bin/rclone:
-	micromamba create --yes --quiet --prefix $(abspath build/tools) --channel conda-forge rclone
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(abspath build/tools) --channel conda-forge rclone; \
+	fi
 
 test-tools: build/tools/bin/rclone
 	@command -v clang-format >/dev/null && command -v strace >/dev/null || { $(install) clang-format strace; }

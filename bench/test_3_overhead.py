@@ -1,7 +1,10 @@
-"""What a call costs besides its compiled code, and what the wrapper costs in memory."""
+"""What a call costs besides its compiled code, how calls scale over threads, and what wrappers cost in memory."""
 
+import os
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import seconds
-from torch_modcache.wrapper.module import engine_of
+from torch_modcache.wrapper.module import dispatcher_of
 
 
 def example(name):
@@ -44,14 +47,14 @@ def test_guards_and_dispatch(record, name):
 
         return run
 
-    legs = engine_of(fast).context.last_used[""][1].itinerary.legs
-    legs[:] = [leg._replace(function=timed(position, leg.function)) for position, leg in enumerate(legs)]
+    ready = dispatcher_of(fast).session.uses.in_last_call[""].sized.schedule.subgraphs
+    ready[:] = [one._replace(function=timed(position, one.function)) for position, one in enumerate(ready)]
     in_real_calls = []
     for _ in range(40 if name in MODELS else 5000):
         inside.clear()
         in_real_calls.append(seconds(lambda: fast(**inputs)) - sum(inside))
 
-    legs[:] = [leg._replace(function=lambda _, result=results[n]: result) for n, leg in enumerate(legs)]
+    ready[:] = [one._replace(function=lambda _, result=results[n]: result) for n, one in enumerate(ready)]
     alone = record("guards and dispatch", [seconds(lambda: fast(**inputs)) for _ in range(5000)])
     assert modcache.report(fast).eager_calls == 0
     FIGURES["Guards and dispatch"][name] = {
@@ -75,3 +78,47 @@ def test_memory(record, name, calls):
         "calls": calls,
         "growth over them (MB)": private_megabytes() - wrapped,
     }
+
+
+def test_a_thousand_models(record):
+    def serve(width):
+        fast, x = modcache.wrap(nn.Linear(8, width), backend="torchscript", cache=False), torch.ones(8)
+        fast(x), fast(x)
+        assert modcache.report(fast).compiled_calls == 1
+
+    def usage():
+        return private_megabytes(), len(os.listdir("/proc/self/fd"))
+
+    for width in range(1, 301):  # which fills the tables in memory
+        serve(width)
+    before = usage()
+    record("wrap and drop", [seconds(partial(serve, width)) for width in range(301, 1301)])
+    growth = (after - earlier for after, earlier in zip(usage(), before, strict=True))
+    FIGURES["A thousand models"]["growth"] = dict(zip(("memory (MB)", "descriptors"), growth, strict=True))
+
+
+@pytest.mark.parametrize("name", ["MiniLM-L6", "ResNet-50", "BERT-base"])
+def test_two_threads(record, name):
+    """Calls a second from two Python threads over those from one, with one of torch's threads each."""
+    model, inputs = example(name)
+    fast, threads = warmed_up(model, inputs), torch.get_num_threads()
+
+    @torch.no_grad()
+    def calls_a_second(module):
+        torch.set_num_threads(1)
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < 1:
+            module(**inputs)
+            calls += 1
+        return calls / elapsed
+
+    gains = {"eager": [], "modcache": []}
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(5):
+            for label, module in zip(gains, (model, fast), strict=True):
+                one, two = (sum(pool.map(calls_a_second, [module] * count)) for count in (1, 2))
+                gains[label].append(two / one)
+    torch.set_num_threads(threads)
+    record("two threads over one", gains["modcache"])
+    assert modcache.report(fast).eager_calls == 0
+    FIGURES["Two threads over one"][name] = {label: statistics.median(gain) for label, gain in gains.items()}

@@ -11,18 +11,15 @@ import torch
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.cache import compiled, plans
+from torch_modcache.cache import memory
 from torch_modcache.encryption import container
-from torch_modcache.runtime import contest
 
 TESTS = Path(__file__).parent
 
 
 def forget_process_state():
     """Leaves only the disk cache, as a restart would."""
-    compiled.compiled.clear()
-    plans._in_memory.clear()
-    contest._choices.clear()
+    memory.clear()
 
 
 def wrap(model, **options):

@@ -1,10 +1,11 @@
 """Back ends that run in the compiler process, and cost nothing but what they are told to."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
-from torch_modcache.backends import Code, Interpreter
+from torch_modcache.backends import BaseBackend, Code, Interpreter
 from torch_modcache.devices import Device
 
 
@@ -53,3 +54,53 @@ class CrashesOnBlocks(Isolated):
 class Card(Device):
     name = "card"
     backends = ("eager",)
+
+
+class CrashesAmongOthers(Isolated):
+    """Several jobs are under way when one of them ends the process."""
+
+    name = "crashes-among-others"
+    concurrent = True
+
+    def compile(self, graph, device, examples):
+        if any("layer_norm" in node.operator for node in graph.nodes):
+            time.sleep(0.2)
+            os._exit(9)
+        time.sleep(0.6)
+        return Code(b"")
+
+
+class Held(BaseBackend):
+    """Compiles in the user's process, and stays inside `compile` until it is let go."""
+
+    name = "held"
+
+    def __init__(self):
+        self.entered, self.let_go, self.process = threading.Event(), threading.Event(), os.getpid()
+
+    def hold(self):
+        if os.getpid() == self.process:  # a forked child is not held
+            self.entered.set()
+            assert self.let_go.wait(120)
+
+    def compile(self, graph, device, examples):
+        self.hold()
+        return Code(b"")
+
+    def load(self, data, graph, device):
+        return Interpreter(graph)
+
+
+class HeldEngine(Held):
+    """Stays inside the build of an engine."""
+
+    name = "held-engine"
+
+    def needs_fixed_sizes(self, device):
+        return False
+
+    def compile(self, graph, device, examples):
+        return Code(b"")
+
+    def load(self, data, graph, device):
+        return lambda weights, sizes, saved: self.hold() or Interpreter(graph)

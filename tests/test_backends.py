@@ -1,12 +1,14 @@
 """Choosing a back end, back ends that misbehave, and the ones that need no C++ compiler."""
 
+import plugins
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, stack, wrap
+from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.backends import Code, Interpreter, find_backend
+from torch_modcache.backends import BaseBackend, Code, Interpreter, find_backend
+from torch_modcache.backends.base import with_defaults
 from torch_modcache.backends.inductor.checks import InvalidInputError, checked_module, raising_on_invalid
 from torch_modcache.backends.eager import EagerBackend
 from torch_modcache.demo.examples import load_example
@@ -164,3 +166,30 @@ def test_checks_refuse_just_what_eager_refuses(function):
             assert refused
         else:
             torch.testing.assert_close(compiled_call(fast, X, index), expected)
+
+
+def test_a_subclass_of_the_base_needs_three_members():
+    class Least(BaseBackend):
+        name = "least"
+
+        def compile(self, graph, device, examples):
+            return Code(b"", notes=["built with nothing"])
+
+        def load(self, data, graph, device):
+            return Interpreter(graph)
+
+    modcache.register_backend(Least())
+    check(fast := wrap(model := stack(), backend="least", freeze=True, strict=True), model, torch.ones(2, 8))
+    assert {part.backend for part in modcache.report(fast).subgraphs} == {"least"}
+    assert set(reasons(fast, "build")) == {"built with nothing"}
+
+
+def test_a_back_end_with_only_the_protocols_members_gets_the_defaults():
+    class Frozen(plugins.Isolated):
+        def compile_frozen(self, graph, device, examples, positions):
+            return Code(bytes(positions))
+
+    plain, frozen = with_defaults(plugins.Isolated()), with_defaults(Frozen())
+    assert (plain.isolated, plain.concurrent, plain.freezes, plain.embeds_weights) == (True, False, False, False)
+    assert (plain.cautious_builds(), plain.without_files(), plain.implementation) == ([], None, plugins.Isolated)
+    assert frozen.freezes and frozen.compile_frozen(None, "cpu", {}, [1, 2]).data == b"\1\2"

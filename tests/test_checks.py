@@ -10,11 +10,10 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.backends import Code, Interpreter
 from torch_modcache.backends.eager import EagerBackend
-from torch_modcache.cache import compiled, plans
 from torch_modcache.capture import capture
 from torch_modcache.checking.tolerance import find_difference
 from torch_modcache.plan import cut
-from torch_modcache.runtime import engine, verify
+from torch_modcache.wrapper import bindings, verify
 
 aten = torch.ops.aten
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
@@ -211,7 +210,7 @@ def test_rounding_that_a_later_operator_magnifies_is_no_fault():
         (capture, "generalize"),
         (cut.Cutter, "cut"),
         (verify, "behaviour_of"),
-        (engine, "program_for"),
+        (bindings, "sized_plan_for"),
     ],
 )
 def test_no_failure_of_ours_reaches_the_caller_unless_strict(place, monkeypatch):
@@ -229,13 +228,3 @@ def test_a_call_on_eager_kernels_alone_is_not_counted_as_compiled():
     for _ in range(3):
         fast(X)
     assert (modcache.report(fast).compiled_calls, modcache.report(fast).eager_calls) == (0, 3)
-
-
-def test_plans_and_code_of_the_first_release_miss(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(plans, "PLAN_VERSION", "3")
-        patch.setattr(compiled, "CODE_VERSION", "2")
-        check(wrap(model := mlp()), model, X)
-    forget_process_state()
-    check(fast := wrap(model), model, X)
-    assert counts(fast) == (1, 1)

@@ -10,11 +10,11 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache import backends
 from torch_modcache.backends import Code, Interpreter
-from torch_modcache.backends.inductor.backend import InductorBackend
-from torch_modcache.cache.code import compiled
-from torch_modcache.runtime import contest
+from torch_modcache.backends.inductor import InductorBackend
+from torch_modcache.cache import memory
+from torch_modcache.executor import autotune
 from torch_modcache.executor.prepared import PreparedWeights
-from torch_modcache.wrapper.module import engine_of
+from torch_modcache.wrapper.module import dispatcher_of
 
 X = torch.randn(3, 8)
 
@@ -80,7 +80,7 @@ def test_kernels_at_every_remainder(backend, freeze):
     assert_close(fast, model, x, image)
 
     (subgraph,) = modcache.report(fast).subgraphs
-    entry = compiled[subgraph.key].entry
+    entry = memory.code.get(subgraph.key).entry
     assert subgraph.copies_weights == freeze and b"aoti_torch_cpu_modcache" in entry.payload
     assert b"ConstantMap" not in entry.payload and len(entry.payload) < 400_000  # the lean build
     if freeze:
@@ -98,8 +98,8 @@ def test_weights_are_prepared_once_shared_by_no_code_and_prepared_again(monkeypa
     for _ in range(3):
         assert_close(fast, model, image)
     assert len(made) == 8 and counts(fast) == (1, 3)  # the first block and the last have the caller's layout
-    plan = engine_of(fast).context.last_used[""][1].router.plan
-    assert plan.graphs[plan.steps[3].graph].inputs[0].strides == [80, 1, 20, 5]
+    plan = dispatcher_of(fast).session.uses.in_last_call[""].sized.plan
+    assert plan.graphs[plan.subgraphs[3].graph].inputs[0].strides == [80, 1, 20, 5]
     fast.load_state_dict(other.state_dict())
     assert_close(fast, other, image)
     forget_process_state()
@@ -136,7 +136,7 @@ class Rival:
 def rivals(monkeypatch):
     def enter(default, *others):
         monkeypatch.setattr(backends, "_backends", {one.name: one for one in others} | {"inductor": default})
-        monkeypatch.setattr(contest, "backend_names", lambda: [one.name for one in others])
+        monkeypatch.setattr(autotune, "backend_names", lambda: [one.name for one in others])
 
     return enter
 

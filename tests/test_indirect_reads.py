@@ -9,7 +9,7 @@ import torch
 from helpers import Forward, check, run_script, wrap
 from torch.nn import functional
 
-from torch_modcache.capture import dict_stamps
+from torch_modcache.guards import dict_stamps
 
 X = torch.linspace(-1, 1, 36).reshape(1, 1, 6, 6)
 aten = torch.ops.aten

@@ -62,7 +62,8 @@ def test_upsampling_by_a_fraction():
 
 
 def test_the_most_cautious_build_mends_an_operator_that_no_table_lists(monkeypatch):
-    from torch_modcache.backends import process, torch_kernels
+    from torch_modcache.backends.inductor import torch_kernels
+    from torch_modcache.compiler import process
 
     monkeypatch.setattr(process, "can_isolate", lambda backend: False)
     monkeypatch.setattr(torch_kernels, "_TESTS", {})

@@ -18,7 +18,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.backends import host
 from torch_modcache.backends import openvino as adapter
-from torch_modcache.backends.inductor.backend import AVX2_FLAGS
+from torch_modcache.backends.inductor import AVX2_FLAGS
 from torch_modcache.encryption import container
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)

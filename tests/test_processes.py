@@ -10,8 +10,8 @@ import torch
 from helpers import check, compiled_call, mlp, reasons, result_of, run_script, stack, start_script, wrap
 
 import torch_modcache as modcache
-from torch_modcache.backends import process
-from torch_modcache.cache.code import compiled
+from torch_modcache.compiler import process
+from torch_modcache.cache import memory
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
@@ -47,7 +47,7 @@ def test_between_runs_only_what_matters_misses(tmp_path):
 def gate(tmp_path, monkeypatch):
     monkeypatch.setenv("GATE", str(tmp_path))
     modcache.register_backend(plugins.Gated())
-    process._forget_worker()  # a running one has another test's environment
+    process.retire()  # a running one has another test's environment
     (tmp_path / "log").touch()
     yield tmp_path
     (tmp_path / "open").touch()
@@ -77,9 +77,9 @@ def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
 def test_compiler_is_another_process_of_low_priority_and_shows_progress(monkeypatch, capsys):
     modcache.register_backend(plugins.Isolated())
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    process._forget_worker()
+    process.retire()
     check(fast := wrap(model := mlp(), backend="isolated", cache=False), model, X)
-    pid, niceness = map(int, compiled[modcache.report(fast).subgraphs[0].key].entry.payload.split())
+    pid, niceness = map(int, memory.code.get(modcache.report(fast).subgraphs[0].key).entry.payload.split())
     assert pid != os.getpid() and niceness > os.nice(0)
     assert "compiling" in capsys.readouterr().err
 

@@ -1,6 +1,7 @@
 """The shared tier, on a real S3 server that the tests start on loopback, and the archives."""
 
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -16,7 +17,8 @@ from torch_modcache.cache import shared
 from torch_modcache.cli import main
 
 X = torch.ones(2, 8)
-RCLONE = TESTS.parent / "build" / "tools" / "bin" / "rclone"  # `make test` installs it
+# `make test` installs one there if it can.
+RCLONE = shutil.which("rclone", path=TESTS.parent / "build/tools/bin") or shutil.which("rclone")
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +42,8 @@ def endpoint(monkeypatch):
 
 @pytest.fixture
 def bucket(tmp_path, endpoint):
+    if not (RCLONE and "s3" in subprocess.run([RCLONE, "serve", "--help"], capture_output=True, text=True).stdout.split()):
+        pytest.skip("needs an rclone that can serve S3")
     (folder := tmp_path / "s3" / "fleet").mkdir(parents=True)
     address = endpoint.getsockname()
     endpoint.close()

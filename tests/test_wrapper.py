@@ -7,18 +7,19 @@ import inspect
 import io
 import json
 import pickle
+from functools import partial
 import sys
 import tracemalloc
 import weakref
 
 import pytest
 import torch
-from helpers import Block, Forward, check, compiled_call, counts, mlp, stack, wrap
+from helpers import TESTS, Block, Forward, check, compiled_call, counts, mlp, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache import internals
-from torch_modcache.reporting.journal import MOST_EVENTS, Journal
+from torch_modcache.reporting.journal import MOST_EVENTS, EventKind, Journal
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
@@ -51,6 +52,15 @@ def test_copies_are_wrapped_and_independent(duplicate):
     check(twin, model, X)
     twin[0].weight.zero_()
     assert model[0].weight.any() and not torch.equal(twin(X), fast(X)) and counts(twin) == (0, 0)
+
+
+def test_a_wrapper_that_the_first_release_pickled():
+    stored = (TESTS / "formats" / "1-wrapper.pickle").read_bytes()
+    fast = pickle.loads(stored)
+    expected = X.sum(1, keepdim=True).expand(-1, 2) / 2 + 1
+    for call in (fast, partial(compiled_call, fast)):
+        torch.testing.assert_close(call(X), expected)
+    assert all(b"torch_modcache.runtime.wrapper" in data for data in (stored, pickle.dumps(fast)))
 
 
 def test_torch_func():
@@ -144,7 +154,7 @@ def test_report_as_text_html_and_data():
 def test_events_are_bounded():
     journal = Journal()
     for number in range(5 * MOST_EVENTS):
-        journal.note("miss", str(number))
+        journal.note(EventKind.MISS, str(number))
     assert len(journal.events()) == MOST_EVENTS
 
 

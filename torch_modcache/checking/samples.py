@@ -32,7 +32,7 @@ class Kind(enum.Enum):
 
 
 class Forward(NamedTuple):
-    """The subgraph that saved a backward subgraph's inputs. They belong together, so only that subgraph can make them."""
+    """The subgraph that saved a backward subgraph's inputs. They belong together, so only it can make them."""
 
     graph: Graph
     sizes: dict[str, str | int]  # for each of its symbols: the backward graph's name for it, or a value

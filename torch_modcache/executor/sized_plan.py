@@ -129,7 +129,7 @@ class SizedPlan:
             run.values[layout.value] = conform(tensor, layout)
 
     def _recover(self, run: Run, schedule: Schedule, failure: Failure, position: int | None) -> None:
-        """Marks the device or the code at fault, and finds another way. No `position`: results were on their way home."""
+        """Marks the device or the code at fault, and finds another way. No `position`: results were going home."""
         run.failures += 1
         if run.failures > _TRIES_PER_ROUTE * sum(map(len, self.router.routes)):
             raise InputRefused(failure.text)

@@ -1,4 +1,4 @@
-"""Runs a plan whose results have gradients. Each subgraph is one node for autograd, with a backward subgraph of its own.
+"""Runs a plan whose results have gradients. Each subgraph is one node for autograd, with its own backward subgraph.
 
 Everything that a subgraph writes goes to the plain model's device at once. So either direction can fail over by itself,
 and the optimizer only ever sees the model's own parameters.

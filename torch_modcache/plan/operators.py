@@ -10,7 +10,7 @@ from torch_modcache import internals
 from torch_modcache.plan.expressions import example
 
 # Eager kernels that refuse some values, where generated code would read out of bounds or carry on.
-# The common indexing operators are not here: backends/checks.py makes them safe to compile.
+# The common indexing operators are not here: backends/inductor/checks.py makes them safe to compile.
 _CHECK_THEIR_VALUES = frozenset(
     {
         "binary_cross_entropy",

@@ -17,8 +17,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class Wrapper(torch.nn.Module):
-    # CodeFinder, because everything in __dict__ is shared with the model.
-    __slots__ = ("_modcache_engine", "_modcache_forward", "_modcache_generation")
+    # Slots, because everything in __dict__ is shared with the model.
+    __slots__ = ("_modcache_dispatcher", "_modcache_forward", "_modcache_generation")
     _modcache_dispatcher: Dispatcher
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ def make_wrapper(model: Model, options: Options, secret: bytes | None = None) ->
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
     session = Session(options, secret)
-    object.__setattr__(wrapper, "_modcache_engine", Dispatcher(plain, session))
+    object.__setattr__(wrapper, "_modcache_dispatcher", Dispatcher(plain, session))
     object.__setattr__(wrapper, "_modcache_generation", Generation(plain, session))
     object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper

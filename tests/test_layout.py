@@ -1,0 +1,51 @@
+"""The direction of imports, which docs/architecture.md describes."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+from helpers import TESTS
+
+import torch_modcache
+
+PACKAGE = Path(torch_modcache.__file__).parent
+# Each may import those that come after it.
+LEVELS = """
+    __main__ cli demo __init__ api testing runtime packing wrapper executor compiler backends kernels capture guards
+    cache checking reporting devices plan encryption cpp
+    options huggingface interrupts forking patches concurrency plugins digests internals errors version
+""".split()  # noqa: SIM905
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(path):
+    """Those inside functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            for alias in node.names:
+                package, *parts = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                if package == "torch_modcache":
+                    names = (parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"])
+                    yield next(name for name in map(".".join, names) if name in MODULES)
+
+
+def test_imports_point_down():
+    def level(module):
+        return LEVELS.index(module.partition(".")[0])
+
+    pairs = [(module, other) for module, path in MODULES.items() for other in imports_of(path)]
+    assert len(pairs) > 500 and [(module, other) for module, other in pairs if level(other) < level(module)] == []
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imports_of(path)) for module, path in MODULES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_files_that_the_docs_name_exist():
+    text = "".join(path.read_text() for path in (TESTS.parent / "docs").glob("*.md"))
+    named = set(re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h))`", text))
+    places = (PACKAGE, TESTS.parent, PACKAGE / "cpp")
+    assert named and [name for name in named if not any((place / name).exists() for place in places)] == []
