@@ -19,8 +19,8 @@ from cases import NAMES, Together, cases_of
 from tabulate import tabulate
 
 import torch_modcache as modcache
-from torch_modcache.guards.structure import tensors_in
 from torch_modcache.errors import summarize
+from torch_modcache.guards.structure import tensors_in
 from torch_modcache.plan.spans import exact_copy
 
 NAMES_TO_A_LIBRARY = 12

@@ -11,8 +11,8 @@ from helpers import Forward, check, compiled_call, mlp, placed, reasons, stack, 
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.guards.watcher import Watcher
 from torch_modcache.devices import best_present, find_device
+from torch_modcache.guards.watcher import Watcher
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 BOTH = [Card.name, "cpu"]

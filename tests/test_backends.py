@@ -9,8 +9,8 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.backends import BaseBackend, Code, Interpreter, find_backend
 from torch_modcache.backends.base import with_defaults
-from torch_modcache.backends.inductor.checks import InvalidInputError, checked_module, raising_on_invalid
 from torch_modcache.backends.eager import EagerBackend
+from torch_modcache.backends.inductor.checks import InvalidInputError, checked_module, raising_on_invalid
 from torch_modcache.demo.examples import load_example
 from torch_modcache.plan.symbols import SymbolicWorld
 

@@ -10,8 +10,8 @@ import torch
 from helpers import check, compiled_call, mlp, reasons, result_of, run_script, stack, start_script, wrap
 
 import torch_modcache as modcache
-from torch_modcache.compiler import process
 from torch_modcache.cache import memory
+from torch_modcache.compiler import process
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 

@@ -6,8 +6,8 @@ import transformers
 from helpers import compiled_call, counts, forget_process_state, wrap
 
 import torch_modcache as modcache
-from torch_modcache.guards.structure import tensors_in
 from torch_modcache.demo.examples import load_example
+from torch_modcache.guards.structure import tensors_in
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

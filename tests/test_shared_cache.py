@@ -42,7 +42,9 @@ def endpoint(monkeypatch):
 
 @pytest.fixture
 def bucket(tmp_path, endpoint):
-    if not (RCLONE and "s3" in subprocess.run([RCLONE, "serve", "--help"], capture_output=True, text=True).stdout.split()):
+    if not (
+        RCLONE and "s3" in subprocess.run([RCLONE, "serve", "--help"], capture_output=True, text=True).stdout.split()
+    ):
         pytest.skip("needs an rclone that can serve S3")
     (folder := tmp_path / "s3" / "fleet").mkdir(parents=True)
     address = endpoint.getsockname()

@@ -46,7 +46,7 @@ def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
 
     def serve():
         while not stop.is_set():
-            torch.testing.assert_close(compiled_call(fast, x)[:2], expected[:2], rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(fast(x)[:2], expected[:2], rtol=1e-4, atol=1e-4)
 
     def in_native_code(frame):
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
@@ -66,6 +66,7 @@ def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
         sys.setswitchinterval(interval)
     for server in servers:
         server.result(60)
+    assert modcache.report(fast).eager_calls == 0
 
 
 def test_failover_does_not_wait_for_another_wrappers_compile(held, npu):

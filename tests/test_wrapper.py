@@ -7,10 +7,10 @@ import inspect
 import io
 import json
 import pickle
-from functools import partial
 import sys
 import tracemalloc
 import weakref
+from functools import partial
 
 import pytest
 import torch

@@ -124,7 +124,7 @@ class _Entry:
 class PackedModel:
     """Call it as the model was called. `report` and `wait` take it too."""
 
-    __slots__ = ("__weakref__", "_session", "_entries", "_name", "_signature")
+    __slots__ = ("__weakref__", "_entries", "_name", "_session", "_signature")
 
     def __init__(self, name: str, signature: inspect.Signature, entries: list[_Entry], session: Session) -> None:
         self._name, self._signature, self._entries, self._session = name, signature, entries, session

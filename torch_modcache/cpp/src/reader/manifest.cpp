@@ -45,9 +45,10 @@ class TreeReader {
 
 PlannedSubgraph parse_subgraph(const Json& data, std::size_t& value_count) {
   as_list(data, "a subgraph's parts", 8, 8);
-  PlannedSubgraph subgraph{as_text(data[0], "step"), as_text(data[1], "step"),           as_text(data[2], "step"),
-            parse_names(data[3]),     parse_values(data[4], value_count), parse_values(data[5], SIZE_MAX),
-            parse_names(data[6]),     !as_text(data[7], "step").empty()};
+  PlannedSubgraph subgraph{
+      as_text(data[0], "step"), as_text(data[1], "step"),           as_text(data[2], "step"),
+      parse_names(data[3]),     parse_values(data[4], value_count), parse_values(data[5], SIZE_MAX),
+      parse_names(data[6]),     !as_text(data[7], "step").empty()};
   for (const std::size_t value : subgraph.writes) require(value == value_count++, "numbering of values");
   return subgraph;
 }
@@ -72,8 +73,8 @@ Plan parse_plan(const Json& entry) {
   for (const auto& size : data["examples"].items())
     plan.examples[size.key()] = as_integer(size.value(), "size", 0, INT64_MAX);
   plan.value_count = plan.inputs.size() + plan.state.size();
-  plan.subgraphs =
-      each(field(data, "steps"), "steps", [&](const Json& subgraph) { return parse_subgraph(subgraph, plan.value_count); });
+  plan.subgraphs = each(field(data, "steps"), "steps",
+                        [&](const Json& subgraph) { return parse_subgraph(subgraph, plan.value_count); });
   for (const Json& update : as_list(field(data, "updates"), "updates")) {
     const auto values = parse_values(as_list(update, "an update's parts", 2, 2), plan.value_count);
     plan.updates.emplace_back(values[0], values[1]);

@@ -50,7 +50,8 @@ Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Rout
     const Graph& graph = manifest.graphs.at(subgraph.graph);
     for (const std::size_t value : subgraph.reads) last_use[value] = stages_.size();
     for (std::size_t n = 0; n < subgraph.writes.size(); ++n) {
-      if (kept.count(subgraph.writes[n])) results_.emplace(subgraph.writes[n], home_device(graph.output_specs[n].device));
+      if (kept.count(subgraph.writes[n]))
+        results_.emplace(subgraph.writes[n], home_device(graph.output_specs[n].device));
     }
     std::set<std::size_t> frozen;
     for (std::size_t n = 0; n < subgraph.reads.size(); ++n) {
@@ -145,7 +146,8 @@ void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values,
     const at::Tensor& tensor = values[subgraph.reads[n]];
     // CPU scalars mix freely with an accelerator's tensors, and stay where they are.
     const c10::Device wanted = stage.graph->inputs[n].device == subgraph.home ? place.device : c10::kCPU;
-    const bool keeps_a_copy = tensor.device() != wanted && wanted == place.device && unchanging_.count(subgraph.reads[n]);
+    const bool keeps_a_copy =
+        tensor.device() != wanted && wanted == place.device && unchanging_.count(subgraph.reads[n]);
     arguments.push_back(keeps_a_copy ? place.copy_of_weight(tensor) : moved_to(tensor, wanted));
   }
   const Sizes own = sizes_of_graph(subgraph, *stage.graph, sizes);
@@ -166,7 +168,8 @@ std::vector<Subgraph> Program::subgraphs() const {
   std::vector<Subgraph> subgraphs;
   for (const Stage& stage : stages_) {
     const Route& route = route_for(stage, {});
-    const LoadedCode& code = route.code_for(sizes_of_graph(*stage.subgraph, *stage.graph, plan_.examples), stage.frozen);
+    const LoadedCode& code =
+        route.code_for(sizes_of_graph(*stage.subgraph, *stage.graph, plan_.examples), stage.frozen);
     subgraphs.push_back({stage.subgraph->name, route.place->device.str(), code.backend, code.loaded_from});
   }
   return subgraphs;
