@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -48,13 +49,13 @@ def test_guards_and_dispatch(record, name):
         return run
 
     ready = dispatcher_of(fast).session.uses.in_last_call[""].sized.schedule.subgraphs
-    ready[:] = [one._replace(function=timed(position, one.function)) for position, one in enumerate(ready)]
+    ready[:] = [replace(one, function=timed(position, one.function)) for position, one in enumerate(ready)]
     in_real_calls = []
     for _ in range(40 if name in MODELS else 5000):
         inside.clear()
         in_real_calls.append(seconds(lambda: fast(**inputs)) - sum(inside))
 
-    ready[:] = [one._replace(function=lambda _, result=results[n]: result) for n, one in enumerate(ready)]
+    ready[:] = [replace(one, function=lambda _, result=results[n]: result) for n, one in enumerate(ready)]
     alone = record("guards and dispatch", [seconds(lambda: fast(**inputs)) for _ in range(5000)])
     assert modcache.report(fast).eager_calls == 0
     FIGURES["Guards and dispatch"][name] = {

@@ -50,7 +50,7 @@ def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
 
     def in_native_code(frame):
         source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        return "ready.function(arguments)" in source
+        return "results = function(" in source
 
     # No thread is then made to give the GIL up, so one that is seen in the call has let go of it there.
     interval = sys.getswitchinterval()

@@ -124,7 +124,8 @@ class Router:
             settling.moves.append(_Move(current, route, cause))
             self._current[position] = route
         function = route.device.wrap(runnable.function or route.eager_kernels(code))
-        return ReadySubgraph(function, route.device.health, route, code, runnable.runner, runnable.is_compared)
+        runner, is_compiled = runnable.runner, runnable.function is not None
+        return ReadySubgraph(function, route.device.health, route, code, runner, is_compiled, runnable.is_compared)
 
     def _best_offer(self, routes: list[Route], current: Route, settling: _Settling) -> _Offer:
         last_resort = None

@@ -1,6 +1,7 @@
 """How each subgraph of a plan runs now. A schedule stands until the epoch changes."""
 
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_modcache.compiler.sources import Origin
@@ -14,17 +15,15 @@ from torch_modcache.reporting.subgraph import SubgraphReport
 NO_EPOCH = -1
 
 
-class ReadySubgraph(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ReadySubgraph:
     function: Function  # as its device runs it
     health: Health  # of that device
     route: Route
     code: SubgraphCode
     runner: Runner
+    is_compiled: bool  # whether the runner is code or an engine
     is_compared: bool  # False: its next run will be compared with torch's kernels
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.runner is not Runner.EAGER_KERNELS
 
     @property
     def failure(self) -> str | None:

@@ -1,21 +1,22 @@
 """Runs a plan at one set of sizes. Inference, training and packed models all go through its one loop."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.executor.faults import Failure, InputRefused, Unavailable, blame_code, blame_device
 from torch_modcache.executor.layouts import Layout, conform
 from torch_modcache.executor.results import Results, require_own_memory
 from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
-from torch_modcache.executor.runnable import Runner
-from torch_modcache.executor.schedule import UNSETTLED, Schedule
+from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.plan.expressions import evaluate
+from torch_modcache.plan.graph import Function
 from torch_modcache.plan.plan import Plan, Subgraph
 
 _TRIES_PER_ROUTE = 4
@@ -25,19 +26,21 @@ class _StartAgain(Exception):
     """A fault has spoiled the values so far. No tensor of the user's has been changed yet."""
 
 
-class SizedSubgraph(NamedTuple):
-    carriers: list[torch.Tensor]  # which tell the code its sizes
-    read: Callable[[Any], Sequence[torch.Tensor]]  # picks its arguments from the values
-    writes: list[Layout]
+class SizedSubgraph:
+    __slots__ = ("carriers", "dead", "need_no_conforming", "read", "writes", "written")
 
-    @classmethod
-    def of(cls, plan: Plan, subgraph: Subgraph, sizes: dict[str, int]) -> "SizedSubgraph":
+    def __init__(self, plan: Plan, subgraph: Subgraph, sizes: dict[str, int], dead: list[int]) -> None:
         graph, own, reads = plan.graphs[subgraph.graph], subgraph.own_sizes(sizes), subgraph.reads
-        return cls(
-            graph.size_carriers(list(own.values())),
-            itemgetter(*reads) if len(reads) > 1 else lambda values: [values[number] for number in reads],
-            [Layout.of(value, spec, own) for value, spec in zip(subgraph.writes, graph.output_specs, strict=True)],
+        self.carriers = graph.size_carriers(list(own.values()))  # which tell the code its sizes
+        self.read: Callable[[Any], Sequence[torch.Tensor]] = (
+            itemgetter(*reads) if len(reads) > 1 else lambda values: [values[number] for number in reads]
         )
+        specs = zip(subgraph.writes, graph.output_specs, strict=True)
+        self.writes = [Layout.of(value, spec, own) for value, spec in specs]
+        self.dead = dead  # the values to let go of once it has run
+        # Once results have come exactly as planned, one call into C tells whether later ones are like them.
+        self.need_no_conforming: Callable[..., bool] | None = None
+        self.written = slice(subgraph.writes[0], subgraph.writes[-1] + 1) if subgraph.writes else slice(0)
 
 
 class SizedPlan:
@@ -46,8 +49,9 @@ class SizedPlan:
         self.schedule = UNSETTLED
         plan = self.plan
         self.numbers = {int(position): evaluate(number, sizes) for position, number in plan.numbers.items()}
-        self._subgraphs = [SizedSubgraph.of(plan, subgraph, sizes) for subgraph in plan.subgraphs]
-        self._dead_after = plan.dead_after[: len(plan.forward_subgraphs)]
+        # In training, autograd must first save what it needs, so values are let go of outside the loop.
+        pairs = zip(plan.subgraphs, plan.dead_after, strict=True)
+        self._subgraphs = [SizedSubgraph(plan, one, sizes, [] if plan.training else dead) for one, dead in pairs]
         self._blanks = [None] * (plan.value_count - plan.source_count)
         self._results = Results(plan, sizes)
         self._result_layouts = [one for sized in self._subgraphs for one in sized.writes if one.value in plan.results]
@@ -78,55 +82,65 @@ class SizedPlan:
         """Writes back what forward changes in place, and returns its tensors."""
         return self._results.finish(values)
 
-    def run_subgraph(self, run: Run, position: int) -> None:
-        """Tries one route after another."""
-        carriers, read, writes = self._subgraphs[position]
-        values = run.values
-        while schedule := run.schedule:
-            ready = schedule.subgraphs[position]
+    def run_subgraphs(self, run: Run, position: int, stop: int) -> None:
+        """Runs those from the position up to `stop`, and tries one route after another for each.
+
+        A subgraph's weights push the interpreter out of the processor's caches, so every call and lookup between two
+        subgraphs costs microseconds. That is why this is one long function.
+        """
+        values, subgraphs = run.values, self._subgraphs
+        while True:
+            schedule = run.schedule
             try:
-                if not ready.health.available:
-                    raise Unavailable
-                arguments = [*carriers, *(run.arguments_for(ready) if schedule.moves_tensors else read(values))]
-                start = perf_counter()
-                if run.is_profiled:
-                    with torch.profiler.record_function(f"modcache: {ready.route.subgraph.name}"):
-                        results = ready.function(arguments)
-                else:
-                    results = ready.function(arguments)
-                ready.route.seconds = perf_counter() - start
-                self._keep(run, writes, results)
-            except Exception as error:
-                failure = Failure.of(error)
-            else:
-                run.ran_code |= ready.runner is not Runner.EAGER_KERNELS
+                while position < stop:
+                    sized = subgraphs[position]
+                    if schedule is None:
+                        results = self.router.routes[position][0].at_home([*sized.carriers, *sized.read(values)])
+                    else:
+                        ready = schedule.subgraphs[position]
+                        if not ready.health.available:
+                            raise Unavailable
+                        reads = run.arguments_for(ready) if schedule.moves_tensors else sized.read(values)
+                        function = _profiled(ready) if run.is_profiled else ready.function
+                        start = perf_counter()
+                        results = function([*sized.carriers, *reads])
+                        ready.route.seconds = perf_counter() - start
+                        del reads
+                    if sized.need_no_conforming and sized.need_no_conforming(*results):
+                        values[sized.written] = results
+                    else:
+                        self._keep(run, sized, results)
+                    for value in sized.dead:
+                        values[value] = None
+                        if run.copies:
+                            run.copies.pop(value, None)
+                    if schedule is not None and ready.is_compiled:
+                        run.ran_code = True
+                    position += 1
                 return
+            except Exception as error:
+                if schedule is None:
+                    raise
+                failure = Failure.of(error)
             self._recover(run, schedule, failure, position)
-        self._keep(run, writes, self.router.routes[position][0].at_home([*carriers, *read(values)]))
 
     def _forward(self, run: Run) -> None:
-        values = run.values
-        for position, dead in enumerate(self._dead_after):
-            self._advance(run, position)
-            for value in dead:
-                values[value] = None
-                if run.copies:
-                    run.copies.pop(value, None)
+        self.run_subgraphs(run, 0, len(self._subgraphs))
         while (schedule := run.schedule) and schedule.moves_tensors:
             try:
                 for layout in self._result_layouts:
-                    values[layout.value] = run.on_device(layout.value, layout.device)
+                    run.values[layout.value] = run.on_device(layout.value, layout.device)
                 return
             except Exception as error:
                 failure = Failure.of(error)
             self._recover(run, schedule, failure, None)
 
-    def _advance(self, run: Run, position: int) -> None:
-        self.run_subgraph(run, position)
-
-    def _keep(self, run: Run, writes: list[Layout], results: Sequence[torch.Tensor]) -> None:
-        for layout, tensor in zip(writes, results, strict=True):
-            run.values[layout.value] = conform(tensor, layout)
+    def _keep(self, run: Run, sized: SizedSubgraph, results: Sequence[torch.Tensor]) -> None:
+        kept = [conform(tensor, layout) for layout, tensor in zip(sized.writes, results, strict=True)]
+        run.values[sized.written] = kept
+        if all(map(is_, kept, results)):
+            guards = internals.TensorGuards(*kept, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            sized.need_no_conforming = guards.check
 
     def _recover(self, run: Run, schedule: Schedule, failure: Failure, position: int | None) -> None:
         """Marks the device or the code at fault, and finds another way. No `position`: results were going home."""
@@ -158,3 +172,8 @@ class SizedPlan:
         except Exception:
             return True
         return False
+
+
+def _profiled(ready: ReadySubgraph) -> Function:
+    function: Function = torch.profiler.record_function(f"modcache: {ready.route.subgraph.name}")(ready.function)
+    return function

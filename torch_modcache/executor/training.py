@@ -15,7 +15,7 @@ from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.layouts import Layout, conform, relaid
 from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
-from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.executor.sized_plan import SizedPlan, SizedSubgraph
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import ORDINARY_TENSORS
 from torch_modcache.plan.derivatives import call_differentiably
@@ -50,14 +50,18 @@ class TrainingPlan(SizedPlan):
     def run_backward(self, position: int, values: dict[int, torch.Tensor], caller: _Caller) -> None:
         if not caller.is_plain and self.schedule.epoch != epoch.value:
             self.settle(caller.state, mid_call=True)
-        self.run_subgraph(Run(None if caller.is_plain else self.schedule, values, caller.state), position)
+        run = Run(None if caller.is_plain else self.schedule, values, caller.state)
+        self.run_subgraphs(run, position, position + 1)
 
     def _forward(self, run: Run) -> None:
         # The backward pass needs these as they are now, and `finish` will overwrite them.
         originals = {target: run.values[target] for target, _ in self.plan.updates}
         for target, tensor in originals.items():
             run.values[target] = relaid(tensor, tensor.stride())
-        super()._forward(run)
+        for position in range(self._training.first_backward):
+            self._advance(run, position)
+            for value in self.plan.dead_after[position]:
+                run.values[value] = None
         for target, tensor in originals.items():
             run.values[target] = tensor
 
@@ -71,10 +75,10 @@ class TrainingPlan(SizedPlan):
             self._run_under_autograd(run, position)
         else:
             with torch.no_grad():
-                self.run_subgraph(run, position)
+                self.run_subgraphs(run, position, position + 1)
 
-    def _keep(self, run: Run, writes: list[Layout], results: Sequence[torch.Tensor]) -> None:
-        for layout, tensor in zip(writes, results, strict=True):
+    def _keep(self, run: Run, sized: SizedSubgraph, results: Sequence[torch.Tensor]) -> None:
+        for layout, tensor in zip(sized.writes, results, strict=True):
             at_home = tensor.detach() if tensor.device == layout.device else transfer(tensor, layout.device)
             run.values[layout.value] = conform(at_home, layout)
         run.copies.clear()  # the device holds nothing between subgraphs
@@ -83,18 +87,18 @@ class TrainingPlan(SizedPlan):
         return False  # every result is at home already
 
     def _run_under_autograd(self, run: Run, position: int) -> None:
-        carriers, read, writes = self._subgraphs[position]
+        sized = self._subgraphs[position]
         if run.schedule:
             interpreter = run.schedule.subgraphs[position].route.interpreter
         else:
             interpreter = self.router.routes[position][0].at_home
         try:
             specs = interpreter.graph.inputs
-            arguments = [tensor.to(spec.device) for tensor, spec in zip(read(run.values), specs, strict=True)]
-            results = interpreter([*carriers, *arguments], call_differentiably)
+            arguments = [tensor.to(spec.device) for tensor, spec in zip(sized.read(run.values), specs, strict=True)]
+            results = interpreter([*sized.carriers, *arguments], call_differentiably)
         except Exception as error:
             raise InputRefused from error
-        for layout, tensor in zip(writes, results, strict=True):
+        for layout, tensor in zip(sized.writes, results, strict=True):
             run.values[layout.value] = conform(tensor.to(layout.device), layout)
 
 
@@ -170,7 +174,7 @@ class _Reverse:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, reverse: _Reverse, position: int, run: Run, *_: Any) -> Any:
-        reverse.sized.run_subgraph(run, position)
+        reverse.sized.run_subgraphs(run, position, position + 1)
         values = run.values
         saved = [values[value] for value in reverse.saved]
         for value in reverse.exposed:

@@ -117,12 +117,19 @@ class Guards:
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
         self._tensors = tuple(tensors)
         self._check_tensors = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._objects = [
+            *(*self._live, *self._versions, *self.empties, *self._containers, *self.functions, *self._cells),
+            *(*self._contents, *self.instances, *self._tensors),
+        ]
 
     def _current_contents(self) -> Any:
         functions = map(_FUNCTION_PARTS, self.functions)
         return chain(chain.from_iterable(chain(self._containers, functions)), map(_CELL_CONTENTS, self._cells))
 
     def hold(self) -> bool:
+        # The model's last call has pushed all of these out of the processor's caches. A copy touches them in a loop
+        # so tight that many fetches overlap, which halves the time of the checks below.
+        self._objects.copy()
         versions = self._stamps_of(self._live)
         if versions != self._versions:
             # Something was stored, though perhaps under a name that forward never reads.
