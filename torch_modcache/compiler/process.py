@@ -164,7 +164,7 @@ def can_isolate(backend: BaseBackend) -> bool:
 
 def submit(backend: BaseBackend, job: Job, store: DiskStore | None) -> Task[Built]:
     name = f"{backend.implementation.__module__}:{backend.implementation.__qualname__}"
-    address = store and StoreAddress(str(store.folder), store.limit, store.url)
+    address = StoreAddress(str(store.folder), store.limit, store.url) if store else None
     item = _Unanswered(Request(next(_request_numbers), name, not backend.concurrent, job.to_json(), address), Task())
     with _lock:
         _send(item)

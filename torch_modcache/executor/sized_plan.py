@@ -89,6 +89,7 @@ class SizedPlan:
         subgraphs costs microseconds. That is why this is one long function.
         """
         values, subgraphs = run.values, self._subgraphs
+        results: Sequence[torch.Tensor]
         while True:
             schedule = run.schedule
             try:
