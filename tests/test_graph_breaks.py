@@ -167,7 +167,7 @@ def test_torch_compile_takes_a_wrapped_model():
 
 def test_torch_compile_finds_the_back_end_by_name(tmp_path):
     source = """
-        from test_fragments import X, Branching
+        from test_graph_breaks import X, Branching
         model = Branching()
         fast = torch.compile(model, backend="modcache", options={"backend": "eager", "background": False})
         finish(fast, model, X + 1)

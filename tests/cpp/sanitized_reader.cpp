@@ -14,8 +14,9 @@ using namespace modcache::detail;
 void evaluate_sizes(const Manifest& manifest) {
   for (const Plan& plan : manifest.plans) {
     for (const Expression& condition : plan.conditions) condition.holds(plan.examples), condition.shown();
-    for (const Step& step : plan.steps) {
-      for (const TensorSpec& spec : manifest.graphs.at(step.graph).output_specs) all_hold(spec.strides, plan.examples);
+    for (const PlannedSubgraph& subgraph : plan.subgraphs) {
+      for (const TensorSpec& spec : manifest.graphs.at(subgraph.graph).output_specs)
+        all_hold(spec.strides, plan.examples);
     }
   }
 }

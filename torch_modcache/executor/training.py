@@ -202,7 +202,7 @@ class _Node(torch.autograd.Function):
                     )
                 held = zip([*reverse.saved, *reverse.spare], [*saved, *(tensor for tensor, _ in spare)], strict=True)
                 gradients = reverse.recomputed(dict(held), tangents)
-        return None, None, None, None, *gradients
+        return None, None, None, *gradients
 
 
 def _is_ordinary(tangent: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What the dispatchers of one wrapper share: its options, caches, journal and routers."""
 
+import concurrent.futures
 import contextlib
 from concurrent.futures import Future
 from functools import cached_property
@@ -27,6 +28,9 @@ from torch_modcache.reporting.report import Report
 from torch_modcache.wrapper.autotuning import Autotuning
 from torch_modcache.wrapper.uses import Use, Uses
 from torch_modcache.wrapper.waiting import wait_for
+
+# After a move, a patient call waits this long for new code, which is enough for the back ends that take milliseconds.
+_SECONDS_FOR_A_MOVE = 0.2
 
 
 class Session:
@@ -67,14 +71,17 @@ class Session:
         self.uses.last_prepared[router] = use
         # In training and under deterministic algorithms, the switch must come at the same call in every run.
         is_patient = trains or not self.options.background or torch.are_deterministic_algorithms_enabled()
-        # Only a miss waits. A move never does.
+        # Only a miss waits. A move does not.
         is_miss = not router.has_started or (not sized.schedule.subgraphs and not router.is_displaced())
         if is_patient and is_miss:
             wait_for(lambda: [*sized.settle(state).awaited, *self.autotuning.advance()])
+        known = sized.schedule.awaited
         schedule = sized.settle(state)
         if not router.has_started and _in_process_compiles(schedule):
             wait_for(lambda: _in_process_compiles(sized.settle(state)), may_show_progress=False)
             schedule = sized.schedule
+        elif is_patient and (fresh := set(_in_process_compiles(schedule)).difference(known)):
+            concurrent.futures.wait(fresh, _SECONDS_FOR_A_MOVE)
         self.announce_failures(schedule)
         return schedule
 
