@@ -15,7 +15,7 @@ import torch_modcache as modcache
 from torch_modcache import digests
 from torch_modcache.backends import BaseBackend, Code, Interpreter, host
 from torch_modcache.backends.inductor import InductorBackend, build
-from torch_modcache.cache import memory
+from torch_modcache.cache import code, memory, plans
 from torch_modcache.compiler import limits, process
 from torch_modcache.wrapper.module import dispatcher_of
 
@@ -208,11 +208,8 @@ def test_keys_change_with_the_source_that_makes_their_entries(file, misses, tmp_
     copy = shutil.copytree(Path(modcache.__file__).parent, tmp_path / "another release")
     (copy / file).write_text((copy / file).read_text() + "\n")
     forget_process_state()
-    digests.source_digest.cache_clear()
-    with monkeypatch.context() as patch:
-        patch.setattr(digests.resources, "files", lambda package: copy)
-        try:
-            check(fast := wrap(model), model, X)
-        finally:
-            digests.source_digest.cache_clear()
+    monkeypatch.setattr(digests.resources, "files", lambda package: copy)
+    monkeypatch.setattr(plans, "PLAN_FORMAT", digests.source_digest(*plans.PLAN_MAKERS))
+    monkeypatch.setattr(code, "GENERATOR_DIGEST", digests.source_digest(*code.CODE_GENERATORS))
+    check(fast := wrap(model), model, X)
     assert counts(fast) == misses

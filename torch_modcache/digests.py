@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 from typing import Any
@@ -25,9 +24,11 @@ def changed_parts(old: Parts, new: Parts) -> list[str]:
     return [name for name in {**new, **old} if old.get(name) != new.get(name)]
 
 
-@cache
 def source_digest(*names: str) -> str:
-    """Of these files and folders of the package, so that a key changes with the code that makes its entry."""
+    """Of these files and folders of the package, so that a key changes with the code that makes its entry.
+
+    Call it on import. Later, an upgrade may have replaced the files that this process runs.
+    """
     root = resources.files("torch_modcache")
     return digest_json([digest(file.read_bytes()) for name in names for file in _source_files(root / name)])
 

@@ -14,6 +14,7 @@ from torch_modcache.plan.preparation import Preparation
 CALLING_CONVENTION = "2"
 # Whatever has a say in which code a graph leads to, or in the verdict on that code.
 CODE_GENERATORS = ("backends", "kernels", "checking", "plan", "compiler/job.py", "compiler/origins.py", "internals.py")
+GENERATOR_DIGEST = source_digest(*CODE_GENERATORS)
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class LoadedCode:
 def code_parts(graph_digest: str, backend: str, device: str, target: Parts) -> dict[str, str]:
     versions = {
         "code format": CALLING_CONVENTION,
-        "code generator": source_digest(*CODE_GENERATORS),
+        "code generator": GENERATOR_DIGEST,
         "torch version": str(torch.__version__),
     }
     return {"graph": graph_digest, "back end": backend, "device": device, **versions, **target}

@@ -16,6 +16,7 @@ from torch_modcache.plan.plan import Plan
 
 # Whatever has a say in which plan a call leads to, or in whether that plan is trusted.
 PLAN_MAKERS = ("capture", "guards", "plan", "checking", "wrapper", "huggingface.py", "internals.py")
+PLAN_FORMAT = source_digest(*PLAN_MAKERS)
 _MOST_COMPARED = 32
 
 
@@ -54,7 +55,7 @@ class Record:
 def plan_parts(model_class: str, **others: str) -> dict[str, str]:
     return {
         "model class": model_class,
-        "plan format": source_digest(*PLAN_MAKERS),
+        "plan format": PLAN_FORMAT,
         "torch version": str(torch.__version__),
         "Python version": str(sys.implementation.cache_tag),
         **others,

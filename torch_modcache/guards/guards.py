@@ -1,6 +1,6 @@
 """Tells quickly whether the Python state behind a plan is as it was, and what has changed."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -28,7 +28,7 @@ def same(old: Any, new: Any) -> bool:
 class WatchedDict:
     __slots__ = ("is_namespace", "items", "live", "names", "path")
 
-    def __init__(self, path: str, live: dict[Any, Any], names: Collection[str] | None, is_namespace: bool) -> None:
+    def __init__(self, path: str, live: dict[Any, Any], names: frozenset[str] | None, is_namespace: bool) -> None:
         """Only `names` matter; None means every key. In a namespace, an assignment to a name stores straight here."""
         self.path, self.live, self.names, self.is_namespace = path, live, names, is_namespace
         self.items = self.select()
@@ -39,9 +39,11 @@ class WatchedDict:
             selected = dict(dict.items(live))
             selected.pop(internals.CALL_OVERRIDE, None)
             return selected
+        # Going through the smaller of the two is much faster. Most objects have a dozen keys, against a thousand names.
+        shared = self.names.intersection(dict.keys(live)) if len(live) < len(self.names) else live.keys() & self.names
         return {
             name: value
-            for name in sorted(live.keys() & self.names)
+            for name in sorted(shared)
             if (value := live.get(name, MISSING)) is not MISSING and value is not STAND_INS.get(name, MISSING)
         }
 

@@ -108,7 +108,8 @@ class Snapshot:
             self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
         if "random" in self._names and "numpy.random" in sys.modules:
             self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
-        self.guards.dicts += [WatchedDict(path, live, names, True) for path, live, names in self._globals.values()]
+        for path, live, visited in self._globals.values():
+            self.guards.dicts.append(WatchedDict(path, live, frozenset(visited), True))
 
     def _note(self, path: str, text: str) -> None:
         self.values.append((path, text))
@@ -209,7 +210,7 @@ class Snapshot:
 
     def _visit_class_data(self, path: str, live: dict[str, Any]) -> None:
         names = [name for name in live if name not in self._names and not name.startswith(("__", "_abc_"))]
-        watched = WatchedDict(path, live, names, True)
+        watched = WatchedDict(path, live, frozenset(names), True)
         self.guards.dicts.append(watched)
         for name, value in watched.items.items():
             self._visit_unnamed(f"{path}.{name}", value)
