@@ -123,7 +123,12 @@ def finish(fast, model, *args, **extra):
 def start_script(path, source, env=None, launcher=(), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(PREAMBLE + textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": str(TESTS), "PYTHONDONTWRITEBYTECODE": "1", **(env or {})}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **(env or {}),
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*launcher, sys.executable, str(path)], env=environment, **pipes, **options)
 

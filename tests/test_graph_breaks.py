@@ -185,3 +185,17 @@ def test_a_buffer_that_is_made_with_nn_buffer():
     model, x = Forward(forward, shift=torch.nn.Buffer(torch.ones(3))), torch.ones(3)
     modcache.warmup(fast := wrap(model, strict=True), x)
     torch.testing.assert_close(compiled_call(fast, x), model(x))
+
+
+def test_a_model_that_packs_its_own_sequences():
+    def forward(self, x, lengths):
+        states, _ = self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths))
+        return self.head(nn.utils.rnn.pad_packed_sequence(states)[0])
+
+    model, inputs = (
+        Forward(forward, lstm=nn.LSTM(8, 16), head=nn.Linear(16, 2)),
+        (torch.randn(5, 2, 8), torch.tensor([5, 3])),
+    )
+    modcache.warmup(fast := wrap(model, strict=True), *inputs)
+    torch.testing.assert_close(compiled_call(fast, *inputs), model(*inputs))
+    assert modcache.report(fast).compiled_share > 0.9

@@ -421,9 +421,8 @@ def test_transformer_encoder_keeps_its_fast_path_at_padding():
     fast = wrap(model)
     x = torch.randn(2, 4, 8)
     check(fast, model, x)
-    with runs_eagerly("nested tensor"):
-        for padding in (torch.zeros(2, 4, dtype=torch.bool), torch.tensor([[0, 0, 1, 1], [0, 0, 0, 1]]).bool()):
-            torch.testing.assert_close(fast(x, src_key_padding_mask=padding), model(x, src_key_padding_mask=padding))
+    for padding in (torch.zeros(2, 4, dtype=torch.bool), torch.tensor([[0, 0, 1, 1], [0, 0, 0, 1]]).bool()):
+        check(fast, model, x, src_key_padding_mask=padding)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -514,10 +513,10 @@ def test_len_and_sqrt_leave_a_size_dynamic():
 
 def test_value_that_settles_after_many_changes_is_compiled_in_the_end():
     fast = wrap(Forward(lambda self, x, gain: x * gain))
-    with runs_eagerly("as tensors"):
+    with runs_eagerly("as a tensor"):
         for gain in [*range(20), *[99] * 40]:
-            fast(X, gain)
-    compiled_call(fast, X, 99)
+            fast(X, float(gain))
+    compiled_call(fast, X, 99.0)
 
 
 @pytest.mark.parametrize(

@@ -213,3 +213,12 @@ def test_keys_change_with_the_source_that_makes_their_entries(file, misses, tmp_
     monkeypatch.setattr(code, "GENERATOR_DIGEST", digests.source_digest(*code.CODE_GENERATORS))
     check(fast := wrap(model), model, X)
     assert counts(fast) == misses
+
+
+@pytest.mark.native
+def test_avx2_code_is_found_on_another_processor(monkeypatch):
+    check(wrap(model := mlp(), backend="inductor-avx2", strict=True), model, X)
+    forget_process_state()
+    monkeypatch.setattr(host, "cpu_features", lambda: "another make")
+    check(fast := wrap(model, backend="inductor-avx2", cached_only=True, strict=True), model, X)
+    assert origins(fast) == ["disk"]

@@ -61,13 +61,25 @@ def test_upsampling_by_a_fraction():
     assert backends(fast) == {"inductor"} and not reasons(fast, "rebuilt")
 
 
+def test_operators_that_are_made_of_inexact_ones_need_no_rebuild():
+    def forward(self, x):
+        resized = nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+        return nn.functional.elu(x), nn.functional.celu(x, 2), nn.functional.selu(x), resized
+
+    modcache.warmup(fast := native(model := Forward(forward)), x := torch.randn(1, 2, 5, 5) * 1e-9)
+    torch.testing.assert_close(compiled_call(fast, x), model(x), rtol=1e-5, atol=0)
+    assert backends(fast) == {"inductor"} and not reasons(fast, "rebuilt")
+
+
 def test_the_most_cautious_build_mends_an_operator_that_no_table_lists(monkeypatch):
     from torch_modcache.backends.inductor import torch_kernels
     from torch_modcache.compiler import process
 
     monkeypatch.setattr(process, "can_isolate", lambda backend: False)
     monkeypatch.setattr(torch_kernels, "_TESTS", {})
-    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.GELU(), Forward(lambda m, x: x.expm1()))
+    model = nn.Sequential(
+        nn.Linear(8, 8, bias=False), nn.GELU(), Forward(lambda m, x: x.expm1() * (1 + x.round(decimals=1)))
+    )
     modcache.warmup(fast := native(model), torch.randn(4, 8))
     tiny = torch.randn(4, 8) * 1e-9
     torch.testing.assert_close(compiled_call(fast, tiny), model(tiny), rtol=1e-4, atol=1e-15)

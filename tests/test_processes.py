@@ -63,7 +63,10 @@ def compiles_begun(gate, at_least):
 
 def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     fast = wrap(model := stack(), backend="gated", background=True)
-    for _ in range(3):
+    torch.testing.assert_close(fast(X), model(X))
+    assert modcache.report(fast).subgraphs[0].origin == "pending"
+    compiles_begun(gate, 1)
+    for _ in range(2):
         torch.testing.assert_close(fast(X), model(X))
     report = modcache.report(fast)
     assert (report.eager_calls, report.subgraphs[0].origin) == (3, "pending")

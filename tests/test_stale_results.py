@@ -273,7 +273,7 @@ def test_value_that_only_a_file_holds_is_noticed_between_runs(tmp_path):
 def test_value_that_changes_on_every_call_ends_in_eager():
     model = Forward(lambda self, x: x * self.scale, scale=0)
     fast = wrap(model)
-    with pytest.warns(modcache.ModcacheWarning, match="as tensors") as caught:
+    with pytest.warns(modcache.ModcacheWarning, match="as a tensor") as caught:
         for model.scale in range(40):
             torch.testing.assert_close(fast(X), model(X))
     assert len(caught) == 1 and modcache.report(fast).traces == 16

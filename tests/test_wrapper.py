@@ -161,7 +161,8 @@ def test_events_are_bounded():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: modcache.wrap(torch.relu), TypeError, "torch.nn.Module"),
+        (lambda: modcache.wrap("model.pt"), TypeError, "torch.nn.Module.*not a str"),
+        (lambda: modcache.wrap(nn.ReLU), TypeError, "not the class ReLU"),
         (lambda: modcache.wrap(mlp(), backend="inducter"), ValueError, "inductor, .*compile, torchscript, eager"),
         (lambda: modcache.wrap(mlp(), cache=True), TypeError, "folder"),
         (lambda: modcache.report(mlp()), TypeError, "plain Sequential"),

@@ -1,7 +1,7 @@
 """Split a PyTorch model into subgraphs, compile each once, and start warm ever after."""
 
 from torch_modcache import testing
-from torch_modcache.api import report, wait, warmup, wrap
+from torch_modcache.api import explain, report, wait, warmup, wrap
 from torch_modcache.backends import register_backend
 from torch_modcache.devices import disable, enable, register_device
 from torch_modcache.encryption.container import inspect_encrypted, rekey
@@ -52,6 +52,7 @@ __all__ = [
     "__version__",
     "disable",
     "enable",
+    "explain",
     "generate_key",
     "inspect_encrypted",
     "load",

@@ -1,10 +1,14 @@
 """`wrap`, and the controls of what it returns. They are functions so that no name of the model is shadowed."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.compiler.targets import require_known_targets
 from torch_modcache.encryption import container
 from torch_modcache.encryption.files import Readable
@@ -12,22 +16,25 @@ from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
-from torch_modcache.errors import CaptureError
-from torch_modcache.executor.side_effects import rehearsal
-from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.errors import ModcacheWarning
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing.reader import PackedModel
 from torch_modcache.reporting.report import Report
-from torch_modcache.wrapper.module import Model, Wrapper, dispatcher_of, make_wrapper
+from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, modules_of, wrap_pipeline
+from torch_modcache.wrapper.explanation import explanation
+from torch_modcache.wrapper.functions import FunctionModule, module_for
+from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
 from torch_modcache.wrapper.placement import require_matching_patterns
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.torch_compile import latest_session
+from torch_modcache.wrapper.warmup import Rehearsal, warm_up
 
-_MOST_REHEARSALS = 8
+Model = TypeVar("Model", bound=Callable[..., Any])
+_AS_DECORATOR: Any = object()
 
 
 def wrap(
-    model: Model,
+    model: Model = _AS_DECORATOR,
     devices: Devices = None,
     placement: Mapping[str, str | torch.device] | None = None,
     backend: str | Mapping[str, str] = "auto",
@@ -41,8 +48,12 @@ def wrap(
     memory: Mapping[str, int | str] | None = None,
     trusted: Keys | None = None,
     check: bool = False,
+    dynamic: bool = False,
+    cached_only: bool = False,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
+
+    It also takes a function, or a pipeline of diffusers. Without a `model`, it returns a decorator.
 
     Args:
         devices: In order of preference. None: where the weights are now, then the CPU. "auto": the best present.
@@ -51,70 +62,107 @@ def wrap(
         cache: The cache folder. None: $TORCH_MODCACHE_DIR, else the user's cache folder. False: memory only.
             A URL, such as "s3://bucket/path": a shared tier behind that folder. It needs $TORCH_MODCACHE_SECRET.
         freeze: A promise that weights change only through `load_state_dict`.
-        background: Answer eagerly while compiling. False: the call that misses waits for the compiler.
+        background: Answer eagerly while tracing and compiling. False: the call that misses waits for both.
         strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
         weights: An encrypted state_dict to load into the model first. `key` and `trusted` are as for `load_encrypted`.
         key: Also lets code that holds weights be kept in the disk cache, encrypted.
         memory: How many bytes of weights each device may hold, as in {"cuda:0": "4GB"}.
         check: For test suites. Compare every compiled call, gradients included, with the plain model, and raise
             CheckError on a difference.
+        dynamic: Make the sizes of the inputs dynamic from the first call. One `warmup` then covers them all.
+        cached_only: Serve what the cache holds, and never trace or compile. Any other call runs eagerly.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"wrap takes a torch.nn.Module, not a {type(model).__name__}")
-    options = Options(backend, cache, freeze, background, strict, devices, placement, memory, check)
+    options = Options(
+        backend, cache, freeze, background, strict, devices, placement, memory, check, dynamic, cached_only
+    )
     require_known_targets(options)  # before any weight is loaded
-    require_matching_patterns(options, model)
+    if model is _AS_DECORATOR:
+        return cast(Model, functools.partial(wrap, weights=weights, key=key, trusted=trusted, **vars(options)))
+    if isinstance(model, type) or not callable(model):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise TypeError(f"wrap takes a torch.nn.Module, a function or a pipeline of diffusers, not {given}")
+    require_matching_patterns(options, _as_module(model))
     secret = None if weights is not None or key is None else keys_from(key, Key)[0].raw
     if weights is not None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError("weights can only be loaded into a torch.nn.Module")
         with container.opening(weights, key, trusted, WEIGHTS) as opened:
             load_into(model, views_of(*opened.decrypt()))
         secret = opened.file_key
     elif trusted is not None:
         raise ValueError("trusted says who may have signed `weights`, and none were given")
-    return make_wrapper(model, options, secret)
+    if isinstance(model, torch.nn.Module):
+        return cast(Model, make_wrapper(model, options, secret))
+    return cast(Model, (wrap_pipeline if huggingface.is_pipeline(model) else WrappedFunction)(model, options, secret))
 
 
-def warmup(fast: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Returns once a call like this one is compiled. Buffers, inputs and torch's random state stay as they were.
 
-    Call it in the modes that later calls will have, such as `torch.no_grad()`.
+    `fast` may also be a method of a wrapper, such as `fast.generate`. Call it in the modes that later calls will have,
+    such as `torch.no_grad()`.
     """
-    dispatcher = dispatcher_of(fast)
-    session, journal = dispatcher.session, dispatcher.session.journal
-    calls = journal.compiled_calls, journal.eager_calls
-    try:
-        given = Flattened((args, kwargs))
-    except CaptureError:
-        given = None
-    # A model that is not one graph shows its parts only on the next call, and a part may have parts of its own.
-    # Plans and code are compared with torch in the first call that uses them, and what fails there is built again.
-    for _ in range(_MOST_REHEARSALS):
-        known = session.divisions
-        if given:  # fresh containers, so that a key/value cache does not grow
-            leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in given.leaves]
-            args, kwargs = builder(given.outline)(given.tensors, leaves, [])
-        with rehearsal(dispatcher.model, given.tensors if given else []):
-            fast(*args, **kwargs)
-        if session.divisions == known:
-            session.wait()
-            if not any(use.has_checks_left() for use in list(session.uses.in_last_call.values())):
-                break
-    session.wait()
-    journal.compiled_calls, journal.eager_calls = calls
+    owner = _owner_of(fast)
+    session = owner._modcache_session if isinstance(owner, WrappedPipeline) else dispatcher_of(owner).session
+    warm_up(session, fast, Rehearsal(_modules_behind(fast), args, kwargs))
 
 
-def wait(fast: torch.nn.Module | PackedModel) -> None:
-    """Returns once pending compiles and moves are done. Failed devices are probed first."""
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Compiles a call, and prints how much of it runs compiled, why the rest does not, its speed, and hints.
+
+    It takes whatever `wrap` does, what `wrap` has returned, or a method of either. It changes what `warmup` changes.
+    """
+    fast, owner = model, _owner_of(model)
+    if not isinstance(owner, Wrapper | WrappedFunction | WrappedPipeline):
+        is_method = isinstance(model, types.MethodType) and isinstance(owner, torch.nn.Module)
+        fast = getattr(wrap(owner), model.__name__) if is_method else wrap(model)
+    session, modules = _session_of(fast), _modules_behind(fast)
+    call = Rehearsal(modules, args, kwargs)
+    with warnings.catch_warnings(action="ignore", category=ModcacheWarning):  # the text has their reasons
+        warm_up(session, fast, call)
+        print(explanation(session, fast, call, modules))
+
+
+def wait(fast: Callable[..., Any]) -> None:
+    """Returns once pending traces, compiles and moves are done. Failed devices are probed first."""
     _session_of(fast).wait()
 
 
-def report(fast: torch.nn.Module | PackedModel) -> Report:
+def report(fast: Callable[..., Any]) -> Report:
     """What the wrapper has traced, compiled and run, and why. It starts and changes nothing."""
     return _session_of(fast).report()
 
 
-def _session_of(fast: torch.nn.Module | PackedModel) -> Session:
-    is_from_torch_compile = hasattr(fast, "get_compiler_config") and not isinstance(fast, Wrapper)
+def _owner_of(fast: Any) -> Any:
+    """What has been wrapped, if `fast` is one of its methods."""
+    if not isinstance(fast, types.MethodType):
+        return fast
+    return fast.__func__ if isinstance(fast.__func__, WrappedFunction) else fast.__self__
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    return torch.nn.ModuleDict(modules_of(model)) if huggingface.is_pipeline(model) else module_for(model)
+
+
+def _modules_behind(fast: Any) -> list[torch.nn.Module]:
+    """Those whose buffers a call may change."""
+    owner = _owner_of(fast)
+    if isinstance(owner, WrappedPipeline):
+        return list(modules_of(owner).values())
+    model = dispatcher_of(owner).model
+    if not isinstance(model, FunctionModule):
+        return [model]
+    model.find_modules((fast.__self__,) if isinstance(fast, types.MethodType) else (), {})
+    return list(model.children())
+
+
+def _session_of(fast: Any) -> Session:
+    owner = _owner_of(fast)
+    is_from_torch_compile = hasattr(owner, "get_compiler_config") and not isinstance(owner, Wrapper)
     if is_from_torch_compile and (session := latest_session()):
         return session
-    return fast._session if isinstance(fast, PackedModel) else dispatcher_of(fast).session
+    if isinstance(owner, WrappedPipeline):
+        return owner._modcache_session
+    return owner._session if isinstance(owner, PackedModel) else dispatcher_of(owner).session

@@ -20,6 +20,20 @@ class NeedsInterpreter(NeedsPython):
     """Forward itself must run as Python on every call, for its state or effects. Its children may still be graphs."""
 
 
+class StateChanges(NeedsInterpreter):
+    def __init__(self, when: str, path: str = "") -> None:
+        super().__init__(f"forward changes Python state {when} ({path})" if path else when)
+        self.state_name = path.removeprefix("global ").split(" in the closure")[0].rpartition(".")[2].partition("[")[0]
+
+
+class TraceTooSlow(CaptureError):
+    """A trace has run out of time."""
+
+
+class NotCached(CaptureError):
+    """With `cached_only=True` and `strict=True`: the cache has no plan for the call."""
+
+
 class CompileError(ModcacheError):
     """A back end could not build a subgraph. Reaches the caller only with `strict=True`."""
 

@@ -59,6 +59,10 @@ def fork_delayed(brief: bool = False) -> Iterator[None]:
             _gate.changed.notify_all()
 
 
+def fork_would_wait() -> bool:
+    return not set(_gate.busy) <= {threading.get_ident()}
+
+
 @cache
 def end_openmp_threads_at_each_fork() -> None:
     """A child waits for ever for the threads of GNU OpenMP's pool, which it does not have.

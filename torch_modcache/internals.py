@@ -16,6 +16,10 @@ NAMES = {
     "function_mode_count": "torch:_C._len_torch_function_stack",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "dispatch_mode_count": "torch:_C._len_torch_dispatch_stack",
+    "current_dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
+    "push_dispatch_mode": "torch:_C._push_on_torch_dispatch_stack",
+    "pop_dispatch_mode": "torch:_C._pop_torch_dispatch_stack",
+    "backward_pass_number": "torch:_C._current_graph_task_id",
     "functorch_active": "torch:_C._are_functorch_transforms_active",
     "jit_tracing": "torch:_C._is_tracing",
     "DeviceContext": "torch.utils._device:DeviceContext",
@@ -60,8 +64,17 @@ NAMES = {
     "batch_norm_functional": "torch:ops.aten._native_batch_norm_legit_functional.default",
     "zeros_without_memory": "torch:ops.aten._efficientzerotensor.default",
     "plain_attention": "torch:ops.aten._scaled_dot_product_attention_math.default",
+    "grouped_product": "torch:ops.aten._grouped_mm.default",
+    "shape_functions": "torch._subclasses.fake_impls:op_implementations_dict",
+    "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "read_number": "torch:ops.aten._local_scalar_dense.default",
+    "fused_attention": "torch:_native_multi_head_attention",
+    "fused_encoder_layer": "torch:_transformer_encoder_layer_fwd",
+    "is_left_aligned": "torch:_nested_tensor_from_mask_left_aligned",
+    "nested_from_mask": "torch:_nested_tensor_from_mask",
     # Dynamo
     "dynamo_config": "torch._dynamo:config",
+    "dynamo_callbacks": "torch._dynamo.callback:callback_handler",
     # Inductor
     "aot_compile": "torch._inductor:aot_compile",
     "inductor_options": "torch._inductor:list_options",
@@ -77,9 +90,14 @@ NAMES = {
 
 # Where nn.Module keeps its state, and the slot through which a call to it can be redirected.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
+FORWARD_HOOKS = (FORWARD_PRE_HOOKS, "_forward_hooks")
 HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 CALL_OVERRIDE = "_compiled_call_impl"
+PRUNED_NAME = "_tensor_name"  # where a pruning hook keeps the name of its weight
+COMPILE_MARKS = frozenset({"_is_torch_compile"})  # what torch.compile leaves on the module that it is given
+# In torch.nn.modules.transformer: a function, and a method of its layers.
+DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 class _Interrupt(threading.local):
     deliver: Callable[[], Any] | None = None  # set while a Ctrl-C is waiting
+    check: Callable[[], Any] | None = None
     imports_at_start = 0  # a model may be called while its own module is being imported
 
 
@@ -46,8 +47,20 @@ def interrupts_deferred() -> Iterator[None]:
         _deliver()
 
 
+@contextmanager
+def checked_at_safe_points(check: Callable[[], Any]) -> Iterator[None]:
+    """`check` runs wherever Ctrl-C could be delivered in this thread, and may raise."""
+    outer, _interrupt.check = _interrupt.check, check
+    try:
+        yield
+    finally:
+        _interrupt.check = outer
+
+
 def deliver_interrupt() -> None:
     """For a place where an exception is as harmless as an operator's own."""
+    if _interrupt.check:
+        _interrupt.check()
     if _interrupt.deliver and _imports_under_way() <= _interrupt.imports_at_start:
         _deliver()
 

@@ -24,6 +24,8 @@ class Options:
     placement: Mapping[str, str | torch.device] | None = None
     memory: Mapping[str, int | str] | None = None
     check: bool = False
+    dynamic: bool = False
+    cached_only: bool = False
 
     def __post_init__(self) -> None:
         if not (self.cache is None or self.cache is False or isinstance(self.cache, str | os.PathLike)):

@@ -186,7 +186,7 @@ class _Engine:
                 self._device.await_work(lambda seconds: request.wait_for(max(1, int(seconds * 1000))))
             except BaseException:
                 # Freeing a request waits for it, so a hung one is left to another thread.
-                threading.Thread(target=request.wait, daemon=True).start()
+                threading.Thread(target=request.wait, name="modcache openvino", daemon=True).start()
                 raise
         outputs = [torch.from_numpy(request.get_output_tensor(n).data).clone() for n in range(self._output_count)]
         self._idle.append(request)

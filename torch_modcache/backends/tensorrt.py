@@ -98,20 +98,20 @@ def _build_engine(
     with torch.no_grad(), tracing_lock:
         frozen = _WithWeights(traced_module(fixed, SymbolicWorld({}))[0], constants, len(fixed.inputs))
         program = torch.export.export(frozen, examples)
-        with tempfile.TemporaryDirectory(prefix="modcache-tensorrt-") as folder:
-            engine = torch_tensorrt.dynamo.compile(
-                program,
-                arg_inputs=examples,
-                device=torch.device(device),
-                # With the defaults, what it cannot convert quietly stays in torch.
-                min_block_size=1,
-                require_full_compilation=True,
-                pass_through_build_failures=True,
-                disable_tf32=torch.get_float32_matmul_precision() == "highest",
-                cache_built_engines=False,
-                reuse_cached_engines=False,
-                timing_cache_path=str(Path(folder, "timings")),
-            )
+    with torch.no_grad(), tempfile.TemporaryDirectory(prefix="modcache-tensorrt-") as folder:
+        engine = torch_tensorrt.dynamo.compile(
+            program,
+            arg_inputs=examples,
+            device=torch.device(device),
+            # With the defaults, what it cannot convert quietly stays in torch.
+            min_block_size=1,
+            require_full_compilation=True,
+            pass_through_build_failures=True,
+            disable_tf32=torch.get_float32_matmul_precision() == "highest",
+            cache_built_engines=False,
+            reuse_cached_engines=False,
+            timing_cache_path=str(Path(folder, "timings")),
+        )
 
     return _Engine.of(engine, [position + shift for position in fed])
 

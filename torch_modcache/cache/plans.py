@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,15 @@ from torch_modcache.plan.plan import Plan
 # Whatever has a say in which plan a call leads to, or in whether that plan is trusted.
 PLAN_MAKERS = ("capture", "guards", "plan", "checking", "wrapper", "huggingface.py", "internals.py")
 PLAN_FORMAT = source_digest(*PLAN_MAKERS)
-_MOST_COMPARED = 32
+_MOST_COMPARED = 128  # each layer of a model that is not one graph can have records of its own
+
+
+class Refusal(NamedTuple):
+    """Why a call has no plan."""
+
+    kind: str  # the name of the error's class
+    reason: str
+    location: tuple[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,16 @@ class Record:
         header = {"parts": parts, "plan": plan.digest, "label": parts["model class"], **facts}
         payload = f"{json.dumps(plan.to_json())}\n{json.dumps(value_digests)}".encode()
         return cls(_key_prefix(parts) + digest_json(header)[:16], Entry(header, payload))
+
+    @classmethod
+    def of_refusal(cls, parts: Parts, refusal: Refusal, **facts: Any) -> "Record":
+        header = {"parts": parts, "refusal": refusal, "label": parts["model class"], **facts}
+        return cls(_key_prefix(parts) + digest_json(header)[:16], Entry(header, b""))
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """A record that has one has no plan."""
+        return Refusal(*self["refusal"]) if "refusal" in self.entry.header else None
 
     def __getitem__(self, fact: str) -> Any:
         return self.entry.header[fact]

@@ -1,7 +1,9 @@
 """Gives each subgraph of a plan a backward subgraph, by tracing autograd over it. Equal subgraphs are traced once."""
 
 import dataclasses
+import re
 from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from torch_modcache import internals
 from torch_modcache.capture.recorder import Recorder
 from torch_modcache.capture.trace import failures_explained, laid_out_like, recording, without_mutation
 from torch_modcache.capture.watcher import TraceWatcher
+from torch_modcache.capture.whole import call_whole
 from torch_modcache.errors import CaptureError, NeedsPython
 from torch_modcache.plan.channels import prefers_channels_last
 from torch_modcache.plan.cut import Cutter, TracedSubgraph
@@ -118,7 +121,8 @@ def _differentiate(
     watcher.scope, watcher.region = (), 0
     with failures_explained(watcher), recording(recorder):
         is_flexible = prefers_channels_last(graph) and subgraph.home == "cpu" and not subgraph.eager_reason
-        results = Interpreter(graph).run(fakes, sizes, _call_channels_last if is_flexible else call_differentiably)
+        call = partial(call_whole, _call_channels_last if is_flexible else call_differentiably)
+        results = Interpreter(graph).run(fakes, sizes, call)
         # Each output needs a node of its own.
         results = [aten.alias(laid_out_like(one, like)) for one, like in zip(results, planned, strict=True)]
     flags = [result.requires_grad for result in results]
@@ -128,6 +132,8 @@ def _differentiate(
         with failures_explained(watcher):
             return flags, _derive(recorder, inputs, results, recomputes)
     except CaptureError as error:
+        if subgraph.symbols and re.search("SymInt|symbolic sizes", str(error)):  # so a plan with fixed sizes can do it
+            raise
         return flags, f"its gradient cannot be traced: {error}"
 
 
@@ -135,6 +141,8 @@ def _call_channels_last(operator: Any, args: list[Any], kwargs: dict[str, Any]) 
     """The CPU's convolutions would otherwise convert every image there and back, in both directions."""
     if operator is aten.convolution.default and args[0].ndim == 4:
         args[0] = args[0].contiguous(memory_format=torch.channels_last)
+    elif operator is aten.native_group_norm.default:  # it takes only dense inputs, and this one's layout may be new
+        args[0] = args[0].contiguous(memory_format=internals.suggest_memory_format(args[0]))
     return call_differentiably(operator, args, kwargs)
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from torch_modcache.capture.dynamic import generalize
+from torch_modcache.capture.memoized import memoized_tensors_recomputed
 from torch_modcache.capture.trace_builtins import builtins_replaced
 from torch_modcache.capture.watcher import TraceWatcher
-from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter
+from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, StateChanges
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.guards import Change
 from torch_modcache.guards.observation import Observation, survey
@@ -43,7 +44,7 @@ def capture(
 
     if before.iterators:
         raise NeedsInterpreter(f"forward can advance an iterator ({before.iterators[0]})")
-    watcher = TraceWatcher(model, seen.watcher)
+    watcher = TraceWatcher(model)
     specs, examples = generalize(call.tensors, earlier)
     written: list[Change] = []
 
@@ -54,10 +55,14 @@ def capture(
                 change.undo()
 
     with tracing_lock:
-        with undone_afterwards(undo_writes), builtins_replaced(seen.watcher, bool(examples)):
+        with (
+            undone_afterwards(undo_writes),
+            builtins_replaced(seen.watcher, bool(examples)),
+            memoized_tensors_recomputed(before.guards),
+        ):
             traced = trace(model, call, specs, examples, watcher, before.seen, seen.outcome)
         if written:
-            raise NeedsInterpreter(f"forward changes Python state on every call ({written[0].path})")
+            raise StateChanges("on every call", written[0].path)
 
         snapshot = survey(model, call, [seen.watcher, watcher])
         if before.guards.changes():

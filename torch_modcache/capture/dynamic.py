@@ -1,13 +1,16 @@
 """Decides which sizes of a call become symbols: those that have been seen to vary."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
 from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import TensorSpec
-from torch_modcache.plan.plan import Layouts
+from torch_modcache.plan.plan import Layouts, symbol_values
 from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
+
+_MANY_TENSORS = 5
 
 
 def generalize(tensors: Sequence[torch.Tensor], earlier: Sequence[Layouts]) -> tuple[list[TensorSpec], dict[str, int]]:
@@ -37,6 +40,32 @@ def generalize(tensors: Sequence[torch.Tensor], earlier: Sequence[Layouts]) -> t
                 products[stride * spec.shape[dim]] = _times(strides[dim], shape[dim])
         specs.append(spec._replace(shape=shape, strides=strides))
     return specs, {name: values[0] for values, name in symbols.items()}
+
+
+def differing_everywhere(tensors: Sequence[torch.Tensor]) -> Layouts:
+    """A made-up call that makes each size a symbol of its own. The trace then fixes or equates those that it must.
+
+    Symbols cost time, so the inputs share their batch size, the many equal tensors of a key/value cache share all their
+    sizes, and the channels of an image stay fixed.
+    """
+    shapes, codes = Counter(tensor.shape for tensor in tensors), dict[object, int]()
+
+    def made_up(position: int, tensor: torch.Tensor, dim: int) -> int:
+        if dim == 1 and tensor.ndim >= 4:
+            return tensor.shape[dim]
+        owner = (
+            None if dim == 0 < tensor.stride(0) else tensor.shape if shapes[tensor.shape] >= _MANY_TENSORS else position
+        )
+        return codes.setdefault((owner, dim), -1 - len(codes))
+
+    return [([made_up(n, one, dim) for dim in range(one.ndim)], one.stride()) for n, one in enumerate(tensors)]
+
+
+def may_cover(specs: Sequence[TensorSpec], layouts: Layouts) -> bool:
+    """Whether a plan for these inputs would serve the call, unless its trace adds conditions."""
+    sizes = symbol_values(specs, layouts)
+    fits = all(spec.fits(*layout, sizes) for spec, layout in zip(specs, layouts, strict=True))
+    return fits and all(size >= SMALLEST_DYNAMIC_SIZE for size in sizes.values())
 
 
 def foreseen(now: Layouts, after: Layouts) -> list[Layouts]:

@@ -1,7 +1,10 @@
 """Lets Dynamo find the graphs between a forward's awkward lines. Each is then captured like any other module."""
 
 import re
+import threading
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
@@ -9,11 +12,15 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.capture.time_limit import Watchdog, limit_for
 from torch_modcache.capture.watcher import TraceWatcher
+from torch_modcache.errors import TraceTooSlow
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.watcher import state
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.plan.traced import Scope
+from torch_modcache.reporting.journal import Journal
+from torch_modcache.reporting.torch_logs import tracer_logs_dropped
 
 _SETTINGS = {
     # Dynamo's own versions of these are not exactly Python's, or end in operators that no plan can hold.
@@ -26,18 +33,52 @@ _SETTINGS = {
     "recompile_limit": 32,  # for one piece of code, which all the modules of a class share
     "suppress_errors": True,
 }
+_OPERATORS_ALLOWED_FOR = 2000
 _STEP_OF_PATH = re.compile(r"\['(\w+)'\]|\[(\d+)\]|\.([^\W_]\w*)")
 
 
-def through_dynamo(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+class _Thread(threading.local):
+    journal: Journal | None = None  # set while Dynamo is running a forward for us
+    trace: ExitStack | None = None
+
+
+_thread = _Thread()
+
+
+def through_dynamo(function: Callable[..., Any], backend: Callable[..., Any], journal: Journal) -> Callable[..., Any]:
     config, compiled = internals.dynamo_config, torch.compile(function, backend=backend)
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with config.patch(settings):
-            return compiled(*args, **kwargs)
+        callbacks = internals.dynamo_callbacks
+        if _start_trace not in callbacks.start_callbacks:  # `torch.compiler.reset` removes them
+            callbacks.register_start_callback(_start_trace)
+            callbacks.register_end_callback(_end_trace)
+        outer, _thread.journal = _thread.journal, journal
+        try:
+            with config.patch(settings), tracer_logs_dropped():
+                return compiled(*args, **kwargs)
+        finally:
+            _thread.journal = outer
+            _end_trace()
 
     return call
+
+
+def _start_trace(*_: Any) -> None:
+    """When its time is up, Dynamo meets an error, and so leaves the function that it was tracing to Python."""
+    if _thread.journal and not _thread.trace:
+        _thread.trace = stack = ExitStack()
+        stack.enter_context(_thread.journal.timing_a_trace())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        packages = ("sympy.", "torch._dynamo.variables.")
+        stack.callback(Watchdog(limit_for(_OPERATORS_ALLOWED_FOR, True), "with Dynamo", TraceTooSlow, packages).stop)
+
+
+def _end_trace(*_: Any) -> None:
+    stack, _thread.trace = _thread.trace, None
+    if stack:
+        stack.close()
 
 
 class DynamoGraph:

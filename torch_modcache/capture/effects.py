@@ -17,7 +17,6 @@ _BY_NAME = {
     **dict.fromkeys(("manual_seed", "seed", "set_state", "initial_seed"), "sets or reads torch's seed"),
     **dict.fromkeys(("set_num_threads", "set_flush_denormal", "_set_default_dtype"), "changes a setting of torch"),
     **dict.fromkeys(("start_new_thread", "start_joinable_thread"), "starts a thread"),
-    "_nested_tensor_from_mask_left_aligned": "packs padded rows into a nested tensor",
 }
 _ONLY_IN_USER_CODE = dict.fromkeys(("globals", "eval", "exec"), "looks up names that cannot be followed")
 _HARMLESS = frozenset({"fspath", "getpid"})

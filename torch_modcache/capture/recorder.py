@@ -15,8 +15,11 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from torch_modcache import internals
+from torch_modcache.capture.constructors import CONSTRUCTOR_VERSIONS
+from torch_modcache.capture.fast_paths import FastPaths
 from torch_modcache.capture.flow import GradientFlow
 from torch_modcache.capture.watcher import TraceWatcher
+from torch_modcache.capture.whole import WHOLE_VERSIONS
 from torch_modcache.errors import CaptureError
 from torch_modcache.guards.call import require_ordinary
 from torch_modcache.guards.stream import CONSTRUCTORS, INDEXING
@@ -39,6 +42,7 @@ class Recorder(internals.TorchDispatchMode):
         self.weights: list[tuple[fx.Node, torch.Tensor]] = []
         self.constants: list[tuple[fx.Node, torch.Tensor]] = []
         self.mutates = False
+        self.first_items: dict[fx.Node, Any] = {}  # of the inputs whose first item is known as a size
         self._borrowed: set[Any] = set()  # the memory of tensors made from NumPy arrays
         self._nodes: dict[int, fx.Node] = {}
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
@@ -82,6 +86,8 @@ class Recorder(internals.TorchDispatchMode):
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        if func is internals.read_number and (size := self._known_size(args[0])) is not None:
+            return size
         if func is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             return self._constant(args[0])
         if (
@@ -103,6 +109,9 @@ class Recorder(internals.TorchDispatchMode):
             with self:  # the real kernel keeps its statistics in float32, where the fake one follows the input
                 result, *statistics = func(args[0].float(), *args[1:], **kwargs)
                 return result.to(args[0].dtype), *statistics
+        if func is aten.native_group_norm.default and self._may_be_misread(args[0]):
+            with self:
+                args = (args[0].clone(memory_format=internals.suggest_memory_format(args[0])), *args[1:])
         if func is internals.zeros_without_memory:  # the gradient of `sgn`, which no code can read
             with self:
                 return aten.zeros.default(*args, **kwargs)
@@ -158,6 +167,19 @@ class Recorder(internals.TorchDispatchMode):
                 return result[0].contiguous(), *result[1:]
         return result
 
+    def _may_be_misread(self, image: torch.Tensor) -> bool:
+        """Some kernels tell channels-last from the stride of a batch of one, where fake and real tensors can differ."""
+        is_single = image.ndim >= 4 and isinstance(image.shape[0], int) and image.shape[0] == 1
+        return is_single and not image.is_contiguous() and self.node_of(image).target is not aten.clone.default
+
+    def _known_size(self, number: torch.Tensor) -> Any:
+        node: Any = self._nodes.get(id(number))
+        if not (
+            node and node.target is aten.select.int and node.args[1:] == (0, 0) and node.args[0] in self.first_items
+        ):
+            return None
+        return self.first_items[node.args[0]]
+
     def _detached(self, tensor: torch.Tensor) -> fx.Node:
         source = self.node_of(tensor)
         node = self._add(aten.detach.default, (source,), {})
@@ -171,6 +193,10 @@ class Recorder(internals.TorchDispatchMode):
         changes_first = internals.schema(func).is_mutable and self._borrowed and isinstance(args[0], fx.Node)
         if changes_first and internals.StorageWeakRef(args[0].meta[VALUE].untyped_storage()) in self._borrowed:
             raise CaptureError("forward changes a NumPy array through a tensor")
+        if self.first_items and internals.schema(func).is_mutable:
+            for source in [arg for arg in (*args[:1], *kwargs.values()) if isinstance(arg, fx.Node)]:
+                if any(internals.share_memory(source.meta[VALUE], one.meta[VALUE]) for one in self.first_items):
+                    raise CaptureError("forward changes the batch sizes of a packed sequence")
         if kwargs.get("generator") is not None:
             raise CaptureError("forward draws from a generator of its own")
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -233,6 +259,9 @@ class MethodMonitor(TorchFunctionMode):
     def __init__(self, watcher: TraceWatcher) -> None:
         super().__init__()
         self._watcher, self._has_gradients = watcher, torch.is_grad_enabled()
+        self._fast_paths = FastPaths(watcher)
+        # Each stands in for a function of torch's, or declines with NotImplemented.
+        self._versions = CONSTRUCTOR_VERSIONS | WHOLE_VERSIONS | self._fast_paths.versions
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -247,6 +276,9 @@ class MethodMonitor(TorchFunctionMode):
             on_weight = not isinstance(args[0], internals.FakeTensor)
             if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
                 self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
+        self._fast_paths.require_no_nested(func, name, args)
+        if func in self._versions and (result := self._versions[func](*args, **(kwargs or {}))) is not NotImplemented:
+            return result
         is_custom = isinstance(func, internals.OpOverload | internals.OpOverloadPacket) and not str(func).startswith(
             "aten."
         )
@@ -259,9 +291,6 @@ class MethodMonitor(TorchFunctionMode):
             classes.new_zeros(result.shape[-1]).index_select(0, classes.flatten())
         elif name == "lstm" and result[1].ndim == 4:  # torch 2.11's decomposition leaves a dimension in the states
             result = result[0], result[1].squeeze(1), result[2].squeeze(1)
-        elif name == "multi_head_attention_forward" and self._watcher.fused_attention:
-            # Eager took the fused path, which no mode can follow. Its result is contiguous with the batch first.
-            result = result[0].transpose(0, 1).contiguous().transpose(0, 1), result[1]
         return result
 
 

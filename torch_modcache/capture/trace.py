@@ -10,9 +10,12 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.capture.batch_sizes import batch_sizes_left_symbolic
+from torch_modcache.capture.fast_paths import fast_paths_open
 from torch_modcache.capture.flow import GradientFlow, one_kind_of_checkpoint
 from torch_modcache.capture.recorder import MethodMonitor, Recorder
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
+from torch_modcache.capture.whole import restore_originals
 from torch_modcache.errors import CaptureError, summarize
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, outcome_of
@@ -37,9 +40,9 @@ def trace(
     """Raises CaptureError with the reason if the call is not a graph. Python state that it wrote is left as it is."""
     with failures_explained(watcher):
         traced, mutates = _run_forward(model, call, specs, SymbolicWorld(examples), watcher, shared, eager)
-        if not mutates:
-            return traced
-        return without_mutation(traced, watcher)
+        traced = without_mutation(traced, watcher) if mutates else traced
+    restore_originals(traced.graph)
+    return traced
 
 
 @contextmanager
@@ -93,7 +96,15 @@ def _run_forward(
     ]
     args, kwargs, containers = call.rebuilt(fakes)
     checkpoints = one_kind_of_checkpoint() if has_gradients else nullcontext()
-    with checkpoints, recording(recorder), MethodMonitor(watcher), watcher.watching():
+    recorder.first_items = {inputs[sizes]: fakes[carrier].shape[0] for sizes, carrier in call.batch_carriers}
+    with (
+        checkpoints,
+        fast_paths_open(),
+        batch_sizes_left_symbolic(),
+        recording(recorder),
+        MethodMonitor(watcher),
+        watcher.watching(),
+    ):
         outcome = outcome_of(model.forward, args, kwargs, containers)
     if watcher.refusal:
         raise Refusal

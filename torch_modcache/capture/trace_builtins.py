@@ -1,8 +1,8 @@
 """Versions of a few of Python's functions that take their place in the user's code during a trace.
 
-`len(x)` and `math.sqrt(n)` would force a size into a Python number, `isinstance` would tell a symbolic size from an
-int, and `getattr` reads names that the code does not spell out. Otherwise they act as the originals do, so other
-threads notice nothing.
+`len(x)`, `int(n)` and `math.sqrt(n)` would force a size into a Python number, `isinstance` would tell a symbolic
+size from an int, and `getattr` reads names that the code does not spell out. Otherwise they act as the originals do, so
+other threads notice nothing.
 """
 
 import dis
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.capture.builtin_uses import spaces_that_only_call
 from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import is_library
 from torch_modcache.guards.guards import STAND_INS
@@ -51,9 +52,22 @@ def _sqrt(number: Any) -> Any:
     return torch.sym_sqrt(torch.sym_float(number)) if isinstance(number, SYMBOLIC) else _plain_sqrt(number)
 
 
+class _LikeInt(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_size = len(args) == 1 and type(args[0]) is torch.SymInt and state.tracing
+        return args[0] if is_size else int(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+
+class _Int(metaclass=_LikeInt):
+    """Serves for calls and for `isinstance`, and for nothing else."""
+
+
 _FOR_NAMES = {"getattr": _getattr, "hasattr": _hasattr}
 _FOR_SIZES = {"len": _len, "isinstance": _isinstance}
-STAND_INS.update(_FOR_NAMES | _FOR_SIZES)
+STAND_INS.update(_FOR_NAMES | _FOR_SIZES | {"int": _Int})
 
 
 @contextmanager
@@ -69,6 +83,8 @@ def builtins_replaced(watched: Watcher, has_dynamic_sizes: bool) -> Iterator[Non
             if names := (stand_ins.keys() & code.co_names) - space.keys():
                 stack.enter_context(entries_replaced(space, {name: stand_ins[name] for name in names}))
         if has_dynamic_sizes:
+            for space in spaces_that_only_call(watched, "int"):
+                stack.enter_context(entries_replaced(space, {"int": _Int}))
             stack.enter_context(attribute_replaced(math, "sqrt", _sqrt))
         yield
 

@@ -32,9 +32,8 @@ class TraceWatcher(Watcher):
     _skipped = MACHINERY
     _watches_a_trace = True
 
-    def __init__(self, model: torch.nn.Module, eager: Watcher) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.fused_attention = id(torch.nn.functional.multi_head_attention_forward.__code__) not in eager.ran
         self.scope: Scope = ()
         self.region = 0  # tells checkpoints apart; 0 outside them
         self.in_custom_operator = False  # that was called with gradients on

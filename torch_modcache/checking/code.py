@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
+from torch_modcache.checking.batch_sizes import with_fitting_batch_sizes
 from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, other_sizes
 from torch_modcache.checking.tolerance import Results, find_difference
 from torch_modcache.devices.device import is_out_of_memory
@@ -137,10 +138,11 @@ class Trials:
 
     def _inputs(self, kind: Kind, sizes: dict[str, int], integers: range) -> list[torch.Tensor]:
         if not (self._forward and self._forward_sampler):
-            return self._sampler.inputs(kind, sizes, integers)
+            return with_fitting_batch_sizes(self._interpreter, self._sampler.inputs(kind, sizes, integers), sizes)
         forward_sizes = {name: evaluate(size, sizes) for name, size in self._forward.sizes.items()}
-        values = self._forward_sampler.inputs(kind, forward_sizes, integers)
-        values += _compute_safely(Interpreter(self._forward.graph), values, forward_sizes)
+        forward, values = Interpreter(self._forward.graph), self._forward_sampler.inputs(kind, forward_sizes, integers)
+        values = with_fitting_batch_sizes(forward, values, forward_sizes)
+        values += _compute_safely(forward, values, forward_sizes)
         return [
             self._sampler.input(position, Kind.ORDINARY, sizes, integers)
             if source is None

@@ -16,13 +16,14 @@ _PERIOD, _SHIFT = 32771, 7919
 # These move, choose or compare values. Any right implementation of them gives the same bits, ties included.
 _EXACT = frozenset(
     """
-    _local_scalar_dense _unsafe_index _unsafe_view abs all amax amin aminmax any argmax argmin bucketize cat
-    ceil clamp clamp_max clamp_min clone constant_pad_nd copy embedding eq equal fill flip floor full full_like gather
-    ge gt index index_select isinf isnan kthvalue le lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices
+    _local_scalar_dense _unsafe_index _unsafe_view abs all amax amin aminmax any argmax argmin bucketize cat ceil clamp
+    clamp_max clamp_min clone constant_pad_nd copy embedding eq equal fill flip floor full full_like gather ge gt histc
+    index index_select isinf isnan kthvalue le lt masked_fill max max_pool2d_with_indices max_pool3d_with_indices
     maximum min minimum ne neg new_full new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor
     select_scatter sign slice_scatter sort stack topk tril triu trunc where zero zeros zeros_like
     """.split()  # noqa: SIM905
 )
+_KNOWN = ("aten", "modcache")
 _UNINITIALIZED = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
 # Whether these make NaN or infinity of an infinite term depends on the order of their sums and products.
 _COMBINE_INFINITIES = frozenset(
@@ -80,7 +81,9 @@ class RoundingNoise(internals.TorchDispatchMode):
         kwargs, name = kwargs or {}, short_name(func).rstrip("_")
         if name == "_to_copy":
             return self._with_undefined_casts(args[0], func(*args, **kwargs))
-        if func.is_view or name in _EXACT or torch.Tag.inplace_view in func.tags or func.namespace != "aten":
+        if func.is_view or name in _EXACT or torch.Tag.inplace_view in func.tags or func.namespace not in _KNOWN:
+            return func(*args, **kwargs)
+        if name in ("sum", "cumsum") and kwargs.get("dtype") in (torch.int32, torch.int64):  # it adds up integers
             return func(*args, **kwargs)
         if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):  # it may return its input
             with self:
@@ -98,6 +101,8 @@ class RoundingNoise(internals.TorchDispatchMode):
         if name in _COMBINE_INFINITIES:
             _map_tensors(_swap_nan_and_infinity, result)
         _map_tensors(partial(self._perturbed, in_place=True), result)
+        if func is internals.grouped_product and result.ndim == 2:
+            _spoil_beyond_groups(named_arguments(func, args, kwargs), result, torch.nan if self._is_upwards else 0)
         if name in _WORKSPACES:
             _map_tensors(self._scrambled, result[_WORKSPACES[name] :])
         return result
@@ -137,6 +142,11 @@ class RoundingNoise(internals.TorchDispatchMode):
         if dtype is torch.bool:
             return self._is_upwards
         return torch.iinfo(dtype).max if self._is_upwards else torch.iinfo(dtype).min
+
+
+def _spoil_beyond_groups(given: dict[str, Any], result: torch.Tensor, filler: float) -> None:
+    """A grouped product leaves what follows its last group undefined."""
+    (result if given["self"].ndim == 2 else result.t())[int(given["offs"][-1]) :] = filler
 
 
 def _swap_nan_and_infinity(tensor: torch.Tensor) -> None:

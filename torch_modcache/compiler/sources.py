@@ -73,6 +73,10 @@ class CodeSources:
             key = request.key_for(backend)
             if found := self._from_memory(key, faults) or self._from_store(request, key, faults):
                 return found
+            if self.options.cached_only:
+                cause = explain_code_miss(self._store, key.parts)
+                obstacles.append(f"cached_only is set, and the cache has no code of {backend.name} ({cause})")
+                continue
             if not (obstacle := backend.unavailable(target)):
                 return Missing(key, obstacles)
             obstacles.append(obstacle)

@@ -37,17 +37,22 @@ class ReadySubgraph:
             origin = Origin.PENDING  # its engine
         is_prepared = bool(found and found.code.preparation and found.code.preparation.reads)
         keeps_copies = self.runner is Runner.ENGINE or is_prepared or (route.is_away and route.keeps_weights)
-        return SubgraphReport(
-            name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
-            device=route.device.name,
-            preferred_device=route.subgraph.devices[0],
-            backend=key.backend.name if key and origin is not Origin.EAGER else "eager",
-            key=key.name if key else route.subgraph.graph,
-            origin=origin.value,
-            operators=len(self.code.request.graph.nodes),
-            copies_weights=bool(route.weights) and keeps_copies,
-            seconds=route.seconds,
-        )
+        return row_of(module, route, self.code, origin, copies_weights=bool(route.weights) and keeps_copies)
+
+
+def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies_weights: bool) -> SubgraphReport:
+    key = code.key
+    return SubgraphReport(
+        name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
+        device=route.device.name,
+        preferred_device=route.subgraph.devices[0],
+        backend=key.backend.name if key and origin is not Origin.EAGER else "eager",
+        key=key.name if key else route.subgraph.graph,
+        origin=origin.value,
+        operators=len(code.request.graph.nodes),
+        copies_weights=copies_weights,
+        seconds=route.seconds,
+    )
 
 
 class BuildFailure(NamedTuple):

@@ -1,6 +1,6 @@
 """Runs a forward for the sake of its result alone: the tensors that it changes and the random state are put back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -37,13 +37,14 @@ def tensors_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def rehearsal(model: torch.nn.Module, inputs: list[torch.Tensor]) -> Iterator[None]:
-    """Around a call that must leave the model's buffers, its inputs and the random state as they were."""
-    tables = [table for module in model.modules() for table in (vars(module)[internals.BUFFERS], vars(module))]
+def rehearsal(models: Sequence[torch.nn.Module], inputs: list[torch.Tensor]) -> Iterator[None]:
+    """Around a call that must leave the models' buffers, its inputs and the random state as they were."""
+    modules = dict.fromkeys(module for model in models for module in model.modules())
+    tables = [table for module in modules for table in (vars(module)[internals.BUFFERS], vars(module))]
     held = [
         (table, name, value) for table in tables for name, value in table.items() if isinstance(value, torch.Tensor)
     ]
-    random = RandomState(tensor.device for tensor in [*inputs, *model.parameters()])
+    random = RandomState(tensor.device for tensor in [*inputs, *(w for model in models for w in model.parameters())])
     try:
         with tensors_restored([*inputs, *(tensor for _, _, tensor in held)]):
             yield

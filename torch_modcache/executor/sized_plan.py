@@ -18,6 +18,7 @@ from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.reporting.work import Arithmetic
 
 _TRIES_PER_ROUTE = 4
 
@@ -77,6 +78,18 @@ class SizedPlan:
                 if not isinstance(error, _StartAgain):
                     raise
             run.values, run.ran_code = [*inputs, *state, *self._blanks], False
+
+    def arithmetic(self) -> Arithmetic:
+        """That of the forward subgraphs, as the schedule has them now."""
+        plan, schedule, parts = self.plan, self.schedule, []
+        for position, subgraph in enumerate(plan.forward_subgraphs):
+            # Every subgraph counts for something, or a plan that only moves data would have no share.
+            operations = max(evaluate(plan.arithmetic[position], self.sizes), 1) if plan.arithmetic else 1
+            ready = schedule.subgraphs[position] if schedule.subgraphs else None
+            is_compiled = bool(ready and ready.is_compiled and schedule.is_useful)
+            is_compilable = not (subgraph.eager_reason or (ready and ready.failure))
+            parts.append(Arithmetic(operations * is_compiled, operations * is_compilable, operations))
+        return Arithmetic.of_all(parts)
 
     def finish(self, values: list[Any]) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from torch_modcache import internals
 from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
+from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_batch_sizes
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.plan.graph import size_carrier
 from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
@@ -29,7 +31,19 @@ class Modes(NamedTuple):
 class Call:
     """`signature` is what a plan must match exactly. `layouts` may vary within a plan with dynamic sizes."""
 
-    __slots__ = ("args", "counters", "kinds", "kwargs", "layouts", "modes", "parts", "signature", "tensors", "training")
+    __slots__ = (
+        "args",
+        "batch_carriers",
+        "counters",
+        "kinds",
+        "kwargs",
+        "layouts",
+        "modes",
+        "parts",
+        "signature",
+        "tensors",
+        "training",
+    )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> None:
         self.args, self.kwargs, self.training = args, kwargs, training
@@ -40,6 +54,10 @@ class Call:
             require_ordinary(tensor, "an input")
             if tensor.__dict__ and not all(map(_is_bookkeeping, tensor.__dict__)):
                 raise CaptureError("an input tensor carries attributes of its own")
+        self.batch_carriers: list[tuple[int, int]] = []  # positions: of a packed sequence's sizes, and of its carrier
+        for position in positions_of_batch_sizes(parts.outline) if PackedSequence in parts.classes else ():
+            self.batch_carriers.append((position, len(parts.tensors)))
+            parts.tensors.append(batch_carrier(parts.tensors[position]))
         self._describe(parts.tensors, parts.leaves)
 
     def _describe(self, tensors: list[torch.Tensor], leaves: list[Any]) -> None:

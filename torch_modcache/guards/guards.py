@@ -1,6 +1,6 @@
 """Tells quickly whether the Python state behind a plan is as it was, and what has changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -26,25 +26,36 @@ def same(old: Any, new: Any) -> bool:
 
 
 class WatchedDict:
-    __slots__ = ("is_namespace", "items", "live", "names", "path")
+    __slots__ = ("is_namespace", "items", "live", "names", "path", "unguarded")
 
-    def __init__(self, path: str, live: dict[Any, Any], names: frozenset[str] | None, is_namespace: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        live: dict[Any, Any],
+        names: frozenset[str] | None,
+        is_namespace: bool,
+        unguarded: Collection[str] = (),
+    ) -> None:
         """Only `names` matter; None means every key. In a namespace, an assignment to a name stores straight here."""
         self.path, self.live, self.names, self.is_namespace = path, live, names, is_namespace
+        self.unguarded = unguarded
+        if unguarded and names is not None:
+            self.names = names.difference(unguarded)
         self.items = self.select()
 
     def select(self) -> dict[Any, Any]:
         live = self.live
         if self.names is None:
             selected = dict(dict.items(live))
-            selected.pop(internals.CALL_OVERRIDE, None)
+            for name in (internals.CALL_OVERRIDE, *self.unguarded):
+                selected.pop(name, None)
             return selected
         # Going through the smaller of the two is much faster. Most objects have a dozen keys, against a thousand names.
         shared = self.names.intersection(dict.keys(live)) if len(live) < len(self.names) else live.keys() & self.names
         return {
             name: value
             for name in sorted(shared)
-            if (value := live.get(name, MISSING)) is not MISSING and value is not STAND_INS.get(name, MISSING)
+            if (value := dict.get(live, name, MISSING)) is not MISSING and value is not STAND_INS.get(name, MISSING)
         }
 
     def restore(self, key: Any) -> None:
@@ -156,7 +167,7 @@ class Guards:
         found = []
         for watched in self.dicts:
             for key in watched.changed_keys():
-                value = watched.live.get(key)
+                value = dict.get(watched.live, key)
                 if isinstance(value, ModuleType) and key not in watched.items:  # a lazy import
                     continue
                 path = f"{watched.path}.{key}" if isinstance(key, str) and key.isidentifier() else watched.path

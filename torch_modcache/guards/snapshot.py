@@ -23,7 +23,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -36,6 +36,7 @@ from torch_modcache.guards.code import code_digest, is_library, with_nested
 from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.structure import PLAIN, describe, instance_dict, slot_names
+from torch_modcache.guards.weight_hooks import DerivedWeight, derived_weights
 
 MAX_VALUES = 200_000
 MAX_ARRAY_BYTES = 2**20
@@ -72,13 +73,16 @@ class Snapshot:
         self.seen: dict[int, tuple[str, Any]] = {}
         self.reached_code: set[int] = set()
         self.iterators: list[str] = []
+        self.derived_weights: list[DerivedWeight] = []
         self.getter_names: set[str] = set()  # what the attrgetters and methodcallers that it has met read
         # A set's order is part of what a loop over it does, but differs between processes, so no digest has it.
         self.set_orders: list[list[str]] = []
         self.guards = Guards()
-        self._names = frozenset(reads.attributes) | _IMPLICIT_METHODS
+        self._names = (frozenset(reads.attributes) | _IMPLICIT_METHODS) - {internals.CALL_OVERRIDE}
+        self._unread_marks = () if reads.any_name else tuple(internals.COMPILE_MARKS - self._names)
         self._model = model
         self._globals: dict[int, tuple[str, dict[str, Any], set[str]]] = {}
+        self._registries: list[Callable[[], None]] = []  # visits that must know all the classes that the walk meets
         self._unnamed_depth = 0
         try:
             self._walk(arguments)
@@ -108,6 +112,8 @@ class Snapshot:
             self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
         if "random" in self._names and "numpy.random" in sys.modules:
             self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
+        for visit_registry in self._registries:
+            visit_registry()
         for path, live, visited in self._globals.values():
             self.guards.dicts.append(WatchedDict(path, live, frozenset(visited), True))
 
@@ -168,7 +174,9 @@ class Snapshot:
         if isinstance(module, torch.jit.ScriptModule):
             raise CaptureError(f"{path} is a TorchScript module")
         attributes = vars(module)
-        self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING)
+        derived = [] if module is self._model else derived_weights(module)
+        self.derived_weights += derived
+        self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING, [weight.name for weight in derived])
         for members in _MODULE_MEMBERS:
             for name, member in self._watch(path, attributes[members]).items():
                 self._visit(f"{path}.{name}", member)
@@ -177,12 +185,22 @@ class Snapshot:
                 for position, hook in enumerate(self._watch(path, attributes[hooks]).values()):
                     self._visit(f"{path}.{hooks}[{position}]", hook)
 
-    def _visit_attributes(self, path: str, owner: Any, live: dict[str, Any], skipped: Collection[str] = ()) -> None:
+    def _visit_attributes(
+        self,
+        path: str,
+        owner: Any,
+        live: dict[str, Any],
+        skipped: Collection[str] = (),
+        unguarded: Collection[str] = (),
+    ) -> None:
         self._note(path, _name_of(type(owner)))
         self._visit_class(type(owner))
         self.guards.instances.append(owner)
         everything = self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
-        watched = WatchedDict(path, live, None if everything else self._names, not isinstance(owner, torch.nn.Module))
+        names, is_namespace = None if everything else self._names, not isinstance(owner, torch.nn.Module)
+        watched = WatchedDict(
+            path, live, names, is_namespace, (*unguarded, *(self._unread_marks if everything else ()))
+        )
         self.guards.dicts.append(watched)
         for name, value in watched.items.items():
             if name in skipped:
@@ -264,7 +282,31 @@ class Snapshot:
                 visited.add(name)
                 value = live.get(name, MISSING)
                 if value is not MISSING and value is not STAND_INS.get(name, MISSING) and name != "__file__":
-                    self._visit(f"{path} {name}", value)
+                    self._visit_global(f"{path} {name}", live, name, value)
+
+    def _visit_global(self, path: str, live: dict[str, Any], name: str, value: Any) -> None:
+        if huggingface.is_registry_by_model_class(live, name):
+            self._registries.append(functools.partial(self._visit_entries_of_modules, path, value))
+        elif huggingface.is_registry_of_output_classes(live, name):
+            self._registries.append(functools.partial(self._visit_members_met, path, value))
+        else:
+            self._visit(path, value)
+
+    def _visit_entries_of_modules(self, path: str, registry: dict[str, Any]) -> None:
+        """The entries for other classes than those of the modules met are out of forward's reach."""
+        kinds = {str(kind): kind for kind in map(type, self.guards.instances) if issubclass(kind, torch.nn.Module)}
+        self._visit(path, type(registry))
+        watched = WatchedDict(path, registry, frozenset(kinds), False)
+        self.guards.dicts.append(watched)
+        for key, kind in kinds.items():
+            if key in watched.items:
+                self._visit(f"{path}[{_name_of(kind)}]", watched.items[key])
+
+    def _visit_members_met(self, path: str, registry: set[type]) -> None:
+        """Forward adds what it asks for, so after its first call only a removal can change an answer."""
+        members = [value for _, value in self.seen.values() if issubclass(type(value), type) and value in registry]
+        self._note(path, describe(tuple(members)))
+        self.guards.probes.append(Probe(path, functools.partial(frozenset(members).issubset, registry)))
 
     def _visit_wrapper(self, path: str, value: Any) -> bool:
         """Follows the objects of the standard library that only hold other objects."""

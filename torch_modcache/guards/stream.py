@@ -77,6 +77,11 @@ class Stream(TorchFunctionMode):
                 made = self._made.get(id(value))
                 self._wires.append(made[0] if made and made[1]() is value else id(value))
 
+    @property
+    def length(self) -> int:
+        """About the number of operators."""
+        return len(self._wires) // 2
+
     def calls_digest(self) -> str:
         return digest(repr(self._calls))
 

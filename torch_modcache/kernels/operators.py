@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
+from torch_modcache import internals
+from torch_modcache.plan.recurrence import OWN_OPERATORS
+
 _NAMESPACE = "modcache"
-_C_TYPES = {"Tensor": "AtenTensorHandle", "Tensor?": "AtenTensorHandle*", "int": "int64_t", "bool": "int32_t"}
+_C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t", "bool": "int32_t"}
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,6 @@ class Kernel:
         torch.library.define(f"{_NAMESPACE}::{name}", f"({parameters}) -> Tensor")
         torch.library.register_fake(f"{_NAMESPACE}::{name}", self.result)
         return getattr(getattr(torch.ops, _NAMESPACE), name).default
-
-    @property
-    def declaration(self) -> str:
-        """Of the C function, under the name by which AOTInductor calls the operator."""
-        parameters = ", ".join([*(_C_TYPES[kind] for kind in self.parameters.values()), "AtenTensorHandle*"])
-        return f"AOTITorchError aoti_torch_cpu_{_NAMESPACE}_{self.name}({parameters})"
 
 
 def _linear_result(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -53,8 +50,22 @@ CONVOLUTION = Kernel(
     | {"down": "int", "across": "int", "relu": "bool"},
     _convolution_result,
 )
-KERNELS = (LINEAR, CONVOLUTION)
 
 
-def are_called_by(module: torch.fx.GraphModule) -> bool:
-    return any(module.graph.find_nodes(op="call_function", target=kernel.overload) for kernel in KERNELS)
+def sources() -> dict[Any, str]:
+    """For each operator, the file that defines its kernel. Those that plans name are defined along with plans."""
+    return {kernel.overload: kernel.source for kernel in (LINEAR, CONVOLUTION)} | dict.fromkeys(
+        OWN_OPERATORS.values(), "recurrence.cpp"
+    )
+
+
+def declaration(operator: Any) -> str:
+    """Of the C function, under the name by which AOTInductor calls the operator."""
+    schema = internals.schema(operator)
+    parameters = [*(_C_TYPES[str(one.type)] for one in schema.arguments), *["AtenTensorHandle*"] * len(schema.returns)]
+    return f"AOTITorchError aoti_torch_cpu_{schema.name.partition('::')[2]}({', '.join(parameters)})"
+
+
+def sources_needed_by(module: torch.fx.GraphModule) -> list[str]:
+    called = {node.target for node in module.graph.nodes}
+    return sorted({source for operator, source in sources().items() if operator in called})

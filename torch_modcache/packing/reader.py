@@ -155,7 +155,8 @@ class PackedModel:
             result = entry.build(sized.finish(run.values), sized.numbers)
         if run.failures:
             session.announce_failures(sized.schedule)
-        return session.journal.count(Answer(result, run.ran_code))
+        session.conclude(answer := Answer(result, run.ran_code, sized))
+        return session.journal.count(answer)
 
     def _match(self, arguments: dict[str, Any], autocast: str) -> tuple[_Entry, Match]:
         mismatches = []

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -23,16 +23,18 @@ from torch_modcache.encryption.header import MODEL, to_json
 from torch_modcache.encryption.keys import KeyLike, Keys
 from torch_modcache.encryption.tensors import as_member
 from torch_modcache.errors import CompileError, ModcacheError
+from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
 from torch_modcache.packing.trees import by_name, encode_signature, tree_of, value_of
 from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.plan.spans import span_of
+from torch_modcache.plan.specialize import with_fixed_numbers
 from torch_modcache.reporting.journal import EventKind
-from torch_modcache.wrapper.binding import Binding
-from torch_modcache.wrapper.bindings import Bindings
-from torch_modcache.wrapper.dispatcher import Dispatcher, HeldPlan
+from torch_modcache.wrapper.children import hooked_modules
+from torch_modcache.wrapper.dispatcher import Dispatcher
+from torch_modcache.wrapper.learner import MOST_PLANS, HeldPlan
 from torch_modcache.wrapper.module import dispatcher_of
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.waiting import wait_for
@@ -41,7 +43,7 @@ MANIFEST_VERSION = 1
 
 
 def pack(
-    fast: torch.nn.Module,
+    fast: Callable[..., Any],
     path: PathLike,
     key: Keys | None = None,
     expires_in: Duration = None,
@@ -57,9 +59,10 @@ def pack(
     dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign)
     if isa not in ("native", "avx2"):
         raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
-    if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or dispatcher.hooked_modules():
+    if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or hooked_modules(dispatcher.model):
         raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
-    held = [one for one in dispatcher.current_plans() if _can_be_packed(one.binding)]
+    dispatcher.session.wait_for_traces()
+    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one)]
     if not held:
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
@@ -67,7 +70,7 @@ def pack(
 
     signature = inspect.signature(dispatcher.model.forward)
     weights: dict[int, tuple[str, torch.Tensor]] = {}
-    entries = [_entry(signature, bindings, binding, state, weights) for bindings, binding, state in held]
+    entries = [_entry(signature, one, weights) for one in held]
     graphs = {digest: graph for entry in entries for digest, graph in entry["plan"].pop("graphs").items()}
     index, code = _collect_code(dispatcher, held, isa)
     manifest = {
@@ -85,19 +88,39 @@ def pack(
     return sealing.keys
 
 
-def _can_be_packed(binding: Binding) -> bool:
-    return not (binding.router.plan.training or binding.changes_arguments)
+class _Packable(NamedTuple):
+    held: HeldPlan
+    plan: Plan
+    leaves: list[Any]  # of the arguments
+    state: list[torch.Tensor]
+    run_at: list[dict[str, int]]
+
+
+def _packable(held: HeldPlan) -> Iterator[_Packable]:
+    """A plan that takes ints as sizes is packed once for each set of values that it has been called with."""
+    bindings, binding, state = held
+    plan, count = binding.router.plan, len(bindings.counters)
+    # A loader would have to read a packed sequence's batch size from its values.
+    takes_packed_sequence = bool(list(positions_of_batch_sizes(bindings.outline)))
+    if plan.training or binding.changes_arguments or takes_packed_sequence:
+        return
+    runs: dict[tuple[int, ...], list[dict[str, int]]] = {} if count else {(): []}
+    for layouts, (owner, sized) in list(bindings.sized_plans.items()):
+        if owner is binding:
+            runs.setdefault(tuple(shape[0] for shape, _ in layouts[len(layouts) - count :]), []).append(sized.sizes)
+    for numbers, run_at in list(runs.items())[:MOST_PLANS]:
+        values = dict(zip(bindings.counters, numbers, strict=True))
+        leaves = [values.get(position, leaf) for position, leaf in enumerate(bindings.leaves)]
+        carriers = [torch.zeros((), dtype=torch.uint8, device="cpu").expand(number) for number in numbers]
+        fixed = with_fixed_numbers(plan, count, run_at[0]) if count else plan
+        yield _Packable(held, carry_layouts(fixed), leaves, carriers + state, run_at)
 
 
 def _entry(
-    signature: inspect.Signature,
-    bindings: Bindings,
-    binding: Binding,
-    state: list[torch.Tensor],
-    weights: dict[int, tuple[str, torch.Tensor]],
+    signature: inspect.Signature, packable: _Packable, weights: dict[int, tuple[str, torch.Tensor]]
 ) -> dict[str, Any]:
-    plan = carry_layouts(binding.router.plan)
-    args, kwargs = tree_of(bindings.outline, bindings.leaves)["items"]
+    (bindings, binding, _), plan, leaves, state, _ = packable
+    args, kwargs = tree_of(bindings.outline, leaves)["items"]
 
     def leaf(tree: Any) -> Any:
         return value_of(tree["value"]) if "value" in tree else tree
@@ -107,7 +130,7 @@ def _entry(
         "autocast": describe(bindings.autocast),
         "result": tree_of(binding.outline, binding.leaves, plan.numbers),
         "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],
-        "plan": {name: value for name, value in plan.to_json().items() if name != "training"},
+        "plan": {name: value for name, value in plan.to_json().items() if name not in ("training", "arithmetic")},
     }
 
 
@@ -118,7 +141,7 @@ class _Need(NamedTuple):
     sizes: dict[str, int]
 
 
-def _collect_code(dispatcher: Dispatcher, held: list[HeldPlan], isa: str) -> tuple[list[dict[str, Any]], bytes]:
+def _collect_code(dispatcher: Dispatcher, held: list[_Packable], isa: str) -> tuple[list[dict[str, Any]], bytes]:
     """Code for each subgraph on each of its devices that this machine has, so that failover finds code too."""
     session = dispatcher.session
     index, data, seen = [], b"", set()
@@ -160,12 +183,9 @@ def _compile_all(session: Session, needs: list[_Need], isa: str) -> list[Subgrap
     return list(codes)
 
 
-def _needs(held: list[HeldPlan]) -> Iterator[_Need]:
-    for bindings, binding, _ in held:
-        router = binding.router
-        run_at = [sized.sizes for owner, sized in list(bindings.sized_plans.values()) if owner is binding]
-        plan = carry_layouts(router.plan)
-        for subgraph, routes in zip(plan.subgraphs, router.routes, strict=True):
+def _needs(packables: list[_Packable]) -> Iterator[_Need]:
+    for held, plan, _, _, run_at in packables:
+        for subgraph, routes in zip(plan.subgraphs, held.binding.router.routes, strict=True):
             for route in routes:
                 if not route.device.health.absence:
                     for sizes in run_at or [plan.examples]:

@@ -9,6 +9,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.patches import REMOVED, entries_replaced, undone_afterwards
+from torch_modcache.plan.shapes import shapes_as_in_eager
 
 aten = torch.ops.aten
 _KEYS = (torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.Autograd)
@@ -44,7 +45,7 @@ def composed_as_in_eager() -> Iterator[None]:
         versions |= {packet.default: REMOVED, packet.vec: partial(_resize, packet.default)}
     # The Python versions of these give NaN a gradient of another kind.
     versions |= dict.fromkeys((aten.hardshrink.default, aten.softshrink.default), REMOVED)
-    with python_versions_replaced(versions):
+    with python_versions_replaced(versions), shapes_as_in_eager():
         yield
 
 

@@ -14,6 +14,7 @@ from torch_modcache.digests import digest_json
 from torch_modcache.errors import CaptureError
 from torch_modcache.plan.attention import PORTABLE_OPERATORS
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
+from torch_modcache.plan.recurrence import OWN_OPERATORS
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
@@ -169,6 +170,8 @@ def find_operator(name: str) -> Any:
         return operator.getitem
     if name in PORTABLE_OPERATORS:
         return PORTABLE_OPERATORS[name]
+    if name in OWN_OPERATORS:
+        return OWN_OPERATORS[name]
     namespace, packet, overload = name.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 

@@ -7,7 +7,9 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.plan.expressions import example
+from torch_modcache.plan.expressions import SymbolicArgument, example
+from torch_modcache.plan.recurrence import OWN_OPERATORS
+from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, Layers
 
 # Eager kernels that refuse some values, where generated code would read out of bounds or carry on.
 # The common indexing operators are not here: backends/inductor/checks.py makes them safe to compile.
@@ -29,6 +31,14 @@ _CHECK_THEIR_VALUES = frozenset(
     }
 )
 DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+# Factories that take their length as a plain int, under this name. Code could serve only one length.
+FIX_THEIR_LENGTH = {
+    **{getattr(torch.ops.aten, name).default: "steps" for name in ("linspace", "logspace")},
+    **{
+        getattr(torch.ops.aten, f"{name}_window").periodic: "window_length"
+        for name in ("bartlett", "blackman", "hamming", "hann")
+    },
+}
 
 
 def short_name(target: Any) -> str:
@@ -84,15 +94,23 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def _value_of(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
 def eager_reason(node: fx.Node) -> str:
     """Why this operator must run on its eager kernel, or ""."""
     target: Any = node.target
     if target is operator.getitem:
         return eager_reason(node.all_input_nodes[0])
-    if target.namespace not in ("aten", "prims"):
+    if target.namespace not in ("aten", "prims") and str(target) not in OWN_OPERATORS:
         return f"{target} is a custom operator"
     if is_random(node):
         return "random draws must follow the seed as they do in eager"
+    if target in FIX_THEIR_LENGTH and any(isinstance(arg, SymbolicArgument) for arg in node.args):
+        return f"only torch's kernel computes {target} for any size"
+    if target in RECURRENT_LAYERS and not Layers.of(fx.node.map_arg(node.args, _value_of)).suit_our_kernel:
+        return f"{target} is compiled only in float32 on the CPU, and without projections"
     if short_name(target) in _CHECK_THEIR_VALUES or not internals.schema(target).returns:
         return f"{target} checks the values of its input"
     return ""

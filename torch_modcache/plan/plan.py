@@ -72,6 +72,7 @@ class Plan:
     result_digest: str  # of the rest of the result: its structure and its other leaves
     random: bool
     training: Training | None = None
+    arithmetic: list[Expression] | None = None  # the operations of each forward subgraph. Packed models lack it.
 
     @cached_property
     def forward_subgraphs(self) -> list[Subgraph]:
@@ -138,11 +139,7 @@ class Plan:
 
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
         """The value of each symbol for a call, or None if the plan does not cover the call."""
-        sizes: dict[str, int] = {}
-        for spec, (shape, strides) in zip(self.inputs, layouts, strict=True):
-            for expected, actual in zip([*spec.shape, *spec.strides], [*shape, *strides], strict=True):
-                if isinstance(expected, str):
-                    sizes.setdefault(expected, actual)
+        sizes = symbol_values(self.inputs, layouts)
         fits = all(spec.fits(*layout, sizes) for spec, layout in zip(self.inputs, layouts, strict=True))
         return sizes if fits and self.allows(sizes) else None
 
@@ -172,6 +169,15 @@ class Plan:
             typed["training"] = training._replace(backward=backward)
         plain = {name: value for name, value in data.items() if name not in _STORED_NAMES.values()}
         return cls(**{**plain, **typed})
+
+
+def symbol_values(specs: Sequence[TensorSpec], layouts: Layouts) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for spec, (shape, strides) in zip(specs, layouts, strict=True):
+        for expected, actual in zip([*spec.shape, *spec.strides], [*shape, *strides], strict=True):
+            if isinstance(expected, str):
+                sizes.setdefault(expected, actual)
+    return sizes
 
 
 def hold(conditions: Sequence[Expression], sizes: Mapping[str, int]) -> bool:

@@ -8,6 +8,7 @@ from itertools import groupby
 import torch
 from torch import fx
 
+from torch_modcache.plan.arithmetic import arithmetic_of
 from torch_modcache.plan.blocks import find_blocks
 from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import from_number
@@ -32,7 +33,7 @@ def split(
             reasons[node] = eager_reason(node) or request.declines(node, placed[node][0] or _home_device([node]))
     sources = [*traced.inputs, *(node for node, _ in traced.weights), *(node for node, _ in traced.constants)]
     numbers = {node: number for number, node in enumerate(sources)}
-    graphs = {}
+    graphs, arithmetic = {}, []
     subgraphs: list[Subgraph] = []
     names: Counter[str] = Counter()
     sections, checkpointed = _sections(traced, cutter.nodes), set()
@@ -51,6 +52,7 @@ def split(
             name = block[0] if block else _name(members)
             names[name] += 1
             graphs[cut.graph.digest] = cut.graph
+            arithmetic.append(arithmetic_of(members, traced.world.name_of))
             checkpointed |= {len(subgraphs)} if region else set()
             subgraphs.append(
                 Subgraph(
@@ -83,6 +85,7 @@ def split(
         numbers={str(position): from_number(number, rename) for position, number in traced.numbers.items()},
         result_digest=traced.result_digest,
         random=any(map(is_random, cutter.nodes)),
+        arithmetic=arithmetic,
     )
     return plan, checkpointed
 

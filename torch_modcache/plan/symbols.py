@@ -14,6 +14,8 @@ from torch_modcache.plan.graph import TensorSpec
 
 # Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
 SMALLEST_DYNAMIC_SIZE = 2
+# Torch remembers each operator call on fake tensors for good, and a server may trace thousands of models.
+_MOST_CACHED_OPERATOR_CALLS = 2000
 
 # Torch's fake tensors share caches that are not safe across threads, and a trace patches names of the whole process.
 tracing_lock = new_lock()
@@ -21,6 +23,8 @@ tracing_lock = new_lock()
 
 class SymbolicWorld:
     def __init__(self, examples: Mapping[str, int]) -> None:
+        if len(internals.FakeTensorMode.cache) > _MOST_CACHED_OPERATOR_CALLS:
+            internals.FakeTensorMode.cache.clear()
         self._shapes = internals.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = internals.FakeTensorMode(shape_env=self._shapes)
         self.examples = dict(examples)

@@ -20,6 +20,8 @@ class Report:
     events: list[Event]
     moves: list[Move]
     timings: dict[str, float]  # seconds for a whole call on each back end, where they were compared
+    compiled_share: float | None = None  # of the latest call's arithmetic, from 0 to 1. None: not known yet.
+    trace_seconds: float = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -36,7 +38,9 @@ class Report:
 
     def summary(self) -> str:
         counts = f"traces: {self.traces}, compiles: {self.compiles}"
-        return f"{counts}, compiled calls: {self.compiled_calls}, eager calls: {self.eager_calls}"
+        calls = f"compiled calls: {self.compiled_calls}, eager calls: {self.eager_calls}"
+        share = "unknown" if self.compiled_share is None else f"{self.compiled_share:.0%}"
+        return f"{counts}, {calls}, arithmetic compiled: {share}, time tracing: {self.trace_seconds:.2f} s"
 
     def tables(self, style: str) -> list[str]:
         from tabulate import tabulate
@@ -56,7 +60,7 @@ class Report:
             )
             for part in self.subgraphs
         ]
-        events = [(event.kind, event.count, event.subgraph, event.reason) for event in self.events]
+        events = [(event.kind, event.count, event.subgraph, event.with_advice()) for event in self.events]
         tables: list[tuple[list[Any], tuple[str, ...]]] = [
             (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin", "weights", "ms")),
             (

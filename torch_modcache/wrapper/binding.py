@@ -1,6 +1,6 @@
 """A plan joined to one model's weights, and to the structure of its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -16,20 +16,33 @@ from torch_modcache.guards.changes import Outcome, changes_in
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.guards.weight_hooks import DerivedWeight
 
 
 class Live(NamedTuple):
     guards: Guards
     state: list[torch.Tensor]  # the plan's weights and constants
+    derived_weights: list[DerivedWeight]
+
+
+class ResultForm(NamedTuple):
+    """An outcome in eager, without its tensors. Its classes and leaves are reused, so no plan has to store them."""
+
+    parts: Flattened
+    changes_arguments: bool
+
+    @classmethod
+    def of(cls, outcome: Outcome, shared: Container[int], call: Call) -> "ResultForm":
+        parts = Flattened(outcome, shared, call.parts.containers)
+        parts.tensors, parts.containers = [], []
+        return cls(parts, bool(changes_in(outcome)))
 
 
 class Binding:
     def __init__(
-        self, router: Router, snapshot: Snapshot, constants: dict[str, torch.Tensor], call: Call, outcome: Outcome
+        self, router: Router, snapshot: Snapshot, constants: dict[str, torch.Tensor], result: ResultForm
     ) -> None:
-        """`outcome` is that of the call in eager. Its classes and leaves are reused, so no plan has to store them."""
-        plan = router.plan
-        parts = Flattened(outcome, snapshot.seen, call.parts.containers)
+        plan, parts = router.plan, result.parts
         if parts.digest(set(map(int, plan.numbers))) != plan.result_digest:
             raise CaptureError("the traced result differs from eager's in its structure or in a Python value")
         if any(type(leaf) is Unread for leaf in parts.leaves):
@@ -42,7 +55,7 @@ class Binding:
         self.reads = snapshot.reads
         self._fingerprint = snapshot.digest, snapshot.set_orders
         self._constants = [constants[name] for name in plan.constants]
-        self.changes_arguments = bool(changes_in(outcome))
+        self.changes_arguments = result.changes_arguments
         self.outline = parts.outline if self.changes_arguments else parts.outline[2][0]
         self.leaves, self._build = parts.leaves, builder(self.outline)
         # A digest cannot tell these from their likes.
@@ -62,6 +75,7 @@ class Binding:
             self.live = Live(
                 snapshot.guards,
                 [snapshot.tensors[path] for path in self.router.plan.weights] + self._constants,
+                snapshot.derived_weights,
             )
         else:
             self.live = None

@@ -13,11 +13,12 @@ from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.wrapper.binding import Binding
-from torch_modcache.wrapper.children import Serve
+from torch_modcache.wrapper.diversion import Serve
 
 _MOST_SIZES = 512
 _MOST_EARLIER_CALLS = 16
 _PATIENCE_GROWTH = 8
+_CALLS_BETWEEN_LOOKUPS = 64
 
 
 @dataclass
@@ -42,16 +43,28 @@ class BoundPlan(NamedTuple):
 class Bindings:
     def __init__(self, call: Call) -> None:
         self.outline, self.leaves, self.autocast = call.parts.outline, call.parts.leaves, call.autocast
+        self.counters = call.counters
         self._objects = call.objects()
         self.all: list[Binding] = []
         self.sized_plans: dict[Layouts, BoundPlan] = {}
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
         self.refused: Refused | None = None
+        self._refused_sizes: dict[Layouts, Refused] = {}
         self.sizes_may_vary = True
+        self.waits_for_room = False  # whether the cache has no plan, and too many traces were under way for another
 
-    def refuse(self, reason: str, guards: Guards | None, divided: Serve | None) -> None:
+    def refuse(self, reason: str, guards: Guards | None, divided: Serve | None, least_patience: int = 0) -> None:
         patience = (self.refused.patience or 1) * _PATIENCE_GROWTH if self.refused else 0
-        self.refused = Refused(reason, guards, patience, divided)
+        self.refused = Refused(reason, guards, max(patience, least_patience), divided)
+
+    def refuse_sizes(self, layouts: Layouts, reason: str) -> None:
+        """Until the cache is asked again. Other sizes may have plans there."""
+        if len(self._refused_sizes) >= _MOST_SIZES:
+            self._refused_sizes.clear()
+        self._refused_sizes[layouts] = Refused(reason, None, _CALLS_BETWEEN_LOOKUPS, None)
+
+    def refusal_for(self, layouts: Layouts) -> Refused | None:
+        return next((one for one in (self.refused, self._refused_sizes.get(layouts)) if one and one.stands()), None)
 
     def drop(self, binding: Binding) -> None:
         binding.live = None

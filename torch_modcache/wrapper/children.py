@@ -3,127 +3,120 @@
 A hook then sees just what it would in the plain model, and so does `generate`, or a forward that keeps Python state.
 """
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from torch_modcache import huggingface, internals
-from torch_modcache.concurrency import new_lock
-from torch_modcache.patches import undone_afterwards
+from torch_modcache.guards.weight_hooks import is_weight_hook
 from torch_modcache.reporting.journal import Answer
-
-Serve = Callable[[tuple[Any, ...], dict[str, Any]], Answer]
+from torch_modcache.wrapper.diversion import diverted, has_any_hook
+from torch_modcache.wrapper.metering import DividedWork, Gauge
+from torch_modcache.wrapper.session import Session
 
 _TALK_TO_OTHER_PROCESSES = (torch.nn.parallel.DistributedDataParallel,)
 
 
-class _Active(threading.local):
-    def __init__(self) -> None:
-        self.served: Mapping[int, Serve] = {}
-        self.compiled = False
+class AnyDispatcher(Protocol):
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer: ...
 
 
-_active = _Active()
-_lock = new_lock()
-
-
-class _Redirect:
-    """Stands in a module's call slot while some thread needs it. Other threads' calls pass through."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self.users = module, 0
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        serve = _active.served.get(id(self.module))
-        if serve is None or _has_any_hook(self.module):
-            return internals.module_call(self.module, *args, **kwargs)
-        result, compiled = undiverted(serve, args, kwargs)
-        _active.compiled |= compiled
-        return result
-
-
-def undiverted(serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-    """What a dispatcher calls below itself belongs to its own plan."""
-    served, _active.served = _active.served, {}
-    try:
-        return serve(args, kwargs)
-    finally:
-        _active.served = served
-
-
-@contextmanager
-def diverted(servers: Mapping[torch.nn.Module, Serve]) -> Iterator[None]:
-    with _lock:
-        redirects = [vars(part).setdefault(internals.CALL_OVERRIDE, _Redirect(part)) for part in servers]
-        redirects = [redirect for redirect in redirects if isinstance(redirect, _Redirect)]
-        for redirect in redirects:
-            redirect.users += 1
-    outer = _active.served, _active.compiled
-    _active.served, _active.compiled = {id(part): serve for part, serve in servers.items()}, False
-    try:
-        with undone_afterwards(partial(_release, redirects)):
-            yield
-    finally:
-        _active.served, _active.compiled = outer
-
-
-def _release(redirects: list[_Redirect]) -> None:
-    with _lock:
-        for redirect in redirects:
-            redirect.users -= 1
-            if not redirect.users:
-                del vars(redirect.module)[internals.CALL_OVERRIDE]
+# Takes a module, the session, the module's name, and perhaps a label and a graph of Dynamo's.
+MakeDispatcher = Callable[..., AnyDispatcher]
 
 
 class ChildDispatch:
-    def __init__(self, model: torch.nn.Module, make_server: Callable[[torch.nn.Module, str], Serve]) -> None:
-        self._model, self._make_server = model, make_server
-        self._servers: dict[torch.nn.Module, Serve] = {}
+    def __init__(self, model: torch.nn.Module, session: Session, name: str, make_dispatcher: MakeDispatcher) -> None:
+        self._model, self._session = model, session
+        self._servers = _Servers(session, name, make_dispatcher)
+        self._gauge = Gauge()
+        self._arrangement: Any = None
 
-    def hooked_modules(self) -> list[str]:
-        """The model's own hooks do not count: they run outside its plan."""
-        modules = self._model.named_modules()
-        return [name for name, one in modules if (name and _has_user_hook(one)) or _communicates(one)]
+    @property
+    def has_served(self) -> bool:
+        return bool(self._servers.called)
 
     def forget(self) -> None:
-        self._servers = {}
+        self._servers.dispatchers.clear()
 
     def has_parts(self) -> bool:
-        return any(_hook_free_parts(self._model, ""))
+        return any(_outermost_parts(self._model, ""))
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-        with diverted(self.servers_for(dict(_hook_free_parts(self._model, "")))):
-            result = self._model.forward(*args, **kwargs)
-            return Answer(result, _active.compiled)
+    def has_parts_with_parts(self) -> bool:
+        return any(any(_outermost_parts(part, "")) for part, _ in _outermost_parts(self._model, ""))
 
-    def servers_for(self, parts: Mapping[torch.nn.Module, str]) -> dict[torch.nn.Module, Serve]:
-        known = self._servers
-        self._servers = {part: known.get(part) or self._make_server(part, name) for part, name in parts.items()}
-        return self._servers
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, may_meter: bool = True) -> Answer:
+        """`function` is the model's forward, or another of its methods."""
+        servers, parts = self._servers, dict(_outermost_parts(self._model, ""))
+        self._arrangement = self._session.divisions, tuple(map(id, parts))
+        is_due = self._gauge.is_due(self._arrangement)
+        # It may call a module further down directly, as in `self.model.encoder(x)`. Diverting them all takes time, and
+        # makes their guards look closer, so that is only done in a few calls.
+        if is_due or self._session.is_warming_up:
+            parts = {part: name for name, part in self._model.named_modules() if name and _is_part(part)}
+        else:
+            further_down = (_submodule(self._model, name) for name in servers.called.difference(parts.values()))
+            parts |= {part: name for part, name in further_down if part is not None}
+        for gone in servers.dispatchers.keys() - parts.keys():
+            servers.dispatchers.pop(gone, None)
+        with diverted({part: partial(servers.answer, part, name) for part, name in parts.items()}):
+            return self._gauge.run(function, args, kwargs, meters=is_due and may_meter)
+
+    def newly_measured(self) -> DividedWork | None:
+        """How the arithmetic of a call divides, when that has just become known."""
+        measured = self._gauge.settle((self._session.divisions, self._arrangement[1]))
+        self._session.is_review_due |= bool(measured)
+        return measured
 
 
-def _hook_free_parts(module: torch.nn.Module, prefix: str) -> Iterator[tuple[torch.nn.Module, str]]:
+class _Servers:
+    def __init__(self, session: Session, prefix: str, make_dispatcher: MakeDispatcher) -> None:
+        self._session, self._prefix, self._make_dispatcher = session, prefix, make_dispatcher
+        self.dispatchers: dict[torch.nn.Module, AnyDispatcher] = {}
+        self.called: set[str] = set()
+
+    def answer(self, part: torch.nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        if (dispatcher := self.dispatchers.get(part)) is None:
+            made = self._make_dispatcher(part, self._session, f"{self._prefix}.{name}".lstrip("."))
+            dispatcher = self.dispatchers.setdefault(part, made)
+            self.called = self.called | {name}
+        return dispatcher.answer(args, kwargs)
+
+
+def hooked_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """By name, with a hook of each. The model's own hooks do not count: they run outside its plan."""
+    hooks = ((name, one, _user_hook(one) if name else None) for name, one in model.named_modules())
+    return {name: hook for name, one, hook in hooks if hook or _communicates(one)}
+
+
+def _outermost_parts(module: torch.nn.Module, prefix: str) -> Iterator[tuple[torch.nn.Module, str]]:
     for name, child in module.named_children():
-        is_container = type(child).forward is torch.nn.Module.forward
-        needs_python = (_has_user_hook(one) or _communicates(one) for one in child.modules())
-        if is_container or _has_any_hook(child) or any(needs_python):
-            yield from _hook_free_parts(child, f"{prefix}{name}.")
-        elif next(child.parameters(), None) is not None:  # a lone activation gains nothing
+        if _is_part(child):
             yield child, prefix + name
+        else:
+            yield from _outermost_parts(child, f"{prefix}{name}.")
+
+
+def _is_part(module: torch.nn.Module) -> bool:
+    """A module that has hooks further down is a part too. Its own dispatcher divides it."""
+    is_container = type(module).forward is torch.nn.Module.forward and "forward" not in vars(module)
+    has_weights = next(module.parameters(), None) is not None  # a lone activation gains nothing
+    return has_weights and not (is_container or has_any_hook(module) or _communicates(module))
+
+
+def _submodule(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module | None, str]:
+    try:
+        return model.get_submodule(name), name
+    except AttributeError:
+        return None, name
 
 
 def _communicates(module: torch.nn.Module) -> bool:
     return isinstance(module, _TALK_TO_OTHER_PROCESSES)
 
 
-def _has_any_hook(module: torch.nn.Module) -> bool:
-    return any(vars(module)[hooks] for hooks in internals.HOOKS)
-
-
-def _has_user_hook(module: torch.nn.Module) -> bool:
+def _user_hook(module: torch.nn.Module) -> Any:
     hooks = (hook for table in internals.HOOKS for hook in vars(module)[table].values())
-    return any(not huggingface.is_model_code(hook) for hook in hooks)
+    return next((hook for hook in hooks if not (huggingface.is_model_code(hook) or is_weight_hook(hook))), None)

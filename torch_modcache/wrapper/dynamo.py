@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,20 +12,13 @@ from torch import fx
 
 from torch_modcache.capture.dynamo import DynamoGraph, through_dynamo
 from torch_modcache.reporting.journal import Answer
+from torch_modcache.wrapper.children import AnyDispatcher, MakeDispatcher
+from torch_modcache.wrapper.metering import as_part
 from torch_modcache.wrapper.session import Session
-
-
-class _Dispatcher(Protocol):
-    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer: ...
-
-
-# Takes a module, the session, the name of the module that the graph is from, a label, and the graph.
-MakeDispatcher = Callable[[torch.nn.Module, Session, str, str, DynamoGraph], _Dispatcher]
 
 
 class _Serving(threading.local):
     owner: "DynamoDispatch | None" = None
-    ran_code = False
 
 
 _serving = _Serving()
@@ -37,27 +31,25 @@ class DynamoDispatch:
         self, session: Session, name: str, make_dispatcher: MakeDispatcher, model: torch.nn.Module | None = None
     ) -> None:
         self.session, self._name, self._make_dispatcher, self._numbers = session, name, make_dispatcher, count(1)
-        self._forward: Any = None if model is None else through_dynamo(model.forward, _backend_of_wrappers)
-        self._dispatchers: WeakKeyDictionary[DynamoGraph, _Dispatcher] = WeakKeyDictionary()
+        self._forward: Any = model is not None and through_dynamo(model.forward, _backend_of_wrappers, session.journal)
+        self._dispatchers: WeakKeyDictionary[DynamoGraph, AnyDispatcher] = WeakKeyDictionary()
 
-    def run(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-        """`reason` says why the module is not one graph."""
-        outer = _serving.owner, _serving.ran_code
-        _serving.owner, _serving.ran_code = self, False
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._dispatchers)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, _serving.owner = _serving.owner, self
         try:
-            result = self._forward(*args, **kwargs)
-            answer = Answer(result, _serving.ran_code)
+            return self._forward(*args, **kwargs)
         finally:
-            _serving.owner, _serving.ran_code = outer
-        if not self._dispatchers:
-            self.session.answer_eagerly(f"{reason}, and Dynamo finds no graph around that", self._name)
-        return answer
+            _serving.owner = outer
 
-    def answer(self, graph: DynamoGraph, args: tuple[Any, ...]) -> Answer:
+    def answer(self, graph: DynamoGraph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         if graph not in self._dispatchers:
             label = f"{self._name} part {next(self._numbers)}".strip()
             self._dispatchers[graph] = self._make_dispatcher(graph.module, self.session, self._name, label, graph)
-        return self._dispatchers[graph].answer(args, {})
+        return self._dispatchers[graph].answer(args, kwargs)
 
 
 def _backend_of_wrappers(module: fx.GraphModule, examples: Any) -> Callable[..., Any]:
@@ -66,8 +58,6 @@ def _backend_of_wrappers(module: fx.GraphModule, examples: Any) -> Callable[...,
     def run(*args: Any) -> Any:
         if _serving.owner is None:
             return graph.module.forward(*args)
-        result, ran_code = _serving.owner.answer(graph, args)
-        _serving.ran_code |= ran_code
-        return result
+        return as_part(partial(_serving.owner.answer, graph), args, {}).result
 
     return run

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache.options import Options
-from torch_modcache.wrapper.children import undiverted
 from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.generation import Generation
+from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
 from torch_modcache.wrapper.session import Session
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -18,7 +17,7 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 class Wrapper(torch.nn.Module):
     # Slots, because everything in __dict__ is shared with the model.
-    __slots__ = ("_modcache_dispatcher", "_modcache_forward", "_modcache_generation")
+    __slots__ = ("_modcache_dispatcher", "_modcache_forward", "_modcache_methods")
     _modcache_dispatcher: Dispatcher
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -52,20 +51,25 @@ class Wrapper(torch.nn.Module):
 
 
 def make_wrapper(model: Model, options: Options, secret: bytes | None = None) -> Model:
+    return wrapper_in_session(model, Session(options, secret), "")
+
+
+def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
     plain = model._modcache_dispatcher.model if isinstance(model, Wrapper) else model
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
-    session = Session(options, secret)
-    object.__setattr__(wrapper, "_modcache_dispatcher", Dispatcher(plain, session))
-    object.__setattr__(wrapper, "_modcache_generation", Generation(plain, session))
+    object.__setattr__(wrapper, "_modcache_dispatcher", Dispatcher(plain, session, name))
+    object.__setattr__(wrapper, "_modcache_methods", Methods(plain, session, name))
     object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper
 
 
-def dispatcher_of(wrapper: torch.nn.Module) -> Dispatcher:
-    if not isinstance(wrapper, Wrapper):
+def dispatcher_of(wrapper: Any) -> Dispatcher:
+    """That of a wrapped module or function."""
+    if not hasattr(type(wrapper), "_modcache_dispatcher"):
         raise TypeError(f"expected what torch_modcache.wrap returned, not a plain {type(wrapper).__name__}")
-    return wrapper._modcache_dispatcher
+    dispatcher: Dispatcher = wrapper._modcache_dispatcher
+    return dispatcher
 
 
 def restore_wrapper(model: Model, options: dict[str, Any]) -> Model:
@@ -82,13 +86,7 @@ class _Forward:
     def __init__(self, original: Any) -> None:
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             dispatcher = self._modcache_dispatcher
-            session = dispatcher.session
-            answer = (
-                undiverted(dispatcher.answer, args, kwargs)
-                if session.uses.generating
-                else dispatcher.answer(args, kwargs)
-            )
-            return session.journal.count(answer)
+            return serve_user(dispatcher.session, dispatcher.answer, args, kwargs)
 
         self._function = functools.update_wrapper(forward, original) if original else forward
 
@@ -107,26 +105,39 @@ class _Forward:
         self.__set__(wrapper, None)
 
 
-def _generate(original: Any) -> Any:
-    @functools.wraps(original)
-    def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._modcache_generation.serving_parts():
-            return original(self, *args, **kwargs)
+class _Method:
+    """It looks the model's own function up each time, since the class may be patched later."""
 
-    return generate
+    def __init__(self, base: type, name: str) -> None:
+        self._base, self._name = base, name
+        self._served: Any = None
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        name, function = self._name, getattr(self._base, self._name)
+        if wrapper is None:  # libraries compare these to tell whether a method is overridden
+            return function
+        if not isinstance(function, types.FunctionType) or torch.compiler.is_dynamo_compiling():
+            return getattr(super(type(wrapper), wrapper), name)
+        if self._served is None or self._served.__wrapped__ is not function:
+
+            @functools.wraps(function)
+            def served(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+                return self._modcache_methods.call(name, self, function, args, kwargs)
+
+            self._served = served
+        return types.MethodType(self._served, wrapper)
 
 
 def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
         if known.__bases__ == (Wrapper, base):
             return known
-    members = {
+    members: dict[str, Any] = {
         "__slots__": (),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
     }
-    if isinstance(generate := getattr(base, "generate", None), types.FunctionType):
-        members["generate"] = _generate(generate)
+    members |= {name: _Method(base, name) for name in served_methods(base)}
     return types.new_class(base.__name__, (Wrapper, base), exec_body=lambda namespace: namespace.update(members))

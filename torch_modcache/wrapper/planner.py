@@ -1,46 +1,65 @@
-"""Finds the plan for an observed call in the cache, or makes one, and says why it had to."""
+"""Finds the plan for an observed call in the cache, or makes one."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import chain, zip_longest
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
-from torch_modcache.backends import resolve_backend
-from torch_modcache.cache.plans import PlanCache, Record, plan_parts
+from torch_modcache.cache.plans import PlanCache, Record, Refusal, plan_parts
 from torch_modcache.capture.capture import capture
-from torch_modcache.compiler import process
+from torch_modcache.capture.dynamic import differing_everywhere
+from torch_modcache.capture.time_limit import limit_for, time_limited
 from torch_modcache.compiler.targets import for_training
 from torch_modcache.digests import changed_parts
-from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, failures_contained
+from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, NeedsPython, failures_contained
+from torch_modcache.guards.arguments import Argument, arguments_of
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.guards import Guards
+from torch_modcache.guards.locations import Location, location_of
 from torch_modcache.guards.observation import Observation, survey
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
+from torch_modcache.guards.weight_hooks import attributes_kept
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.plan.symbols import tracing_lock
-from torch_modcache.reporting.journal import EventKind
-from torch_modcache.wrapper.binding import Binding
+from torch_modcache.reporting.journal import Event, EventKind, Journal
+from torch_modcache.reporting.torch_logs import tracer_logs_dropped
+from torch_modcache.wrapper.binding import Binding, ResultForm
+from torch_modcache.wrapper.misses import Miss
 from torch_modcache.wrapper.placement import placement_request
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.verify import verify
 
-_MOST_NAMED = 3
+_KINDS_OF_REFUSAL: dict[str, type[CaptureError]] = {
+    kind.__name__: kind for kind in (NeedsInterpreter, NeedsPython, CaptureError)
+}
+_OPERATORS_IF_UNCOUNTED = 1000
+
+
+class Findings(NamedTuple):
+    """What a trace in another process sends back."""
+
+    record: Record | None  # of the plan, or of the refusal
+    refusal: Refusal | None
+    constants: dict[str, torch.Tensor]
+    events: list[Event]
+    traces: int
+    seconds: float
 
 
 class Planner:
-    """Serves one miss."""
+    """Serves one miss. Whatever goes wrong in it, the error is a CaptureError or Disturbed."""
 
     def __init__(self, model: torch.nn.Module, name: str, call: Call, seen: Observation, session: Session) -> None:
-        self._model, self._call, self._seen = model, call, seen
+        self._model, self.call, self._seen, self._options = model, call, seen, session.options
         self._plans, self._router_for, self._journal = session.plans, session.router_for, session.journal
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
         self._request, placement = placement_request(for_training(session.options) if trains else session.options, name)
-        self._expects_to_compile = session.options.backend in ("auto", "inductor")
         stream = seen.stream
-        self._parts = plan_parts(
+        self.parts = plan_parts(
             type(model).__qualname__,
             **call.key_parts(),
             placement=placement,
@@ -49,133 +68,240 @@ class Planner:
         self._numbers = stream.numbers_digest() if stream else None
         self._layouts = _as_lists(call.layouts)
         self._snapshots: dict[str, Snapshot] = {}
-        self.guards: Guards | None = None  # of the state that a failed capture saw
+        self._cached_layouts: list[Layouts] = []  # of plans for the same state that do not cover the call
+        self._constants: dict[str, torch.Tensor] = {}
+        self._record: Record | None = None
+        self._refusal: Refusal | None = None
+        self._result_form: ResultForm | None = None
+        self.guards: Guards | None = None  # of the state that the call left, if no plan has come of it yet
+        self.sizes_may_vary = True  # False: a trace with dynamic sizes has failed, now or in an earlier process
 
-    def bind(self, earlier: Sequence[Layouts] | None) -> Binding:
-        """`earlier` has the sizes of this wrapper's other calls of the same kind, past or foreseen. None: keep the
-        sizes fixed. Whatever goes wrong, the error is a CaptureError or Disturbed."""
+    @property
+    def leaves_fast_path(self) -> bool:
+        """Torch's own attention modules give other values at padding once Dynamo has them."""
+        return self._seen.stream is None and not self.call.modes.grad
+
+    def cached(self) -> Binding | None:
+        """Raises the CaptureError of an earlier trace, if that has shown the call to be no graph."""
+        with self._failures_explained():
+            self.call.require_undisturbed()
+            refused = None
+            for record in self._candidates():
+                snapshot = self._snapshot_for(record)
+                if snapshot.digest != record["state"]:
+                    continue
+                if refusal := record.refusal:
+                    # The other failures can have passing causes, such as a lack of memory.
+                    if refusal.kind != CaptureError.__name__ or self._options.cached_only:
+                        refused = record
+                    continue
+                self.sizes_may_vary &= record["sizes may vary"]
+                is_too_fixed = self._options.dynamic and not (record["dynamic"] or self._options.cached_only)
+                if not is_too_fixed and (binding := self._reuse(record, snapshot)):
+                    return binding
+                self._cached_layouts.append(record["layouts"])
+        if refused and refused.refusal:
+            self.guards = self._snapshot_for(refused).guards
+            raise self._error_of(refused.refusal)
+        return None
+
+    def explain_miss(self) -> str:
+        with self._failures_explained():
+            miss = Miss(self.parts, self._layouts, self._arguments, self._snapshot_for, self._has_same_operators)
+            return miss.explained(self._plans.of_same_class(self.parts))
+
+    def attempts(self, earlier: Sequence[Layouts] | None) -> list[list[Layouts]]:
+        """For each trace to try, the calls whose differences from this one it makes dynamic.
+
+        `earlier` has the sizes of this wrapper's other calls of the same kind, past or foreseen. None: fix the sizes.
+        """
+        self.sizes_may_vary &= earlier is not None
+        if earlier is None or not self.sizes_may_vary:
+            return [[]]
+        others = [layouts for layouts in (*earlier, *self._cached_layouts) if _as_lists(layouts) != self._layouts]
+        widest = [[*others, differing_everywhere(self.call.tensors)]] if self._options.dynamic else []
+        return [*widest, *([others] if others else []), []]
+
+    def trace(self, attempts: list[list[Layouts]]) -> Binding:
+        try:
+            with self._failures_explained(), tracer_logs_dropped(), self._journal.timing_a_trace():
+                return self._first_that_works(attempts)
+        except CaptureError:
+            self._keep_refusal()
+            raise
+
+    def prepare_to_adopt(self) -> None:
+        """Notes what `adopt` will need, before the caller can change the model or the result."""
+        with self._failures_explained():
+            before = self._before
+            self.guards = before.guards
+            self._result_form = ResultForm.of(self._seen.outcome, before.seen, self.call)
+
+    def forget_result(self) -> None:
+        self._seen.outcome = (None, ())
+
+    def trace_for_another_process(self, attempts: list[list[Layouts]]) -> Findings:
+        self._plans, self._journal = PlanCache(None), Journal(warns=False)
+        with contextlib.suppress(CaptureError):
+            binding = self.trace(attempts)
+            if binding.pending_check and self._record:
+                # Nobody holds the first call's activations here, so the comparison need not wait.
+                with contextlib.suppress(CaptureError):  # the program then makes it again, and acts on it
+                    binding.pending_check(binding, self.call)
+                    self._record = self._record.verified()
+        journal = self._journal
+        return Findings(
+            self._record, self._refusal, self._constants, journal.events(), journal.traces, journal.trace_seconds
+        )
+
+    def adopt(self, findings: Findings) -> Binding:
+        """Ends as `trace` would have."""
+        if findings.refusal:
+            raise self._error_of(findings.refusal)
+        record = findings.record
+        assert record and self.guards and self._result_form
+        with self._failures_explained():
+            self.sizes_may_vary &= record["sizes may vary"]
+            snapshot = Snapshot(self._model, self.call.objects(), Reads(**record["reads"]))
+            if not self.guards.hold() or snapshot.digest != record["state"]:
+                raise Disturbed
+            router = self._router_for(record["plan"], record.plan)
+            binding = Binding(router, snapshot, findings.constants, self._result_form)
+            if not record.is_verified:
+                binding.pending_check = partial(_verify_later, self._plans, record, self._model)
+            return binding
+
+    def located(self, error: CaptureError) -> CaptureError:
+        """The same error, with the line of the user's code that is behind it."""
+        kind = next(name for name, kind in _KINDS_OF_REFUSAL.items() if isinstance(error, kind))
+        self._refusal = Refusal(kind, str(error), location_of(error, self._model.forward, self._seen.watcher))
+        return self._error_of(self._refusal)
+
+    @contextlib.contextmanager
+    def _failures_explained(self) -> Iterator[None]:
         try:
             with failures_contained("making a plan"):
-                return self._bind(earlier)
+                yield
         except CaptureError as error:
             # The trace's own writes have been undone, so these are another thread's.
             if self.guards and not isinstance(error, NeedsInterpreter) and self.guards.changes():
                 raise Disturbed from None
-            raise
+            raise self.located(error) from error
 
-    def _bind(self, earlier: Sequence[Layouts] | None) -> Binding:
-        self._call.require_undisturbed()
-        may_vary, earlier = earlier is not None, list(earlier or ())
-        for record in self._plans.matching(self._parts):
-            snapshot = self._snapshot_for(record)
-            if snapshot.digest == record["state"]:
-                if binding := self._reuse(record, snapshot):
-                    return binding
-                earlier.append(record["layouts"])
-        self._journal.note(EventKind.MISS, self._explain())
-        if self._expects_to_compile and not any(self._plans.of_same_class(self._parts)):
-            _start_compiler_early()
-        return self._trace([layouts for layouts in earlier if may_vary and _as_lists(layouts) != self._layouts])
+    def _error_of(self, refusal: Refusal) -> CaptureError:
+        place = refusal.location and Location(*refusal.location).shown(self._seen.watcher)
+        return _KINDS_OF_REFUSAL[refusal.kind](f"{refusal.reason}, at {place}" if place else refusal.reason)
+
+    def _candidates(self) -> Iterator[Record]:
+        yield from self._plans.matching(self.parts)
+        if self._options.cached_only:
+            # Eager may skip an operator for some values, as transformers does for a mask of ones. No trace can tell
+            # whether the plan is the same, so it is compared with eager.
+            records = self._plans.of_same_class(self.parts)
+            yield from (record for record in records if changed_parts(record["parts"], self.parts) == ["operators"])
 
     def _snapshot_for(self, record: Record) -> Snapshot:
         reads = Reads(**record["reads"])
         if reads.digest not in self._snapshots:
-            self._snapshots[reads.digest] = Snapshot(self._model, self._call.objects(), reads)
+            self._snapshots[reads.digest] = Snapshot(self._model, self.call.objects(), reads)
         return self._snapshots[reads.digest]
 
     def _reuse(self, record: Record, snapshot: Snapshot) -> Binding | None:
         plan, stream = record.plan, self._seen.stream
         constants = stream.constants() if stream and plan.constants else {}
-        same_sizes = record["layouts"] == self._layouts
-        if same_sizes and (record["numbers"], record["wiring"]) != (self._numbers, self._wiring(snapshot)):
+        is_same_call = record["layouts"] == self._layouts and record["parts"] == self.parts
+        if is_same_call and not self._has_same_operators(record, snapshot):
             return None
-        if plan.sizes_for(self._call.layouts) is None or not constants.keys() >= set(plan.constants):
+        if plan.sizes_for(self.call.layouts) is None or not constants.keys() >= set(plan.constants):
             return None
         try:
-            binding = Binding(
-                self._router_for(record["plan"], plan), snapshot, constants, self._call, self._seen.outcome
-            )
+            binding = self._bind(record["plan"], plan, snapshot, constants)
             # At other sizes the operators' constants are others too, so the stream cannot vouch for them.
-            if same_sizes and stream and record.is_verified:
+            if is_same_call and stream and record.is_verified:
                 self._plans.keep(record)
             else:
-                self._verify(binding, record)
+                self._verify(binding, record, snapshot)
         except CaptureError:
             return None
         return binding
 
+    def _bind(self, digest: str, plan: Any, snapshot: Snapshot, constants: dict[str, torch.Tensor]) -> Binding:
+        form = ResultForm.of(self._seen.outcome, snapshot.seen, self.call)
+        return Binding(self._router_for(digest, plan), snapshot, constants, form)
+
+    def _has_same_operators(self, record: Record, snapshot: Snapshot) -> bool:
+        return bool((record["numbers"], record["wiring"]) == (self._numbers, self._wiring(snapshot)))
+
     def _wiring(self, snapshot: Snapshot) -> str | None:
         stream = self._seen.stream
-        return stream.wiring_digest(self._call.tensors, snapshot.tensors) if stream else None
+        return stream.wiring_digest(self.call.tensors, snapshot.tensors) if stream else None
 
-    def _trace(self, earlier: list[Layouts]) -> Binding:
-        try:
-            return self._trace_and_verify(earlier)
-        except CaptureError as error:
-            if not earlier or isinstance(error, NeedsInterpreter):
-                raise
-            self._journal.note(EventKind.MISS, f"sizes stay fixed, because with dynamic ones {error}")
-        return self._trace_and_verify([])
+    @cached_property
+    def _arguments(self) -> dict[str, Argument]:
+        return arguments_of(self._model.forward, self.call)
 
-    def _trace_and_verify(self, earlier: list[Layouts]) -> Binding:
-        model, call, seen = self._model, self._call, self._seen
-        self._journal.traces += 1
-        # Under the lock, so that the wait for another model's trace is no part of what this one must account for.
-        with tracing_lock, failures_contained("tracing"):
-            before = survey(model, call, [seen.watcher])
-            self.guards = before.guards
-            captured = capture(model, call, seen, before, earlier, self._request)
-        plan, snapshot = captured.plan, captured.snapshot
-        binding = Binding(self._router_for(plan.digest, plan), snapshot, captured.constants, call, seen.outcome)
-        facts: dict[str, Any] = {"reads": snapshot.reads.to_json(), "state": snapshot.digest, "numbers": self._numbers}
-        facts |= {"layouts": self._layouts, "wiring": self._wiring(snapshot)}
-        self._verify(binding, Record.of(self._parts, plan, snapshot.value_digests(), **facts))
+    @cached_property
+    def _before(self) -> Snapshot:
+        return survey(self._model, self.call, [self._seen.watcher])
+
+    def _first_that_works(self, attempts: list[list[Layouts]]) -> Binding:
+        for earlier in attempts[:-1]:
+            try:
+                return self._trace_and_verify(earlier)
+            except CaptureError as error:
+                if isinstance(error, NeedsInterpreter):
+                    raise
+                failure = self.located(error)
+        if attempts[:-1]:
+            self.sizes_may_vary = False
+        binding = self._trace_and_verify(attempts[-1])
+        if attempts[:-1]:
+            self._journal.note(EventKind.MISS, f"sizes stay fixed, because with dynamic ones {failure}")
         return binding
 
-    def _verify(self, binding: Binding, record: Record) -> None:
+    def _trace_and_verify(self, earlier: list[Layouts]) -> Binding:
+        model, call, seen = self._model, self.call, self._seen
+        self._journal.traces += 1
+        self._refusal = None
+        operators = (seen.stream.length if seen.stream else _OPERATORS_IF_UNCOUNTED) * (2 if call.modes.grad else 1)
+        # Under the lock, so that the wait for another model's trace is no part of what this one must account for.
+        with tracing_lock, failures_contained("tracing"):
+            before = self._before
+            self.guards = before.guards
+            limit = time_limited(limit_for(operators, bool(earlier)), self.parts["model class"])
+            with attributes_kept(before.derived_weights), limit:
+                captured = capture(model, call, seen, before, earlier, self._request)
+        plan, snapshot = captured.plan, captured.snapshot
+        binding = self._bind(plan.digest, plan, snapshot, captured.constants)
+        facts: dict[str, Any] = {"numbers": self._numbers, "wiring": self._wiring(snapshot), **self._facts(snapshot)}
+        facts |= {"dynamic": self._options.dynamic, "sizes may vary": self.sizes_may_vary, "counters": call.counters}
+        self._constants = captured.constants
+        self._verify(binding, Record.of(self.parts, plan, snapshot.value_digests(), **facts), snapshot)
+        return binding
+
+    def _facts(self, snapshot: Snapshot) -> dict[str, Any]:
+        state = {"reads": snapshot.reads.to_json(), "state": snapshot.digest}
+        return {**state, "layouts": self._layouts, "arguments": self._arguments}
+
+    def _verify(self, binding: Binding, record: Record, snapshot: Snapshot) -> None:
         """Keeps the record if the plan agrees with the model."""
         if binding.router.plan.training:
             # The caller holds this call's activations until its backward pass, and a comparison needs as many again.
             binding.pending_check = partial(_verify_later, self._plans, record, self._model)
-            self._plans.keep(record)
         else:
-            verify(self._model, binding, self._call, self._seen, at_other_sizes=not record.is_verified)
-            self._plans.keep(record.verified())
+            with attributes_kept(snapshot.derived_weights):
+                verify(self._model, binding, self.call, self._seen, at_other_sizes=not record.is_verified)
+            record = record.verified()
+        self._plans.keep(record)
+        self._record = record
 
-    def _explain(self) -> str:
-        """Names what sets this call apart from the closest cached one."""
-        records = list(self._plans.of_same_class(self._parts))
-        if not records:
-            return f"no plan is cached for {self._parts['model class']}"
-        records.sort(key=lambda record: len(set(changed_parts(record["parts"], self._parts)) - {"operators"}))
-        differences = [self._differences(record) for record in records[:_MOST_NAMED]]
-        closest = min(filter(None, differences), key=len, default=None)
-        if closest is None:
-            return "the cached plan needs tensor constants that only a trace provides, or no longer matches eager"
-        more = f" and {len(closest) - _MOST_NAMED} more" if len(closest) > _MOST_NAMED else ""
-        return f"changed: {', '.join(closest[:_MOST_NAMED])}{more}"
-
-    def _differences(self, record: Record) -> list[str]:
-        parts = changed_parts(record["parts"], self._parts)
-        if "plan format" in parts:
-            return parts
-        found = [part for part in parts if part != "operators"]
-        snapshot = self._snapshot_for(record)
-        if snapshot.digest != record["state"]:
-            found += changed_parts(record.value_digests(), snapshot.value_digests())
-        if record["layouts"] != self._layouts:
-            pairs: Any = zip_longest(record["layouts"], self._layouts, fillvalue=[[]])
-            old, new = next(pair for pair in pairs if pair[0] != pair[1])
-            found.append(f"input sizes or strides ({old[0]} to {new[0]})")
-        # Any other change shows in the operators too, so they are named only when nothing else is.
-        same_operators = not parts and (record["numbers"], record["wiring"]) == (self._numbers, self._wiring(snapshot))
-        return found or ([] if same_operators else ["operators"])
-
-
-def _start_compiler_early() -> None:
-    inductor = resolve_backend("inductor")
-    if process.can_isolate(inductor) and not inductor.unavailable("cpu"):
-        process.start_early()
+    def _keep_refusal(self) -> None:
+        """So that a warm start can go straight to the model's parts."""
+        if (refusal := self._refusal) and self.guards:
+            if refusal.kind == CaptureError.__name__:  # its text may quote a value of the user's
+                refusal = refusal._replace(reason="its trace failed when the cache was filled")
+            self._record = Record.of_refusal(self.parts, refusal, **self._facts(self._before))
+            self._plans.keep(self._record)
 
 
 def _verify_later(plans: PlanCache, record: Record, model: torch.nn.Module, binding: Binding, call: Call) -> None:

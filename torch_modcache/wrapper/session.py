@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 
@@ -23,14 +26,24 @@ from torch_modcache.forking import end_openmp_threads_at_each_fork
 from torch_modcache.options import Options
 from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.plan import Plan
-from torch_modcache.reporting.journal import EventKind, Journal
+from torch_modcache.reporting.journal import Answer, EventKind, Journal
 from torch_modcache.reporting.report import Report
+from torch_modcache.reporting.subgraph import SubgraphReport
+from torch_modcache.reporting.work import Arithmetic, Work
 from torch_modcache.wrapper.autotuning import Autotuning
 from torch_modcache.wrapper.uses import Use, Uses
 from torch_modcache.wrapper.waiting import wait_for
 
 # After a move, a patient call waits this long for new code, which is enough for the back ends that take milliseconds.
 _SECONDS_FOR_A_MOVE = 0.2
+# A whole plan with less eager arithmetic than this, such as a few random draws, is not worth a warning.
+_NOTABLE_OPERATIONS = 2**16
+
+
+class Learner(Protocol):
+    def awaited_traces(self) -> list[Future[Any]]: ...
+
+    def rows_of_latest_trace(self) -> list[SubgraphReport]: ...
 
 
 class Session:
@@ -42,7 +55,14 @@ class Session:
         self.store = store = open_store(options.cache, self.journal.cache_problem)
         self.plans = PlanCache(store)
         self.autotuning = Autotuning(options, store)
-        self.divisions = 0  # how often a module has turned out not to be one graph
+        self.learners: WeakSet[Learner] = WeakSet()
+        self.may_fork = True
+        self.divisions = 0  # how often a module has turned out not to be one graph, or has been divided another way
+        self.cause_of_division = ""
+        self.is_review_due = False  # whether the share of compiled arithmetic may have changed
+        self._reviewed_divisions = 0
+        self._latest_work: dict[Any, Work | None] = {}
+        self._warming_threads: list[int] = []
         # Engines are as large as the model, so they never go to a shared tier.
         self._engine_cache = EncryptedCodeCache(secret, store.local(), self.journal) if secret and store else None
         self._finder = CodeFinder(CodeSources(options, store, self.journal, packed))
@@ -85,7 +105,45 @@ class Session:
         self.announce_failures(schedule)
         return schedule
 
+    @property
+    def is_warming_up(self) -> bool:
+        return threading.get_ident() in self._warming_threads
+
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self._warming_threads.append(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._warming_threads.remove(thread)
+
+    def conclude(self, answer: Answer, label: Any = "") -> None:
+        """After each of the user's calls. Under `torch.compile` those are graphs, each with a `label` of its own."""
+        self._latest_work[label] = answer.work
+        if self.is_review_due and answer.work:
+            self._warn_if_mostly_eager(answer.work)
+
+    def _warn_if_mostly_eager(self, work: Work) -> None:
+        if self._reviewed_divisions != self.divisions:  # the next call goes another way
+            self._reviewed_divisions = self.divisions
+            return
+        arithmetic = work.arithmetic()
+        if not arithmetic.is_known:
+            return
+        self.is_review_due = False
+        eager = arithmetic.total - arithmetic.compilable
+        is_notable = self.cause_of_division or eager > _NOTABLE_OPERATIONS
+        if eager > arithmetic.compilable and is_notable and not self.journal.has_warned_of_eager:
+            subgraphs = (one for use in self.uses.all() for one in use.sized.plan.subgraphs)
+            reasons = [self.cause_of_division, *(one.eager_reason for one in subgraphs), "it is outside any module"]
+            consequence = f"{eager / arithmetic.total:.0%} of the model's arithmetic runs eagerly"
+            self.journal.warn_eager(consequence, next(filter(None, reasons)))
+
+    def wait_for_traces(self) -> None:
+        wait_for(lambda: [task for learner in list(self.learners) for task in learner.awaited_traces()], "tracing")
+
     def wait(self) -> None:
+        self.wait_for_traces()
         uses = self.uses.all()
         for router in dict.fromkeys(use.sized.router for use in uses):
             router.recheck()
@@ -107,28 +165,32 @@ class Session:
         """It only reads, so a subgraph shows the device that the last call or `wait` chose for it."""
         uses, journal = dict(self.uses.in_last_call), self.journal
         timed = [use.sized.router.timings for use in uses.values() if use.sized.router.timings]
+        works = [work.arithmetic() for work in list(self._latest_work.values()) if work]
+        rows = [one.report(module) for module, use in uses.items() for one in use.sized.schedule.subgraphs]
         return Report(
             traces=journal.traces,
             compiles=journal.compiles + sum(finder.uncollected_compiles() for finder in self._finders),
             compiled_calls=journal.compiled_calls,
             eager_calls=journal.eager_calls,
-            subgraphs=[one.report(module) for module, use in uses.items() for one in use.sized.schedule.subgraphs],
+            subgraphs=rows + [row for learner in list(self.learners) for row in learner.rows_of_latest_trace()],
             events=journal.events(),
             moves=list(journal.moves),
             timings=timed[-1] if timed else {},
+            compiled_share=Arithmetic.of_all(works).compiled_share if self._latest_work else None,
+            trace_seconds=journal.trace_seconds,
         )
 
     def announce_failures(self, schedule: Schedule) -> None:
         for name, reason in schedule.failures:
             if self.options.strict:
                 raise CompileError(f"{name}: {reason}")
-            self.journal.warn_once(reason, f"{name} runs eagerly: {reason}")
+            self.journal.warn_eager(f"{name} runs eagerly", reason)
 
-    def answer_eagerly(self, reason: str, name: str) -> None:
+    def answer_eagerly(self, reason: str, name: str, error: type[CaptureError] = CaptureError) -> None:
         if self.options.strict:
-            raise CaptureError(reason)
+            raise error(reason)
         self.journal.note(EventKind.EAGER, reason, name or None)
-        self.journal.warn_once(reason, f"{name or 'the model'} runs eagerly: {reason}")
+        self.journal.warn_eager(f"{name or 'the model'} runs eagerly", reason)
 
 
 def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:

@@ -1,6 +1,7 @@
 """What `torch.compile(backend="modcache")` calls."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -9,19 +10,20 @@ from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.options import Options
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.dynamo import DynamoDispatch
+from torch_modcache.wrapper.methods import serve_user
 from torch_modcache.wrapper.session import Session
 
 _by_options: dict[str, DynamoDispatch] = {}  # the latest last
 
 
 def backend(module: fx.GraphModule, examples: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`options` takes the keyword arguments of `wrap`, from `devices` to `strict`, and `check`."""
+    """`options` takes the keyword arguments of `wrap`, except `weights`, `key` and `trusted`."""
     key, graph = repr(options), DynamoGraph(module)
     owner = _by_options.pop(key, None) or DynamoDispatch(Session(Options(**options or {})), "", Dispatcher)
     _by_options[key] = owner
 
     def run(*args: Any) -> Any:
-        return owner.session.journal.count(owner.answer(graph, args))
+        return serve_user(owner.session, partial(owner.answer, graph), args, {}, id(graph))
 
     return run
 

@@ -38,17 +38,27 @@ class Uses:
         # By the name of the module served. There is one, unless hooks or graph breaks divide the model.
         self.in_last_call: dict[str, Use] = {}
         self.last_prepared: dict[Router, Use] = {}
-        self.generating = 0  # calls of `generate` under way, in which several modules take turns
+        self.methods_under_way = 0  # such as `generate`, in which several modules take turns
+        self._is_outdated = False
 
     def mark(self, label: str, use: Use) -> None:
-        if label or self.generating:
+        if (label or self.methods_under_way) and not self._is_outdated:
             self.in_last_call[label] = use
         else:
-            self.in_last_call = {"": use}
+            self.in_last_call, self._is_outdated = {label: use}, False
 
     def start_divided_call(self) -> None:
-        if not self.generating:
+        if not self.methods_under_way:
             self.in_last_call = {}
+
+    def start_method(self) -> None:
+        """A method that computes nothing leaves the report as it is."""
+        self._is_outdated |= not self.methods_under_way
+        self.methods_under_way += 1
+
+    def end_method(self) -> None:
+        self.methods_under_way -= 1
+        self._is_outdated &= bool(self.methods_under_way)
 
     def all(self) -> list[Use]:
         return [*self.last_prepared.values(), *self.in_last_call.values()]

@@ -156,7 +156,10 @@ def verify(
     inputs = [earlier.get(value, tensor) for value, tensor in enumerate(call.tensors)]
     with failures_contained("comparing the trace with eager"):
         compare(sizes, inputs, seen and seen.outcome)
-    for other in islice(_sizes_to_try(binding, sizes), _OTHER_SIZES if at_other_sizes else 0):
+    # A packed sequence's sizes follow from its values, so it cannot be cropped.
+    for other in islice(
+        _sizes_to_try(binding, sizes), _OTHER_SIZES if at_other_sizes and not call.batch_carriers else 0
+    ):
         # Cropped or repeated inputs need not make sense, such as an index into a row that is gone.
         with contextlib.suppress(EagerRefuses, RuntimeError):
             compare(other, [_resized(tensor, spec, other) for tensor, spec in zip(inputs, plan.inputs, strict=True)])

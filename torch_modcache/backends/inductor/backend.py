@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -18,11 +19,12 @@ from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.inductor import build, loading, torch_kernels, tuning
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.inductor.freezing import freeze
-from torch_modcache.backends.inductor.own_kernels import CpuKernels
+from torch_modcache.backends.inductor.own_kernels import CpuKernels, with_our_recurrence
 from torch_modcache.backends.protocol import Code, Preparation
 from torch_modcache.kernels import operators
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import call_operator
+from torch_modcache.plan.shapes import shapes_as_in_eager
 from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 
 OPTIONS = {
@@ -55,7 +57,7 @@ class Caution(enum.Enum):
 
 class _Generated(NamedTuple):
     preparation: Preparation | None
-    calls_our_kernels: bool
+    kernel_sources: list[str]
 
 
 class InductorBackend(BaseBackend):
@@ -96,7 +98,7 @@ class InductorBackend(BaseBackend):
                 world = SymbolicWorld(examples)
                 generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)
                 conditions = world.conditions()
-            notes = build.build(commands, kernels.panel_width if generated.calls_our_kernels else None)
+            notes = build.build(commands, generated.kernel_sources, kernels.panel_width)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
             dispatched = next((listing for listing in listed if listing.get("nodes")), None)
@@ -109,7 +111,7 @@ class InductorBackend(BaseBackend):
     def _generate(
         self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
     ) -> _Generated:
-        c_functions = {kernel.overload: [kernel.declaration] for kernel in operators.KERNELS}
+        c_functions = {operator: [operators.declaration(operator)] for operator in operators.sources()}
         required = {
             **self._required_options,
             "aot_inductor.custom_ops_to_c_shims": c_functions,
@@ -117,7 +119,9 @@ class InductorBackend(BaseBackend):
         }
         is_cautious = self._caution is not Caution.NONE
         frozen = () if is_cautious else frozen
-        module, inputs = checked_module(graph, world, call_operator if frozen else kernels.call)
+        module, inputs = checked_module(
+            graph, world, partial(with_our_recurrence, call_operator if frozen else kernels.call)
+        )
         preparation = None
         if frozen:
             module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
@@ -128,8 +132,8 @@ class InductorBackend(BaseBackend):
         kept = torch_kernels.known_to_differ(module)
         if self._caution is Caution.TORCHS_KERNELS:
             kept |= torch_kernels.all_but_the_simplest(module)
-        generated = _Generated(preparation, operators.are_called_by(module))
-        with torch.no_grad(), world.any_convolution_kernel(), torch_kernels.left_to_torch(kept):
+        generated = _Generated(preparation, operators.sources_needed_by(module))
+        with torch.no_grad(), world.any_convolution_kernel(), shapes_as_in_eager(), torch_kernels.left_to_torch(kept):
             internals.aot_compile(module, tuple(inputs), options=options | required)
         return generated
 
@@ -151,6 +155,9 @@ class InductorAvx2Backend(InductorBackend):
         if device != "cpu" or not set(AVX2_FLAGS) <= set(host.cpu_flags()):
             return "AVX2 code is built on, and for, an x86-64 processor that has it"
         return super().unavailable(device)
+
+    def target(self, device: str) -> Mapping[str, str]:
+        return {**super().target(device), "CPU features": "AVX2"}
 
     def _capability(self) -> str:
         return "AVX2"

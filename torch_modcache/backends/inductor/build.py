@@ -72,11 +72,11 @@ def commands_recorded(folder: Path, architecture: str) -> Iterator[list[Command]
         internals.replace("run_compile_command", run_now)
 
 
-def build(commands: list[Command], panel_width: int | None) -> list[str]:
-    """`panel_width` is None if the code calls none of our kernels. Returns what the report should say of the build."""
-    if panel_width:
+def build(commands: list[Command], kernel_sources: list[str], panel_width: int) -> list[str]:
+    """`kernel_sources` define our kernels that the code calls. Returns what the report should say of the build."""
+    if kernel_sources and commands:
         *_, last_compile = (command for command in commands if any(word.endswith(".cpp") for word in command))
-        commands[-1].append(str(kernel_library(_compiler_of(last_compile), panel_width)))
+        commands[-1] += [str(kernel_library(_compiler_of(last_compile), one, panel_width)) for one in kernel_sources]
     try:
         _build_lean(commands)
     except CompileError as error:  # this version of torch generates something else

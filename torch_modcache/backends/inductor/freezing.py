@@ -14,6 +14,7 @@ from torch_modcache.backends.protocol import Preparation
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import Graph, Node, TensorSpec, encode_argument, operator_name
 from torch_modcache.plan.operators import is_view
+from torch_modcache.plan.shapes import shapes_as_in_eager
 from torch_modcache.plan.symbols import SymbolicWorld
 from torch_modcache.plan.traced import VALUE
 
@@ -45,7 +46,7 @@ def freeze(
             return kernels.call(aten.reshape.default if target in _RESHAPES else target, list(args), kwargs)
 
     graph.eliminate_dead_code()
-    with torch.no_grad(), world.any_convolution_kernel(), world.mode:
+    with torch.no_grad(), world.any_convolution_kernel(), shapes_as_in_eager(), world.mode:
         module = internals.make_fx(lambda *args: Retracer(module).run(*args), tracing_mode="symbolic")(*inputs)
     return _separate(module, inputs, frozen, world)
 

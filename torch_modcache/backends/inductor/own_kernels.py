@@ -9,6 +9,7 @@ from torch_modcache.backends import host
 from torch_modcache.backends.inductor import tuning
 from torch_modcache.kernels.operators import CONVOLUTION, LINEAR
 from torch_modcache.plan.expressions import example
+from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, Layers, as_recurrence
 
 aten = torch.ops.aten
 # On Intel's processors MKL is at its best from about this many rows. On AMD's it never is.
@@ -102,6 +103,13 @@ class CpuKernels:
         bias = weight.new_zeros(features) if bias is None else bias.contiguous()
         added = None if residual is None else residual.contiguous()
         return CONVOLUTION.overload(x.contiguous(), panels, bias, added, *settings)
+
+
+def with_our_recurrence(call: Callable[..., Any], operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Inductor would unroll a recurrent layer, for one length."""
+    if operator in RECURRENT_LAYERS and (layer := Layers.of(args)).suit_our_kernel:
+        return as_recurrence(operator, layer, call)
+    return call(operator, args, kwargs)
 
 
 def _is_amd() -> bool:

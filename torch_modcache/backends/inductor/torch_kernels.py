@@ -45,6 +45,15 @@ def _has_its_indices_used(node: fx.Node) -> bool:
     return any(item.args[1] == 1 and item.users for item in node.users)
 
 
+def _has_dynamic_image(node: fx.Node) -> bool:
+    given = _arguments(node)
+    sizes = [
+        *given["self"].shape[-int(short_name(node.target).partition("pool")[2][0]) :],
+        *given.get("output_size", ()),
+    ]
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
 def _has_fractional_scale(node: fx.Node) -> bool:
     return any(name.startswith("scale") and value and example(value) % 1 for name, value in _arguments(node).items())
 
@@ -54,11 +63,12 @@ _NEED_TORCHS_KERNEL: list[tuple[str, Callable[[fx.Node], bool]]] = [
     # Generated code adds from several threads, or sums a channels-last image column by column, which is slow.
     ("embedding_dense_backward _native_batch_norm_legit_functional native_batch_norm_backward", _is_on_cpu),
     # Its formulas, such as exp(x) - 1, lose a tiny x.
-    ("atanh erf expm1", _always),
+    ("atanh celu elu erf expm1", _always),
     # It rounds the quotient first, so that 1.0 // 0.1 is 10 and not 9.
     ("div floor_divide", _floors_floats),
     # It lets NaN or infinity through to other places.
-    ("hardswish_backward logit_backward smooth_l1_loss_backward soft_margin_loss_backward upsample_linear1d", _always),
+    ("hardswish_backward logit_backward smooth_l1_loss_backward soft_margin_loss_backward", _always),
+    ("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", _always),
     # It leaves the scale out.
     ("upsample_nearest2d_backward", _always),
     # It divides by the whole window where a part of it is outside the image.
@@ -68,10 +78,14 @@ _NEED_TORCHS_KERNEL: list[tuple[str, Callable[[fx.Node], bool]]] = [
     # Of several NaNs it picks the first, and torch the last.
     ("max_pool2d_with_indices max_pool3d_with_indices", _has_its_indices_used),
     ("adaptive_max_pool2d adaptive_max_pool3d", _always),
+    # Its code would serve one size.
+    ("_adaptive_avg_pool2d _adaptive_avg_pool2d_backward", _has_dynamic_image),
+    ("_adaptive_avg_pool3d _adaptive_avg_pool3d_backward", _has_dynamic_image),
+    # Its lowering is for GPUs, and for bfloat16.
+    ("_grouped_mm", _always),
     # It lacks the kernels' cases for an output of the input's size, or twice that.
     ("upsample_nearest1d upsample_nearest2d upsample_nearest3d", _has_fractional_scale),
     ("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", _has_fractional_scale),
-    ("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", _has_fractional_scale),
 ]
 _TESTS = {name: test for names, test in _NEED_TORCHS_KERNEL for name in names.split()}
 
@@ -80,7 +94,8 @@ _ALWAYS_GENERATED = frozenset(
     """
     _to_copy _unsafe_view add all any arange bitwise_and bitwise_not bitwise_or cat clone copy div empty empty_like
     empty_strided eq full full_like ge gt le logical_and logical_not logical_or lt mul ne neg new_empty
-    new_empty_strided new_full new_ones new_zeros ones ones_like rsub scalar_tensor stack sub where zeros zeros_like
+    new_empty_strided new_full new_ones new_zeros ones ones_like round rsub scalar_tensor stack sub where zeros
+    zeros_like
     """.split()  # noqa: SIM905
 )
 # Inductor calls torch's kernels for these by itself.

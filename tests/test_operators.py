@@ -1,0 +1,349 @@
+"""Operators and modules whose own trace would fail, read values, or serve only one size."""
+
+import copy
+import functools
+import itertools
+import warnings
+
+import pytest
+import torch
+import transformers
+from helpers import Forward, check, compiled_call, counts, reasons, wrap
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
+
+import torch_modcache as modcache
+from torch_modcache.guards.structure import tensors_in
+
+SIZES = [(3, 5), (4, 7), (6, 11)]
+modes = pytest.mark.parametrize("trains", [False, True])
+
+
+def outcome(run, model, args, trains):
+    torch.manual_seed(1)
+    model.zero_grad()
+    with torch.set_grad_enabled(trains):
+        results = tensors_in(run(*args))
+        if trains:
+            sum(one.float().sin().sum() for one in results if one.requires_grad).backward()
+    return results, [weight.grad for weight in model.parameters()], torch.get_rng_state()
+
+
+def serves_every_size(model, make, trains=False, sizes=SIZES, backend="eager", eager=(), **tolerances):
+    """After two sizes, others need neither a trace nor code. Only subgraphs with the `eager` reasons have no code."""
+    plain, fast = copy.deepcopy(model.train(trains)), wrap(model, strict=not eager, backend=backend)
+    for number, size in enumerate(sizes):
+        args, before = make(*size), counts(fast)
+        expected = outcome(plain, plain, args, trains)
+        for run in (fast, lambda *args: compiled_call(fast, *args)):
+            torch.testing.assert_close(outcome(run, model, args, trains), expected, equal_nan=True, **tolerances)
+        assert number < 2 or counts(fast) == before, modcache.report(fast)
+    report = modcache.report(fast)
+    allowed = ("first call", "random draws", "checks the values", *eager)
+    assert all(any(words in reason for words in allowed) for reason in reasons(fast, "eager")), report
+    assert {event.kind for event in report.events} <= {"miss", "eager"}, report
+    return fast
+
+
+def sequences(batch, length):
+    return (torch.randn(batch, length, 8),)
+
+
+def packed(batch, length, in_order=False):
+    lengths = [max(1, length - 2 * n) for n in range(batch)]
+    rows = [torch.randn(n, 8) for n in (lengths if in_order else lengths[1:] + lengths[:1])]
+    return (pack_sequence(rows, enforce_sorted=in_order),)
+
+
+RECURRENT = {
+    "gru": lambda: nn.GRU(8, 5, 2, batch_first=True, bidirectional=True, dropout=0.3),
+    "lstm": lambda: nn.LSTM(8, 20, 2, bidirectional=True, dropout=0.3),
+    "lstm without biases": lambda: nn.LSTM(8, 4, bias=False, batch_first=True),
+    "tanh": lambda: nn.RNN(8, 4, 2, bias=False),
+    "relu": lambda: nn.RNN(8, 4, nonlinearity="relu", bidirectional=True),
+}
+
+
+@modes
+@pytest.mark.parametrize("make", [sequences, packed, lambda *size: packed(*size, in_order=True)])
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_layers(kind, make, trains):
+    serves_every_size(RECURRENT[kind](), make, trains, atol=1e-4, rtol=1e-4)
+
+
+@modes
+def test_recurrent_layer_with_a_learned_state_and_no_batch(trains):
+    model = Forward(lambda self, x: self.gru(x, self.state), gru=nn.GRU(8, 4), state=nn.Parameter(torch.randn(1, 4)))
+    serves_every_size(model, lambda _, length: (torch.randn(length, 8),), trains)
+
+
+@modes
+@pytest.mark.parametrize("make", [sequences, packed])
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.LSTM(8, 6, 2, proj_size=4, batch_first=True), lambda: nn.GRU(8, 4).double()]
+)
+def test_other_recurrent_layers_stay_on_torchs_kernel_without_fixing_sizes(layer, make, trains):
+    def forward(self, x):
+        output = self.layer(x.to(self.head.weight.dtype))[0]
+        return self.head(output if torch.is_tensor(output) else output.data)
+
+    model = Forward(forward, layer=(made := layer()), head=nn.Linear(4, 2, dtype=made.weight_ih_l0.dtype))
+    serves_every_size(model, make, trains, eager=["compiled only in float32"])
+
+
+def test_recurrent_layer_has_second_derivatives():
+    fast, (x,) = wrap(model := nn.GRU(8, 4)), sequences(3, 5)
+    with torch.enable_grad():
+        found = []
+        for run in (model, fast, lambda x: compiled_call(fast, x)):
+            (slope,) = torch.autograd.grad(run(x.requires_grad_())[0].sum(), x, create_graph=True)
+            found.append(torch.autograd.grad(slope.square().sum(), list(model.parameters())))
+    torch.testing.assert_close(found[2], found[0])
+
+
+def test_packed_sequences_that_differ_only_in_their_batch_size():
+    fast = wrap(model := nn.GRU(8, 4).eval())
+    for lengths in ([4, 4], [4, 2, 2], [4, 2, 1, 1], [4, 3, 1]):
+        check(fast, model, pack_sequence([torch.randn(n, 8) for n in lengths]))
+    assert counts(fast)[0] == 2
+
+
+class AllCells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            [nn.GRU(8, 19, bidirectional=True), nn.LSTM(38, 17), nn.RNN(17, 8), nn.RNN(8, 4, nonlinearity="relu")]
+        )
+
+    def forward(self, x):
+        states = []
+        for layer in self.layers:
+            x, state = layer(x)
+            states.append(state)
+        return x, states
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("make", "trains"), [(sequences, False), (packed, True)])
+def test_recurrent_layers_in_native_code(make, trains):
+    serves_every_size(AllCells(), make, trains, backend="auto", atol=1e-4, rtol=1e-4)
+
+
+def encoder(layer=nn.TransformerEncoderLayer, mask_check=True, **options):
+    made = layer(8, 2, 16, dropout=0.0, **{"batch_first": True, **options})
+    with warnings.catch_warnings(action="ignore"):
+        return nn.TransformerEncoder(made, 2, nn.LayerNorm(8), mask_check=mask_check).eval()
+
+
+def causal(length):
+    return nn.Transformer.generate_square_subsequent_mask(length)
+
+
+def padding(batch, length):
+    return torch.arange(length) >= (length - torch.arange(batch)).clamp(min=1)[:, None]
+
+
+def translation(batch, length):
+    masks = None, causal(length + 2), None, padding(batch, length), None, padding(batch, length)
+    return *sequences(batch, length), *sequences(batch, length + 2), *masks
+
+
+@modes
+def test_transformer_with_a_causal_mask_and_padding(trains):
+    serves_every_size(nn.Transformer(8, 2, 2, 2, 16, batch_first=True), translation, trains, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.native
+def test_transformer_in_native_code():
+    serves_every_size(nn.Transformer(8, 2, 1, 1, 16, batch_first=True), translation, backend="auto")
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": False}, {"norm_first": True, "activation": "gelu"}])
+def test_one_plan_serves_a_causal_mask_and_any_other(options):
+    fast, x = wrap(model := encoder(**options)), torch.randn(5, 5, 8)
+    for mask in (causal(5), causal(5).T.contiguous(), torch.randn(5, 5).relu(), torch.full((5, 5), -torch.inf)):
+        check(fast, model, x, mask)
+    assert counts(fast)[0] == 1
+
+
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_one_plan_serves_padding_wherever_it_lies(mask_check):
+    fast, x = wrap(model := encoder(mask_check=mask_check)), torch.randn(3, 5, 8)
+    at_ends, one_empty = padding(3, 5), padding(3, 5).index_fill(0, torch.tensor(1), True)
+    for mask in (at_ends, at_ends.flip(1), one_empty, one_empty.flip(1), torch.zeros_like(at_ends)):
+        check(fast, model, x, None, mask)
+        check(fast, model, x.masked_fill(mask[:, :, None], torch.nan), None, mask)
+    assert counts(fast)[0] == 1
+    with pytest.raises(RuntimeError, match="at least one"):
+        fast(x, None, torch.ones_like(at_ends))
+
+
+@pytest.mark.parametrize("options", [{}, {"need_weights": False}, {"average_attn_weights": False}])
+def test_fused_attention_with_a_row_that_is_all_hidden(options):
+    fast, x = wrap(model := nn.MultiheadAttention(8, 2, batch_first=True).eval()), torch.randn(3, 5, 8)
+    for mask in (padding(3, 5), padding(3, 5).flip(1)):
+        check(fast, model, x, x, x, key_padding_mask=mask, attn_mask=causal(5).isinf(), **options)
+
+
+class Suspicious(nn.TransformerEncoderLayer):
+    def forward(self, src, src_mask=None, src_key_padding_mask=None, is_causal=False):
+        return super().forward(src, src_mask, src_key_padding_mask) * (1 + is_causal + (src_key_padding_mask is None))
+
+
+@pytest.mark.filterwarnings("ignore::torch_modcache.ModcacheWarning")
+def test_layers_of_the_users_own_see_what_they_do_in_eager():
+    fast, x = wrap(model := encoder(Suspicious)), torch.randn(3, 5, 8)
+    for masks in ([torch.zeros(5, 5)], [causal(5)], [None, padding(3, 5)], [None, padding(3, 5).flip(1)]):
+        for _ in range(2):
+            torch.testing.assert_close(fast(x, *masks), model(x, *masks))
+
+
+def experts(kind="Mixtral", layers=2):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "moe_intermediate_size": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    mixture = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{kind}Config")(
+        num_hidden_layers=layers, use_cache=False, **sizes, **heads, **mixture
+    )
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
+def tokens(batch, length):
+    return (torch.randint(50, (batch, length)),)
+
+
+@modes
+@pytest.mark.parametrize(("kind", "dtype"), [("Mixtral", torch.float32), ("Qwen3Moe", torch.bfloat16)])
+def test_mixture_of_experts(kind, dtype, trains):
+    tolerance = 1e-4 if dtype is torch.float32 else 5e-2
+    serves_every_size(experts(kind).to(dtype), tokens, trains, atol=tolerance, rtol=tolerance)
+
+
+def test_mixture_of_experts_generates():
+    fast, (prompt,) = wrap(model := experts().eval(), strict=True), tokens(2, 5)
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "use_cache": True}
+    assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
+    assert modcache.report(fast).compiled_calls == 6
+
+
+@pytest.mark.native
+def test_mixture_of_experts_in_native_code():
+    block = experts(layers=1).model.layers[0].mlp
+    model = Forward(lambda self, x: self.block(self.up(x)), up=nn.Linear(8, 16), block=block)
+    serves_every_size(model, sequences, trains=True, backend="auto", atol=1e-4, rtol=1e-4)
+
+
+def pooled(pool, rank):
+    convolution = getattr(nn, f"Conv{rank}d")(2, 2, 1)
+    model = Forward(lambda self, x: pool(self.convolution(x)), convolution=convolution)
+    return model, lambda batch, side: (torch.randn(batch, 2, *[side + 4 + 3 * n for n in range(rank)]),)
+
+
+@modes
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["Avg", "Max"])
+@pytest.mark.parametrize("size", [1, 7])
+def test_adaptive_pooling(size, kind, rank, trains):
+    pool = getattr(nn, f"Adaptive{kind}Pool{rank}d")(size)
+    serves_every_size(*pooled(pool, rank), trains, [*SIZES, (2, 10)], atol=1e-3, rtol=1e-4)
+
+
+@modes
+def test_adaptive_pooling_to_a_dynamic_size(trains):
+    model, make = pooled(lambda x: functional.adaptive_avg_pool2d(x, (x.shape[2] - 2, None)), 2)
+    serves_every_size(model, make, trains, atol=1e-3, rtol=1e-4)
+
+
+RESIZING = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")]
+
+
+@pytest.mark.parametrize("scale", [2, 1.3])
+@pytest.mark.parametrize(("rank", "mode"), [*RESIZING, *itertools.product((1, 2, 3), ("nearest", "nearest-exact"))])
+def test_gradients_of_resizing(rank, mode, scale):
+    serves_every_size(*pooled(nn.Upsample(scale_factor=scale, mode=mode), rank), True, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.native
+def test_gradients_of_resizing_in_native_code():
+    def resize(x):
+        inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
+        return [functional.interpolate(inputs[rank], scale_factor=2, mode=mode) for rank, mode in RESIZING]
+
+    serves_every_size(*pooled(resize, 2), True, backend="auto", atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.native
+def test_adaptive_pooling_in_native_code():
+    def pools(x):
+        kinds = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
+        inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
+        return [getattr(functional, f"adaptive_{kind}_pool{rank}d")(inputs[rank], 7) for kind, rank in kinds]
+
+    serves_every_size(*pooled(pools, 2), True, [*SIZES, (2, 10)], backend="auto", atol=1e-3, rtol=1e-4)
+
+
+@modes
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda n: torch.linspace(0, 1, n),
+        lambda n: torch.linspace(0, n - 1, steps=n, dtype=torch.float64).long(),
+        lambda n: torch.linspace(-n, n / 3, 4).sum(),
+        lambda n: torch.logspace(0, 1, n, base=2),
+        lambda n: torch.hann_window(n) + torch.hamming_window(n, periodic=False),
+        lambda n: torch.blackman_window(n, False) + torch.bartlett_window(n),
+    ],
+)
+def test_factories_of_a_dynamic_length(factory, trains):
+    model = Forward(lambda self, x: self.linear(x).sum(2) * factory(x.shape[1]), linear=nn.Linear(8, 2))
+    serves_every_size(model, sequences, trains, eager=["for any size"], atol=1e-4, rtol=1e-4)
+
+
+def constructed(self, x):
+    batch, length, _ = x.shape
+    return (
+        x * torch.tensor(length),
+        torch.tensor([length]),
+        torch.tensor([[batch, 1], [2, length * 2]], dtype=torch.int32),
+        torch.as_tensor((length, 0.5, length / 3)),
+        torch.tensor(data=length > 6),
+        torch.as_tensor(x.shape, device=x.device),
+        x.new_tensor([length, batch]).add_(1),
+    )
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("auto", marks=pytest.mark.native)])
+def test_tensors_made_of_sizes(backend):
+    serves_every_size(Forward(constructed), sequences, backend=backend)
+
+
+def test_tensor_of_a_size_overflows_as_in_eager():
+    fast = serves_every_size(Forward(lambda self, x: x + torch.tensor(x.shape[1], dtype=torch.int8)), sequences)
+    with pytest.raises(RuntimeError, match="overflow"):
+        fast(*sequences(3, 200))
+
+
+def test_mobilenet_with_tensorflows_padding():
+    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(depth_multiplier=0.1, output_stride=8))
+    serves_every_size(model, lambda *size: (torch.randn(size),), sizes=[(2, 3, n, n) for n in (16, 32, 40)])
+
+
+@pytest.mark.parametrize(("line", "traces"), [("isinstance(n, (float, int))", 2), ("x.to(int).sum() > -1e9", 3)])
+def test_int_leaves_a_size_dynamic_unless_the_class_itself_is_needed(line, traces):
+    space = {"__name__": "users_module"}
+    exec(f"def forward(self, x):\n    n = int(x.shape[1])\n    return x * n * int('2') * ({line})", space)
+    fast = wrap(model := Forward(space["forward"]))
+    for size in SIZES:
+        check(fast, model, *sequences(*size))
+    assert counts(fast)[0] == traces and "int" not in space
+
+
+@functools.lru_cache(maxsize=2)
+def ramp(length):
+    return torch.arange(length) / length
+
+
+def test_a_memoized_table_for_each_size():
+    serves_every_size(Forward(lambda self, x: x * ramp(x.shape[1])[:, None]), sequences)
+    assert type(ramp(7)) is torch.Tensor and type(ramp) is type(functools.cache(len))

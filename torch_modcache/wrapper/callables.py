@@ -1,0 +1,92 @@
+"""What `wrap` returns for a function, and for a pipeline of modules."""
+
+import copy
+import functools
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_modcache.options import Options
+from torch_modcache.wrapper.dispatcher import Dispatcher
+from torch_modcache.wrapper.functions import module_for
+from torch_modcache.wrapper.metering import Gauge
+from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
+from torch_modcache.wrapper.module import wrapper_in_session
+from torch_modcache.wrapper.session import Session
+
+
+class WrappedFunction:
+    """Its `__dict__` has the function's own attributes, as with any decorator."""
+
+    __slots__ = ("__dict__", "__weakref__", "_modcache_dispatcher")
+
+    def __init__(self, function: Callable[..., Any], options: Options, secret: bytes | None = None) -> None:
+        plain = function._modcache_dispatcher.model.forward if isinstance(function, WrappedFunction) else function
+        functools.update_wrapper(self, plain, updated=())
+        self._modcache_dispatcher: Dispatcher = Dispatcher(module_for(plain), Session(options, secret))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)  # type: ignore[attr-defined]
+        dispatcher = self._modcache_dispatcher
+        return serve_user(dispatcher.session, dispatcher.answer, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(vars(self)["__wrapped__"], types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __repr__(self) -> str:
+        return f"<wrapped {vars(self)['__wrapped__']!r}>"
+
+    def __reduce__(self) -> Any:
+        """As a decorator, it has taken the name under which pickle would look for the function."""
+        name = vars(self).get("__qualname__", "<none>")
+        if "<" not in name and pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+            return name
+        return WrappedFunction, (vars(self)["__wrapped__"], self._modcache_dispatcher.session.options)
+
+
+def modules_of(pipeline: Any) -> dict[str, torch.nn.Module]:
+    return {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
+
+
+class WrappedPipeline:
+    __slots__ = ()
+    _modcache_session: Session
+    _modcache_gauge: Gauge
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain: Any = object.__new__(type(self).__bases__[-1])
+        vars(plain).update(vars(self))
+        return wrap_pipeline, (plain, self._modcache_session.options)
+
+
+def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None) -> Any:
+    """A shallow copy of the pipeline, whose modules are wrapped and share one report."""
+    base = type(pipeline).__bases__[-1] if isinstance(pipeline, WrappedPipeline) else type(pipeline)
+    session, wrapped = Session(options, secret), object.__new__(_pipeline_class(base))
+    vars(wrapped).update(copy.copy(vars(pipeline)))
+    vars(wrapped).update({name: wrapper_in_session(one, session, name) for name, one in modules_of(pipeline).items()})
+    object.__setattr__(wrapped, "_modcache_session", session)
+    object.__setattr__(wrapped, "_modcache_gauge", Gauge())
+    return wrapped
+
+
+def _pipeline_class(base: Any) -> Any:
+    @functools.wraps(base.__call__)
+    def call(self: WrappedPipeline, /, *args: Any, **kwargs: Any) -> Any:
+        session, gauge = self._modcache_session, self._modcache_gauge
+        with one_call_of_many_parts(session):
+            answer = gauge.run(base.__call__, (self, *args), kwargs, meters=gauge.is_due(session.divisions))
+        session.is_review_due |= bool(gauge.settle(session.divisions))
+        session.conclude(answer)
+        return answer.result
+
+    def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return base(*args, **kwargs)  # `from_pretrained` and the like should give a plain pipeline
+
+    members = {"__slots__": ("_modcache_session", "_modcache_gauge"), "__call__": call, "__new__": new}
+    return type(base.__name__, (WrappedPipeline, base), {**members, "__module__": base.__module__})

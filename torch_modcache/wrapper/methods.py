@@ -1,0 +1,138 @@
+"""Serves a model's methods other than forward, such as `decode`, `generate` or `training_step`.
+
+A method runs as Python, and the modules that it calls are compiled. One that turns out to do much arithmetic of its
+own is traced as a whole, as a forward is.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torch_modcache.guards import watcher
+from torch_modcache.patches import undone_afterwards
+from torch_modcache.reporting.journal import Answer
+from torch_modcache.wrapper import metering
+from torch_modcache.wrapper.children import ChildDispatch
+from torch_modcache.wrapper.dispatcher import Dispatcher
+from torch_modcache.wrapper.diversion import Serve, serve_part
+from torch_modcache.wrapper.division import SHARE_WORTH_CAPTURING
+from torch_modcache.wrapper.functions import module_for
+from torch_modcache.wrapper.session import Session
+
+_CALLS_ALWAYS_WATCHED = 4
+
+
+def serve_user(session: Session, serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any], label: Any = "") -> Any:
+    """The way in for each call that the report counts."""
+    answer = serve(args, kwargs) if metering.current.work is None else serve_part(serve, args, kwargs)
+    if not session.uses.methods_under_way:
+        session.conclude(answer, label)
+    return session.journal.count(answer)
+
+
+def served_methods(kind: type) -> list[str]:
+    """The names of the public methods that a class adds to nn.Module."""
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    own = (name for name in members if not (name.startswith("_") or hasattr(torch.nn.Module, name)))
+    return [name for name in own if isinstance(members[name], types.FunctionType)]
+
+
+class Methods:
+    """Those of one wrapper."""
+
+    def __init__(self, model: torch.nn.Module, session: Session, name: str) -> None:
+        self._model, self._session, self._name = model, session, name
+        self._known: dict[str, _Method] = {}
+        # Shared, so that a child which several methods call has one set of plans.
+        self._parts: dict[str, _CountedPart] = {}
+
+    def call(self, name: str, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_inside_method = metering.current.work is not None and self._session.uses.methods_under_way
+        if is_inside_method or watcher.state.watching:
+            return function(wrapper, *args, **kwargs)
+        if (method := self._known.get(name)) is None:
+            make_part = functools.partial(_part_for, self._parts)
+            method = self._known.setdefault(name, _Method(self._model, self._session, self._name, name, make_part))
+        return method.call(wrapper, function, args, kwargs)
+
+
+class _CountedPart:
+    """Each call of it counts in the report, as one of forward does."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        self.dispatcher.session.journal.count(answer := self.dispatcher.answer(args, kwargs))
+        return answer
+
+
+def _part_for(parts: dict[str, _CountedPart], module: torch.nn.Module, session: Session, name: str) -> _CountedPart:
+    if name not in parts or parts[name].dispatcher.model is not module:
+        parts[name] = _CountedPart(Dispatcher(module, session, name))
+    return parts[name]
+
+
+class _Method:
+    def __init__(self, model: torch.nn.Module, session: Session, prefix: str, name: str, make_part: Any) -> None:
+        self._model, self._session, self._prefix, self._name = model, session, prefix, name
+        self._children = ChildDispatch(model, session, prefix, make_part)
+        self._whole: Dispatcher | None = None
+        self._function: Callable[..., Any] | None = None  # that `_whole` is for
+        self._idle_calls = 0  # in which it has computed nothing
+
+    def call(self, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        session = self._session
+        if self._whole and function is self._function:
+            session.uses.start_divided_call()
+            return serve_user(session, self._whole.answer, args, kwargs)
+        # Most methods compute nothing, and a framework may call dozens of them for each step.
+        is_idle = self._idle_calls >= _CALLS_ALWAYS_WATCHED and self._idle_calls.bit_count() > 1
+        if is_idle and not session.is_warming_up:
+            self._idle_calls += 1
+            return function(wrapper, *args, **kwargs)
+
+        def run(args: Any, kwargs: Any) -> Answer:
+            return self._children.run(function, (wrapper, *args), kwargs, _holds_tensors([args, kwargs]))
+
+        with one_call_of_many_parts(session):
+            answer = run(args, kwargs) if metering.current.work is None else serve_part(run, args, kwargs)
+        work: Any = answer.work
+        has_products = bool(work.meter and (work.meter.own_products or work.meter.refused))
+        if not (work.parts or has_products or self._children.has_served):
+            self._idle_calls += 1
+            return answer.result
+        self._idle_calls = 0
+        self._consider_tracing_whole(function)
+        if not session.uses.methods_under_way:
+            session.conclude(answer)
+        return answer.result
+
+    def _consider_tracing_whole(self, function: Callable[..., Any]) -> None:
+        measured = self._children.newly_measured()
+        if not (measured and measured.meter) or self._name == "generate":  # whose length depends on values
+            return
+        if measured.meter.own_products > SHARE_WORTH_CAPTURING * measured.arithmetic().total:
+            module, label = module_for(types.MethodType(function, self._model)), f"{self._prefix}.{self._name}"
+            self._whole, self._function = Dispatcher(module, self._session, self._prefix, label.lstrip(".")), function
+            self._session.divisions += 1
+
+
+@contextmanager
+def one_call_of_many_parts(session: Session) -> Iterator[None]:
+    """Around a call in which several modules take turns, so that the report shows them all."""
+    uses = session.uses
+    uses.start_method()
+    with undone_afterwards(uses.end_method):
+        yield
+
+
+def _holds_tensors(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, torch.Tensor):
+        return True
+    items = value if isinstance(value, list | tuple) else value.values() if isinstance(value, dict) else ()
+    return depth > 0 and any(_holds_tensors(item, depth - 1) for item in items)

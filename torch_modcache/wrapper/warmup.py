@@ -1,0 +1,114 @@
+"""Rehearses a call until all of it is compiled and checked."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_modcache.errors import CaptureError
+from torch_modcache.executor.side_effects import rehearsal
+from torch_modcache.guards import watcher
+from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.wrapper.session import Session
+
+_MOST_REHEARSALS = 24
+_MOST_DIMENSIONS = 3  # that may be 1, since each doubles the number of plans
+_IN_PLACE_OF_ONE = (3, 16)  # for a batch, and for any other dimension
+
+
+class Rehearsal:
+    """Makes one call again and again. Buffers, inputs and torch's random state stay as they were."""
+
+    def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
+        given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
+        self._modules, self._arguments = [*modules, *given], (args, kwargs)
+        try:
+            self._parts: Flattened | None = Flattened((args, kwargs))
+        except CaptureError:
+            self._parts = None
+        self.tensors = self._parts.tensors if self._parts else []
+
+    @contextlib.contextmanager
+    def arguments(self, tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
+        """Fresh containers around the tensors, so that a key/value cache does not grow."""
+        arguments = self._arguments
+        if parts := self._parts:
+            leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in parts.leaves]
+            arguments = builder(parts.outline)(tensors, leaves, [])
+        with rehearsal(self._modules, tensors):
+            yield arguments
+
+    def run(self, function: Callable[..., Any], tensors: list[torch.Tensor]) -> None:
+        with self.arguments(tensors) as (args, kwargs):
+            function(*args, **kwargs)
+
+
+def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
+    journal = session.journal
+    counts = journal.compiled_calls, journal.eager_calls
+    session.wait()
+    with session.warming_up():
+        others = _with_sizes_of_one(fast, call) if session.options.dynamic else []
+        # The caller's own sizes come first for their errors, and last for the report.
+        for tensors in [call.tensors, *others, call.tensors] if others else [call.tensors]:
+            _rehearse(session, fast, call, tensors)
+    journal.compiled_calls, journal.eager_calls = counts
+
+
+def _rehearse(session: Session, fast: Callable[..., Any], call: Rehearsal, tensors: list[torch.Tensor]) -> None:
+    # A model that is not one graph shows its parts only on the next call, and a part may have parts of its own.
+    # Plans and code are compared with torch in the first call that uses them, and what fails there is built again.
+    for _ in range(_MOST_REHEARSALS):
+        known = session.divisions
+        call.run(fast, tensors)
+        if session.divisions == known:
+            session.wait()
+            if not any(use.has_checks_left() for use in list(session.uses.in_last_call.values())):
+                break
+    session.wait()
+
+
+class _Dimension(NamedTuple):
+    """The same one in every input that has this size at this position."""
+
+    position: int
+    size: int
+
+    def changed_in(self, tensor: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+        """1 becomes more, and more becomes 1. Values are repeated or cropped, so masks and indices stay valid."""
+        if self not in _dimensions_of(original):
+            return tensor
+        size = 1 if self.size > 1 else _IN_PLACE_OF_ONE[self.position > 0]
+        rows = torch.zeros(size, dtype=torch.long, device=tensor.device)
+        return tensor.detach().index_select(self.position, rows).requires_grad_(tensor.requires_grad)
+
+
+def _dimensions_of(tensor: torch.Tensor) -> list[_Dimension]:
+    # No image is one pixel wide. On an accelerator, an index into a row that has been cropped away would be fatal.
+    shape = tensor.shape if tensor.ndim <= 3 and tensor.is_cpu else tensor.shape[:1]
+    return [_Dimension(position, size) for position, size in enumerate(shape) if size]
+
+
+def _with_sizes_of_one(fast: Callable[..., Any], call: Rehearsal) -> list[list[torch.Tensor]]:
+    """Torch treats a size of 1 specially, so each choice of dimensions that are 1 needs a plan of its own."""
+
+    def changed(dimensions: Sequence[_Dimension]) -> list[torch.Tensor]:
+        tensors = call.tensors
+        for dimension in dimensions:
+            tensors = list(map(dimension.changed_in, tensors, call.tensors))
+        return tensors
+
+    def is_accepted(dimensions: Sequence[_Dimension]) -> bool:
+        try:
+            with watcher.running_plainly():
+                call.run(fast, changed(dimensions))
+        except Exception:
+            return False
+        return True
+
+    candidates = sorted({dimension for tensor in call.tensors for dimension in _dimensions_of(tensor)})
+    free = list(itertools.islice((one for one in candidates if is_accepted([one])), _MOST_DIMENSIONS))
+    choices = (choice for count in range(1, len(free) + 1) for choice in itertools.combinations(free, count))
+    return [changed(choice) for choice in choices if len(choice) == 1 or is_accepted(choice)]
