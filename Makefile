@@ -8,7 +8,7 @@ READY := $(VENV)/.installed-$(TORCH)
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo demo-cpp test conformance bench cpp-tools test-tools
+.PHONY: demo demo-cpp test conformance models bench cpp-tools test-tools
 
 demo: $(INSTALLED)
 	$(BIN)/torch-modcache demo
@@ -28,6 +28,9 @@ test: $(READY) cpp-tools test-tools
 
 conformance: $(READY)
 	$(BIN)/python conformance/run.py $(CONFORMANCE)
+
+models: $(READY)
+	$(BIN)/python sweep/run.py $(MODELS)
 
 bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'
