@@ -65,3 +65,15 @@ def test_depth(record, tmp_path):
         "120 layers (s)": deep,
         "ratio": deep / shallow,
     }
+
+
+@pytest.mark.parametrize("name", ["MiniLM-L6"])
+def test_mixed_requests_on_an_empty_cache(record, tmp_path, name):
+    times = run_script("mixed_requests.py", name, TORCH_MODCACHE_DIR=str(tmp_path))
+    record("mixed requests", times["modcache"])
+    pairs = list(zip(times["modcache"], times["eager"], strict=True))
+    FIGURES["200 mixed requests on an empty cache"][name] = {
+        "longest delay over eager (ms)": max(ours - eager for ours, eager in pairs) * 1e3,
+        "over 3x eager + 250 ms": sum(ours > 3 * eager + 0.25 for ours, eager in pairs),
+        "compiled calls": times["compiled"],
+    }
