@@ -51,8 +51,8 @@ def page(results, backend):
         f"""Each architecture is built from a tiny config with random weights. A *run* is one architecture in one mode:
         `forward` in eval mode without gradients, `gradients` in train mode, or `generation` of
         {GREEDY["max_new_tokens"]} greedy tokens. A run calls the wrapper at three sizes, with new values each time,
-        and repeats each size until tracing has stopped, at most {MOST_CALLS} times. Every call's results, gradients and buffers must match the
-        plain model's to within {TOLERANCE:.1%} of each tensor's largest value.""",
+        and repeats each size until tracing has stopped, at most {MOST_CALLS} times. Every call's results, gradients
+        and buffers must match the plain model's to within {TOLERANCE:.1%} of each tensor's largest value.""",
     ]
     legend = f"""A figure is the share of a call's arithmetic that ran compiled, at the worst of the three sizes. {MARK}
         means that the third size needed a new trace, so further sizes may too. The reasons are the report's own."""

@@ -51,13 +51,15 @@ struct Columns {
   Vector load(const float* row, Index part = 0) const {
     Vector values = {};
     const float* source = row + part * width + first;
-    count == kLanes ? std::memcpy(&values, source, sizeof(values)) : std::memcpy(&values, source, count * sizeof(float));
+    count == kLanes ? std::memcpy(&values, source, sizeof(values))
+                    : std::memcpy(&values, source, count * sizeof(float));
     return values;
   }
   void store(float* row, std::initializer_list<Vector> parts) const {
     float* target = row + first;
     for (const Vector& values : parts) {
-      count == kLanes ? std::memcpy(target, &values, sizeof(values)) : std::memcpy(target, &values, count * sizeof(float));
+      count == kLanes ? std::memcpy(target, &values, sizeof(values))
+                      : std::memcpy(target, &values, count * sizeof(float));
       target += width;
     }
   }
@@ -123,7 +125,8 @@ struct Owned {
 
 // Calls the function with the first row and the number of rows of each step.
 template <class Function>
-void for_each_step(Index rows, Index batch, const AtenTensorHandle* batch_sizes, bool reverse, const Function& function) {
+void for_each_step(Index rows, Index batch, const AtenTensorHandle* batch_sizes, bool reverse,
+                   const Function& function) {
   const Index* counts = batch_sizes ? Contiguous<Index>(*batch_sizes).data : nullptr;
   const Index steps = batch_sizes ? Contiguous<Index>(*batch_sizes).sizes[0] : rows / std::max<Index>(batch, 1);
   const auto count_of = [&](Index step) { return counts ? counts[step] : batch; };
@@ -146,20 +149,18 @@ void copy_state(const Floats& source, const Floats& target) {
 
 // Zero means success.
 
-extern "C" AOTITorchError aoti_torch_cpu_modcache_recurrence(AtenTensorHandle inputs, AtenTensorHandle weights,
-                                                             AtenTensorHandle biases, AtenTensorHandle initial_state,
-                                                             AtenTensorHandle* batch_sizes, Index cell,
-                                                             std::int32_t reverse, std::int32_t saves,
-                                                             AtenTensorHandle* output_result,
-                                                             AtenTensorHandle* state_result,
-                                                             AtenTensorHandle* saved_result) try {
+extern "C" AOTITorchError aoti_torch_cpu_modcache_recurrence(
+    AtenTensorHandle inputs, AtenTensorHandle weights, AtenTensorHandle biases, AtenTensorHandle initial_state,
+    AtenTensorHandle* batch_sizes, Index cell, std::int32_t reverse, std::int32_t saves,
+    AtenTensorHandle* output_result, AtenTensorHandle* state_result, AtenTensorHandle* saved_result) try {
   const Floats given(inputs), weight(weights), bias(biases), initial(initial_state);
   const Index rows = given.sizes[0], batch = initial.sizes[1], width = initial.sizes[2], gates = kGates[cell] * width;
   require(given.sizes[1] == gates && weight.sizes[0] == gates && weight.sizes[1] == width && bias.sizes[0] == gates);
   Owned new_output({rows, width}), new_state({initial.sizes[0], batch, width}), new_products({batch, gates});
   Owned new_saved = saves ? Owned({rows, kSavedParts[cell] * width}) : Owned({0});
   const Owned transposed(weights, 0, width, gates, true);
-  const Floats output(new_output.handle), state(new_state.handle), saved(new_saved.handle), products(new_products.handle);
+  const Floats output(new_output.handle), state(new_state.handle), saved(new_saved.handle),
+      products(new_products.handle);
   copy_state(initial, state);
 
   for_each_step(rows, batch, batch_sizes, reverse, [&](Index first, Index count) {
