@@ -1,5 +1,6 @@
 """A request never waits long: traces have a time limit or leave its path, and a cache can be all that is used."""
 
+import itertools
 import logging
 import os
 import time
@@ -71,6 +72,15 @@ def test_requests_do_not_trace(tracers):
 
 
 @pytest.mark.native
+def test_a_varying_int_starts_no_second_trace_of_the_same_plan():
+    fast = modcache.wrap(model := Forward(lambda self, x, step: x * step))
+    for rows, step in itertools.product((2, 3, 4, 5) * 2, (5, 6, 7)):
+        torch.testing.assert_close(fast(x := torch.randn(rows, 8), step), model(x, step))
+    assert counts(fast)[0] <= 4
+    modcache.wait(fast)
+
+
+@pytest.mark.native
 def test_a_model_that_changes_during_its_background_trace():
     fast = modcache.wrap(model := Forward(lambda self, x: self.linear(x) * self.gain, linear=nn.Linear(8, 8), gain=2))
     fast(X)
@@ -128,6 +138,16 @@ def test_cached_only_serves_the_parts_of_a_model_that_is_not_one_graph():
     forget_process_state()
     modcache.warmup(fast := wrap(model, cached_only=True, strict=True), X)
     torch.testing.assert_close(compiled_call(fast, X), model(X))
+    assert counts(fast) == (0, 0)
+
+
+def test_baking_a_model_that_dynamo_would_divide(monkeypatch):
+    monkeypatch.setenv("TORCH_MODCACHE_DYNAMO", "0")
+    model = Forward(lambda self, x: self.b(self.a(x) * int(x.sum() > -99)), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    modcache.warmup(wrap(model, dynamic=True), X)
+    forget_process_state()
+    modcache.warmup(fast := wrap(model, dynamic=True, cached_only=True, strict=True), X)
+    torch.testing.assert_close(compiled_call(fast, X[:1]), model(X[:1]))
     assert counts(fast) == (0, 0)
 
 

@@ -347,3 +347,12 @@ def ramp(length):
 def test_a_memoized_table_for_each_size():
     serves_every_size(Forward(lambda self, x: x * ramp(x.shape[1])[:, None]), sequences)
     assert type(ramp(7)) is torch.Tensor and type(ramp) is type(functools.cache(len))
+
+
+@pytest.mark.filterwarnings("ignore::torch_modcache.ModcacheWarning")
+def test_a_memoized_table_that_is_changed_in_place():
+    ramp.cache_clear()
+    check(fast := wrap(model := Forward(lambda self, x: x + ramp(8))), model, x := torch.ones(8))
+    ramp(8).mul_(2)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))

@@ -183,3 +183,73 @@ def test_an_int_as_the_timestep_of_a_unet():
     for timestep in range(999, 900, -4):
         torch.testing.assert_close(fast(x, timestep).sample, model(x, timestep).sample, atol=1e-4, rtol=1e-4)
     assert counts(fast)[0] == 2 and modcache.report(fast).compiled_calls == 23
+
+
+class Learner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.net = nn.Parameter(torch.eye(8)), nn.Linear(8, 1)
+        self.optimizer = torch.optim.Adam(self.parameters())
+
+    def forward(self, x):
+        return self.net(x)
+
+    def fit(self, x):
+        self.optimizer.zero_grad()
+        self.predict(x).square().sum().backward()
+        self.optimizer.step()
+        return self
+
+    def predict(self, x):
+        return self(x @ self.weight)
+
+    def stream(self, x):
+        while (shift := (yield self.net(x))) is not None:
+            x = x + shift
+        return "done"
+
+    def drive(self, step):
+        return step()
+
+
+@torch.enable_grad()
+def test_a_method_that_steps_an_optimizer_and_returns_self():
+    fast = wrap(copy.deepcopy(plain := Learner()))
+    for _ in range(6):
+        assert fast.fit(X) is fast and plain.fit(X) is plain
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+
+def test_a_method_calls_the_forward_that_was_set_on_the_wrapper():
+    modcache.warmup((fast := wrap(model := Learner())).predict, X)
+    forward = fast.forward
+    fast.forward = lambda x: forward(x) + 100
+    for _ in range(3):
+        torch.testing.assert_close(fast.predict(X), model.predict(X) + 100)
+
+
+def test_a_method_inside_one_that_only_drives_it():
+    fast = wrap(model := Learner())
+    for _ in range(5):
+        torch.testing.assert_close(fast.drive(lambda: fast.predict(X)), model.predict(X))
+    assert share(fast) == 1
+
+
+def test_a_generator_method():
+    fast = wrap(model := Learner())
+    streams = fast.stream(X), model.stream(X)
+    for shift in (None, 1, 2, 3):
+        torch.testing.assert_close(*(stream.send(shift) for stream in streams))
+    with pytest.raises(StopIteration, match="done"):
+        next(streams[0])
+    assert modcache.report(fast).compiled_calls == 3
+    with pytest.raises(TypeError, match="generator"):
+        wrap(model.stream)
+
+
+def test_a_pipeline_compiles_the_methods_of_its_modules():
+    decoder = diffusers.VQModel(block_out_channels=[8], norm_num_groups=4)
+    plain = diffusers.LDMPipeline(decoder.eval(), unet(), diffusers.DDIMScheduler())
+    plain.set_progress_bar_config(disable=True)
+    modcache.warmup(fast := wrap(plain, strict=True), num_inference_steps=2, output_type="np")
+    assert any(part.name.startswith("vqvae.decoder") for part in modcache.report(fast).subgraphs) and share(fast) > 0.9

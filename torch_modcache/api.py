@@ -1,6 +1,7 @@
 """`wrap`, and the controls of what it returns. They are functions so that no name of the model is shadowed."""
 
 import functools
+import inspect
 import types
 import warnings
 from collections.abc import Callable, Mapping
@@ -81,6 +82,8 @@ def wrap(
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"wrap takes a torch.nn.Module, a function or a pipeline of diffusers, not {given}")
+    if inspect.isgeneratorfunction(model) or inspect.iscoroutinefunction(model):
+        raise TypeError("wrap cannot compile a generator or a coroutine; wrap the model that it calls")
     require_matching_patterns(options, _as_module(model))
     secret = None if weights is not None or key is None else keys_from(key, Key)[0].raw
     if weights is not None:

@@ -67,7 +67,8 @@ class WatchedDict:
     def changed_keys(self) -> list[Any]:
         old, new = self.items, self.select()
         changed = [key for key in {**old, **new} if not same(old.get(key, MISSING), new.get(key, MISSING))]
-        return changed or [key for key, other in zip(old, new, strict=True) if key != other]
+        # A set compares as a dict does, by hash first. The keys of an optimizer's state are tensors.
+        return changed or [key for key, other in zip(old, new, strict=True) if key not in {other}]
 
 
 @dataclass

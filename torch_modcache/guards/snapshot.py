@@ -34,6 +34,7 @@ from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import code_digest, is_library, with_nested
 from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
+from torch_modcache.guards.memoized import has_changed_tensors, tensors_kept_by
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.structure import PLAIN, describe, instance_dict, slot_names
 from torch_modcache.guards.weight_hooks import DerivedWeight, derived_weights
@@ -339,6 +340,8 @@ class Snapshot:
             held = tuple((name, parameter.default) for name, parameter in value.parameters.items())
         elif isinstance(value, _LruCache):
             held = (value.__wrapped__,)
+            if tensors_kept_by(value):
+                self._probe(Probe(f"tensors kept by {path}", functools.partial(has_changed_tensors, value)))
         elif isinstance(value, weakref.ref):
             held = (value(),)
         elif isinstance(value, types.MappingProxyType):

@@ -6,6 +6,7 @@ import re
 _ADVICE = {
     "first call of its kind|still compiling|in the background": "Call warmup() first to have it compiled at once.",
     "cached_only": "Fill the cache by warming up this kind of call without cached_only.",
+    "^changed: argument structure": "Calls with other containers or keywords each get a plan, which is done once.",
     "each needed another plan|argument values": "Pass a value that varies as a tensor.",
     "sizes stay fixed": "Pad the inputs to a few fixed sizes, so that few plans are needed.",
     "input sizes": "Pass dynamic=True to wrap, or warm up with two sizes, so that one plan serves all sizes.",

@@ -1,5 +1,6 @@
 """Chooses how the parts of a forward that is not one graph are compiled: as its children, or as Dynamo's graphs."""
 
+import os
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,6 +18,7 @@ from torch_modcache.wrapper.session import Session
 
 # From this share of its arithmetic on, what a forward computes outside its children is worth another way of capturing.
 SHARE_WORTH_CAPTURING = 0.1
+DYNAMO_VARIABLE = "TORCH_MODCACHE_DYNAMO"
 
 
 class Division:
@@ -61,6 +63,7 @@ class Division:
         options, journal = self._session.options, self._session.journal
         is_failure = not isinstance(error, NeedsPython)  # ours, and no property of the forward
         may_use_dynamo &= not (is_failure or isinstance(error, NeedsInterpreter) or options.cached_only)
+        may_use_dynamo &= os.environ.get(DYNAMO_VARIABLE) != "0"
         if not self._can_divide or (is_failure and options.strict):
             return None
         if not (may_use_dynamo or self._children.has_parts()):

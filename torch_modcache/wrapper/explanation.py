@@ -13,7 +13,7 @@ from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.warmup import Rehearsal
 
 _SECONDS_OF_TIMING = 1.0
-_FEWEST_TURNS = 3
+_FEWEST_TURNS, _MOST_TURNS = 3, 50
 _ROUTINE_EVENTS = ("no plan is cached", "no code is cached", "first call of its kind", "still compiling")
 _TOO_SHORT_SECONDS = 200e-6
 
@@ -48,7 +48,7 @@ def _seconds_in_turns(fast: Callable[..., Any], call: Rehearsal) -> tuple[float,
     eager: list[float] = []
     compiled: list[float] = []
     end = time.perf_counter() + _SECONDS_OF_TIMING
-    while len(eager) < _FEWEST_TURNS or time.perf_counter() < end:
+    while len(eager) < _FEWEST_TURNS or (len(eager) < _MOST_TURNS and time.perf_counter() < end):
         with watcher.running_plainly():
             eager.append(seconds())
         compiled.append(seconds())

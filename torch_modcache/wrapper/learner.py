@@ -179,9 +179,11 @@ class Learner:
         return None
 
     def _is_postponed(self, bindings: Bindings, call: Call) -> bool:
-        if any(one.bindings is bindings and may_cover(one.inputs, call.layouts) for one in self._pending):
-            return True
-        return bindings.waits_for_room and self._may_fork(call) and not self._has_room()
+        lacks_room = bindings.waits_for_room and self._may_fork(call) and not self._has_room()
+        return lacks_room or self._is_being_traced(bindings, call)
+
+    def _is_being_traced(self, bindings: Bindings, call: Call) -> bool:
+        return any(one.bindings is bindings and may_cover(one.inputs, call.layouts) for one in self._pending)
 
     def _learn(self, call: Call) -> Learned:
         """Answers eagerly, and from what that shows finds or makes a plan for next time."""
@@ -250,6 +252,8 @@ class Learner:
             reason = f"cached_only is set, and the cache has no plan for this call ({self._last_miss})"
             bindings.refuse_sizes(call.layouts, reason)
             session.answer_eagerly(reason, self._label, NotCached)
+            return
+        if self._is_being_traced(bindings, call):  # which shows only now if one of its ints has become a size
             return
         forks = self._may_fork(call)
         bindings.waits_for_room = forks and not self._has_room()

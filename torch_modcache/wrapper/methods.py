@@ -5,8 +5,10 @@ own is traced as a whole, as a forward is.
 """
 
 import functools
+import inspect
+import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +26,13 @@ from torch_modcache.wrapper.functions import module_for
 from torch_modcache.wrapper.session import Session
 
 _CALLS_ALWAYS_WATCHED = 4
+
+
+class _Thread(threading.local):
+    computing: tuple["Methods", ...] = ()  # the wrappers that are inside a method which was given tensors
+
+
+_thread = _Thread()
 
 
 def serve_user(session: Session, serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any], label: Any = "") -> Any:
@@ -51,13 +60,34 @@ class Methods:
         self._parts: dict[str, _CountedPart] = {}
 
     def call(self, name: str, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        is_inside_method = metering.current.work is not None and self._session.uses.methods_under_way
-        if is_inside_method or watcher.state.watching:
+        if self in _thread.computing or watcher.state.watching:
             return function(wrapper, *args, **kwargs)
         if (method := self._known.get(name)) is None:
             make_part = functools.partial(_part_for, self._parts)
             method = self._known.setdefault(name, _Method(self._model, self._session, self._name, name, make_part))
-        return method.call(wrapper, function, args, kwargs)
+        if inspect.isgeneratorfunction(function):
+            return _resumed_by(method.resume, function(wrapper, *args, **kwargs))
+        # A method that is given tensors answers for the methods that it calls. Lightning's `optimizer_step` does not.
+        outer = _thread.computing
+        _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
+        try:
+            return method.call(wrapper, function, args, kwargs)
+        finally:
+            _thread.computing = outer
+
+
+def _resumed_by(run: Callable[[Callable[..., Any], Any], Any], generator: Any) -> Generator[Any, Any, Any]:
+    """Passes everything on, as `yield from` does."""
+    step, value = generator.send, None
+    while True:
+        try:
+            item = run(step, value)
+        except StopIteration as end:
+            return end.value
+        try:
+            step, value = generator.send, (yield item)
+        except BaseException as error:
+            step, value = generator.throw, error
 
 
 class _CountedPart:
@@ -87,9 +117,11 @@ class _Method:
 
     def call(self, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         session = self._session
-        if self._whole and function is self._function:
+        # Traced whole, the method has the plain model as `self`, which lacks a forward that was set on the wrapper.
+        if self._whole and function is self._function and not wrapper._modcache_forward:
             session.uses.start_divided_call()
-            return serve_user(session, self._whole.answer, args, kwargs)
+            result = serve_user(session, self._whole.answer, args, kwargs)
+            return wrapper if result is self._model else result
         # Most methods compute nothing, and a framework may call dozens of them for each step.
         is_idle = self._idle_calls >= _CALLS_ALWAYS_WATCHED and self._idle_calls.bit_count() > 1
         if is_idle and not session.is_warming_up:
@@ -108,8 +140,20 @@ class _Method:
             return answer.result
         self._idle_calls = 0
         self._consider_tracing_whole(function)
+        if work.parts and not (work.meter or self._children.has_served):  # it has only driven other methods
+            answer = answer._replace(work=work.parts[-1])
         if not session.uses.methods_under_way:
             session.conclude(answer)
+        return answer.result
+
+    def resume(self, step: Callable[..., Any], value: Any) -> Any:
+        """Runs a generator up to its next `yield`."""
+        with one_call_of_many_parts(self._session):
+            answer = self._children.run(step, (value,), {})
+        work: Any = answer.work
+        if work.parts and not self._session.uses.methods_under_way:
+            self._children.newly_measured()
+            self._session.conclude(answer)
         return answer.result
 
     def _consider_tracing_whole(self, function: Callable[..., Any]) -> None:

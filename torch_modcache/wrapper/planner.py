@@ -184,8 +184,9 @@ class Planner:
                 yield
         except CaptureError as error:
             # The trace's own writes have been undone, so these are another thread's.
-            if self.guards and not isinstance(error, NeedsInterpreter) and self.guards.changes():
-                raise Disturbed from None
+            with contextlib.suppress(CaptureError), failures_contained("looking for changes"):
+                if self.guards and not isinstance(error, NeedsInterpreter) and self.guards.changes():
+                    raise Disturbed from None
             raise self.located(error) from error
 
     def _error_of(self, refusal: Refusal) -> CaptureError:

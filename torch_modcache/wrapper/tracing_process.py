@@ -52,10 +52,11 @@ def start(work: Callable[[], Result], follow_up: Callable[[Result], None]) -> Ta
     """`work` runs in the copy. `follow_up` runs on a thread here, or in the copy if this process has ended by then."""
     ours, theirs = Pipe()
     _connections.add(ours)
+    must_wait = len(_connections) > _most_at_once()
     try:
         with theirs:
             if (process := os.fork()) == 0:
-                _run_copy(theirs, work, follow_up)
+                _run_copy(theirs, must_wait, work, follow_up)
     except OSError:
         _close(ours)
         raise
@@ -65,9 +66,13 @@ def start(work: Callable[[], Result], follow_up: Callable[[Result], None]) -> Ta
     return task
 
 
+def _most_at_once() -> int:
+    return max(1, jobs_at_once() // 2)
+
+
 @cache
 def _turns() -> threading.Semaphore:
-    return threading.Semaphore(max(1, jobs_at_once() // 2))
+    return threading.Semaphore(_most_at_once())
 
 
 def _supervise(process: int, connection: Connection, follow_up: Callable[[Any], None], task: Task[Any]) -> None:
@@ -99,10 +104,13 @@ def _await_reply(process: int, connection: Connection) -> None:
             raise TimeoutError("it made no progress")
 
 
-def _run_copy(connection: Connection, work: Callable[[], Any], follow_up: Callable[[Any], None]) -> NoReturn:
+def _run_copy(
+    connection: Connection, must_wait: bool, work: Callable[[], Any], follow_up: Callable[[Any], None]
+) -> NoReturn:
     try:
         _detach(connection.fileno())
-        with contextlib.suppress(EOFError, OSError):
+        # If the program ends first, only the copies whose turn it was go on, or they would all trace at once.
+        with contextlib.nullcontext() if must_wait else contextlib.suppress(EOFError, OSError):
             connection.recv_bytes()
         result = work()
         with contextlib.suppress(EOFError, OSError):
