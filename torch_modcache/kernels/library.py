@@ -1,32 +1,41 @@
-"""Builds the kernels as static libraries, one for each source.
+"""Builds each kernel once, as an object file.
 
-The linker copies them into each subgraph's library, so that cached and packed code is one file that stands alone.
+The linker copies it into each subgraph's library, so that cached and packed code is one file that stands alone.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
-from torch_modcache.kernels.operators import declaration, sources
-from torch_modcache.kernels.toolchain import Command, built_once, run
+import torch
+
+from torch_modcache.kernels.instructions import Instructions
+from torch_modcache.kernels.operators import Source, declaration, sources
+from torch_modcache.kernels.toolchain import built_once, cxx_compiler, run
+
+TORCH_FOLDER = Path(torch.__file__).parent
+THREADS = ["-fopenmp"] if sys.platform == "linux" else []
 
 
-def kernel_library(compiler: Command, source: str, panel_width: int) -> Path:
-    """`compiler` has the flags that the calling code is compiled with. A process builds one library for each set."""
-    command = [*compiler, f"-DPANEL_WIDTH={panel_width}", "-O2", "-ffp-contract=fast"]
-    return built_once((*command, source), lambda: _build(command, source))
+def kernel_object(source: Source, instructions: Instructions | None) -> Path:
+    """Only the recurrent layers can do without `instructions`."""
+    return built_once((source, instructions, cxx_compiler()), lambda: _build(source, instructions))
 
 
-def _build(compiler: Command, source: str) -> Path:
+def _build(source: Source, instructions: Instructions | None) -> Path:
     folder = Path(tempfile.mkdtemp())
     # A definition that disagrees with the table then fails to compile.
     (header := folder / "declarations.h").write_text(_declarations())
-    compiled = str(folder / f"{source}.o")
-    run([*compiler, "-include", str(header), "-c", str(Path(__file__).with_name(source)), "-o", compiled])
-    run(["ar", "rcs", str(library := folder / "libmodcache_kernels.a"), compiled])
-    return library
+    flags = ["-std=c++17", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", *THREADS]
+    flags += [*(instructions.flags if instructions else ()), *(f"-D{macro}" for macro in source.macros)]
+    headers = ["-I", str(TORCH_FOLDER / "include"), "-include", str(header)]
+    compiled = folder / "kernel.obj"  # the lean build replaces every file that ends in .o
+    run([cxx_compiler(), *flags, *headers, "-c", str(Path(__file__).with_name(source.file)), "-o", str(compiled)])
+    return compiled
 
 
 def _declarations() -> str:
-    # Hidden, so that each library calls the copy that was built for it.
-    functions = (f'extern "C" __attribute__((visibility("hidden"))) {declaration(one)};' for one in sources())
+    # Each library calls the copy that was built for it, even where another library has the same name.
+    visibility = "protected" if sys.platform == "linux" else "hidden"
+    functions = (f'extern "C" __attribute__((visibility("{visibility}"))) {declaration(one)};' for one in sources())
     return "\n".join(["#include <torch/csrc/inductor/aoti_torch/c/shim.h>", *functions, ""])

@@ -1,6 +1,8 @@
 """Runs the C++ compiler, and builds what many libraries share once."""
 
+import os
 import subprocess
+import sys
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
@@ -10,6 +12,11 @@ from torch_modcache.errors import CompileError
 Command = list[str]
 
 _shared: dict[Hashable, Task[Path]] = {}
+
+
+def cxx_compiler() -> str:
+    """The compiler that Inductor will call."""
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 def run(command: Command) -> None:
