@@ -8,7 +8,7 @@ import re
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,9 +150,9 @@ class DiskStore:
             return [listing.name for listing in self.listings(prefix)]
         return []
 
-    def shared_names(self, prefix: str) -> list[str]:
-        """`prefix` is a name without its last part."""
-        return []
+    def shared_entries(self, prefix: str, known: Container[str], most: int) -> Iterator[tuple[str, Entry]]:
+        """Those of a shared tier, with their names. `prefix` is a name without its last part."""
+        return iter(())
 
     def prune(self, limit: int, keep: str = "") -> list[Listing]:
         """Removes the least recently used entries until the rest fit, and returns them."""

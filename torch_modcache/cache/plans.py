@@ -90,9 +90,8 @@ class PlanCache:
             seen.add(record.name)
             yield record
         # Reached only if none of those has served.
-        for name in self._store.shared_names(prefix)[:_MOST_COMPARED] if self._store else ():
-            if name not in seen and self._store and (entry := self._store.get(name, touch=False)):
-                yield Record(name, entry)
+        for name, entry in self._store.shared_entries(prefix, seen, _MOST_COMPARED) if self._store else ():
+            yield Record(name, entry)
 
     def of_same_class(self, parts: Parts) -> Iterator[Record]:
         return self._records(_class_prefix(parts))

@@ -5,7 +5,7 @@ import hmac
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +34,13 @@ _paused_until: dict[str, float] = {}
 
 def is_url(cache: object) -> bool:
     return isinstance(cache, str) and "://" in cache
+
+
+_UNAUTHENTIC = "an entry of the shared cache is damaged, or was made with another secret"
+
+
+class _Unauthentic(Exception):
+    pass
 
 
 def open_store(cache: Cache, on_problem: Callable[[str], None]) -> DiskStore | None:
@@ -69,7 +76,25 @@ class SharedStore(DiskStore):
     def get(self, name: str, touch: bool = True) -> Entry | None:
         if entry := super().get(name, touch):
             return entry
+        try:
+            return self._fetch(name)
+        except _Unauthentic:
+            self._on_problem(_UNAUTHENTIC)
+            return None
 
+    def shared_entries(self, prefix: str, known: Container[str], most: int) -> Iterator[tuple[str, Entry]]:
+        """A bad entry is reported only if the caller goes on to the end, since a good one may have taken its place."""
+        any_is_bad = False
+        for name in self._names_there(prefix)[:most]:
+            try:
+                if name not in known and (entry := self._fetch(name)):
+                    yield name, entry
+            except _Unauthentic:
+                any_is_bad = True
+        if any_is_bad:
+            self._on_problem(_UNAUTHENTIC)
+
+    def _fetch(self, name: str) -> Entry | None:
         def download(files: Any, root: str) -> bytes:
             return bytes(files.cat_file(path)) if files.size(path := _path(root, name)) <= _LARGEST_ENTRY else b""
 
@@ -78,8 +103,7 @@ class SharedStore(DiskStore):
             return None
         tag, body = data[:_TAG_BYTES], data[_TAG_BYTES:]
         if not hmac.compare_digest(tag, self._tag(name, body)) or not (entry := decode_entry(name, body)):
-            self._on_problem("an entry of the shared cache is damaged, or was made with another secret")
-            return None
+            raise _Unauthentic
         super().put(name, entry)
         self.fetched.add(name)
         return entry
@@ -96,7 +120,7 @@ class SharedStore(DiskStore):
 
         self._ask(upload, absence_is_a_miss=False)
 
-    def shared_names(self, prefix: str) -> list[str]:
+    def _names_there(self, prefix: str) -> list[str]:
         def listing(files: Any, root: str) -> list[str]:
             files.invalidate_cache()
             return list(files.ls(_path(root, prefix).rstrip("/"), detail=False))
