@@ -12,7 +12,7 @@ from catalogue.architecture import SIZES
 import torch_modcache as modcache
 from torch_modcache.errors import summarize
 
-MOST_CALLS = 12  # at one size
+MOST_CALLS = 20  # at one size
 GOOD_SHARE = 0.9
 PASSING_EVENTS = ("first call", "still compiling", "no plan is cached")  # every model has these
 

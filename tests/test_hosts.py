@@ -197,7 +197,7 @@ def test_a_system_without_linuxs_calls(tmp_path):
 @pytest.mark.parametrize(
     ("file", "misses"),
     [
-        ("kernels/float32.cpp", (0, 1)),
+        ("kernels/linear.cpp", (0, 1)),
         ("backends/inductor/lean_host.h", (0, 1)),
         ("capture/trace.py", (1, 0)),
         ("cli/cache.py", (0, 0)),

@@ -153,3 +153,11 @@ def test_nan_stays_nan(layer):
     x[0, 0, 1, 1] = torch.nan
     check(fast, model, x)
     assert all(running_on_openvino(fast)), reasons(fast, "move")
+
+
+def test_a_network_with_batch_norm_and_pooling_on_the_cpu_back_end():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1))
+    model(x := torch.randn(2, 3, 12, 12) + 1)  # which moves its statistics
+    modcache.warmup(fast := wrap(model.eval(), backend="openvino-cpu", freeze=True, strict=True), x)
+    torch.testing.assert_close(compiled_call(fast, x), model(x), atol=1e-4, rtol=1e-4)
+    assert [part.backend for part in modcache.report(fast).subgraphs] == ["openvino-cpu"]

@@ -18,7 +18,7 @@ from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
 from torch_modcache.errors import ModcacheWarning
-from torch_modcache.options import Cache, Devices, Options
+from torch_modcache.options import Cache, Devices, Options, Precision
 from torch_modcache.packing.reader import PackedModel
 from torch_modcache.reporting.report import Report
 from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, modules_of, wrap_pipeline
@@ -51,6 +51,7 @@ def wrap(
     check: bool = False,
     dynamic: bool = False,
     cached_only: bool = False,
+    precision: Precision = None,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
@@ -72,9 +73,10 @@ def wrap(
             CheckError on a difference.
         dynamic: Make the sizes of the inputs dynamic from the first call. One `warmup` then covers them all.
         cached_only: Serve what the cache holds, and never trace or compile. Any other call runs eagerly.
+        precision: "bf16", "int8" or "int4", or a mapping from patterns of module names to those. It implies `freeze`.
     """
     options = Options(
-        backend, cache, freeze, background, strict, devices, placement, memory, check, dynamic, cached_only
+        backend, cache, freeze, background, strict, devices, placement, memory, check, dynamic, cached_only, precision
     )
     require_known_targets(options)  # before any weight is loaded
     if model is _AS_DECORATOR:

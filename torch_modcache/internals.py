@@ -5,6 +5,7 @@ Names are imported on first use, because some of them load Dynamo or Inductor an
 
 import pkgutil
 import re
+from operator import attrgetter
 from typing import Any
 
 NAMES = {
@@ -85,6 +86,10 @@ NAMES = {
     "layout_constraints": "torch._inductor.lowering:_maybe_layout_constraints",
     "fallback_handler": "torch._inductor.lowering:fallback_handler",
     "keep_traced_strides": "torch._inductor.lowering:constrain_to_fx_strides",
+    "int8_product": "torch:_int_mm",
+    "product_with_int8_weights": "torch:_weight_int8pack_mm",
+    "cpu_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default",
+    "batch_norm_in_eval": "torch:ops.aten._native_batch_norm_legit_no_training.default",
     "aoti": "torch:_C._aoti",
 }
 
@@ -95,7 +100,8 @@ FORWARD_HOOKS = (FORWARD_PRE_HOOKS, "_forward_hooks")
 HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 CALL_OVERRIDE = "_compiled_call_impl"
 PRUNED_NAME = "_tensor_name"  # where a pruning hook keeps the name of its weight
-COMPILE_MARKS = frozenset({"_is_torch_compile"})  # what torch.compile leaves on the module that it is given
+# What torch.compile leaves on the module that it is given. The second is there once Lightning has been imported.
+COMPILE_MARKS = frozenset({"_is_torch_compile", "_compile_kwargs"})
 # In torch.nn.modules.transformer: a function, and a method of its layers.
 DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
 
@@ -126,6 +132,9 @@ def dispatch_cache(operator: Any) -> dict[Any, Any]:
 def version(tensor: Any) -> int:
     """Rises with each change in place."""
     return int(tensor._version)
+
+
+read_version = attrgetter("_version")  # the same, for `map`
 
 
 def forward_ad_level() -> int:

@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import fx
 
+from torch_modcache import internals
 from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.openvino_operators import call_as_torch_does
@@ -43,7 +44,8 @@ class OpenVINOBackend(BaseBackend):
     def supports(self, node: fx.Node) -> bool:
         if not all(tensor.dtype in _DTYPES and example(tensor.numel()) for tensor in tensors_of(node)):
             return False
-        return bool(not_installed()) or "attention" in str(node.target) or f"torch.ops.{node.target}" in _operators()
+        is_rewritten = "attention" in str(node.target) or node.target is internals.batch_norm_in_eval
+        return bool(not_installed()) or is_rewritten or f"torch.ops.{node.target}" in _operators()
 
     def needs_fixed_sizes(self, device: str) -> bool:
         return device.startswith(f"{PREFIX}NPU")
@@ -120,6 +122,7 @@ class OpenVINOOnCpuBackend(OpenVINOBackend):
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         module, _ = traced_module(graph, SymbolicWorld(examples))
+        module.graph.eliminate_dead_code()  # such as batch norm's empty results, which OpenVINO would refuse
         for node in module.graph.nodes:
             if (
                 getattr(node.target, "namespace", "") == "aten"

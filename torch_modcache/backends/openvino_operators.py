@@ -35,6 +35,9 @@ def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -
     name = short_name(operator)
     if "attention" in name and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
         return _attend(operator, args, kwargs, mask)
+    if operator is internals.batch_norm_in_eval:
+        x, gain, shift, mean, variance, _, epsilon = args
+        return _normalized(x, gain, shift, mean, variance, epsilon), None, None
     result = operator(*args, **kwargs)
     if name in _ELEMENTWISE:
         for operand in args:
@@ -45,6 +48,14 @@ def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -
         result = _with_first(result, _first(result).masked_fill(_first(marks) > 0, torch.nan))
     elif name == "_safe_softmax":
         result = result.masked_fill(_is_empty_row(args[0], args[1]), 0)
+    return result
+
+
+def _normalized(x: torch.Tensor, gain: Any, shift: Any, mean: Any, variance: Any, epsilon: float) -> torch.Tensor:
+    """As a product and a sum, which OpenVINO folds into the convolution before them."""
+    factors = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+    offsets, shape = -mean * factors + (0 if shift is None else shift), (-1, *[1] * (x.ndim - 2))
+    result: torch.Tensor = x * factors.view(shape) + offsets.view(shape)
     return result
 
 

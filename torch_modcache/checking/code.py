@@ -9,7 +9,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.checking.batch_sizes import with_fitting_batch_sizes
 from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, other_sizes
-from torch_modcache.checking.tolerance import Results, find_difference
+from torch_modcache.checking.tolerance import Results, find_difference, is_for_lowered
 from torch_modcache.devices.device import is_out_of_memory
 from torch_modcache.errors import summarize
 from torch_modcache.plan.expressions import evaluate
@@ -116,6 +116,8 @@ class Trials:
         self, examples: dict[str, int], serves: Callable[[dict[str, int]], bool], kinds: Iterable[Kind]
     ) -> Iterator[_Sample]:
         resized = (self._sample(Kind.ORDINARY, sizes) for sizes in other_sizes(examples) if serves(sizes))
+        if is_for_lowered(self._tolerance):
+            kinds = [kind for kind in kinds if kind not in (Kind.NAN, Kind.INFINITE)]
         yield from filter(None, (self._sample(kind, examples) for kind in kinds))
         yield from islice(filter(None, resized), _OTHER_SIZES)
 

@@ -3,9 +3,11 @@
 Integers must be equal. A float may be off by the tolerance times its own size plus the tensor's scale. An element that
 is further off still agrees if torch's own result moves about as far when its arithmetic rounds a little differently,
 as it does at a near tie, or where large terms cancel.
+
+Lowered precisions move single elements too far for that. There the tolerance limits the norm of the difference.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,11 @@ from torch_modcache.devices import Device
 from torch_modcache.plan.graph import Graph
 
 HALF_PRECISION = 3e-2
+# Of a lowered plan's results against the plain model's, on the call that it is made from.
+ALLOWED_ERRORS = {"bf16": 0.04, "int8": 0.12, "int8 weights": 0.12, "int4": 0.3}
+# Of code against its graph, which rounds the weights but not the inputs of its layers.
+_LOWERED_CODE, _INT8_CODE = 0.08, 0.25
+_MASKED = 1e30  # larger values stand for infinity
 _TOLERANCES = {
     **dict.fromkeys(("float64", "complex128"), 1e-7),
     **dict.fromkeys(("float32", "complex64"), 1e-4),
@@ -35,9 +42,37 @@ def tolerance_of(graphs: Iterable[Graph], devices: Iterable[Device] = ()) -> flo
     for graph in graphs:
         dtypes = graph.dtypes()
         tolerances += [_TOLERANCES.get(dtype, HALF_PRECISION if "float" in dtype else 0) for dtype in dtypes]
+        tolerances += [_INT8_CODE if mark.precision == "int8" else _LOWERED_CODE for mark in graph.lowered]
         if "float32" in dtypes and _may_lower_float32(graph):
             tolerances.append(HALF_PRECISION)
     return max(tolerances)
+
+
+def tolerance_against_the_model(graphs: Collection[Graph], devices: Iterable[Device] = ()) -> float:
+    """Lowered weights may cost other inputs twice what they were allowed to cost the first."""
+    of_weights = [2 * ALLOWED_ERRORS[mark.precision] for graph in graphs for mark in graph.lowered]
+    return max([tolerance_of(graphs, devices), *of_weights])
+
+
+def is_for_lowered(tolerance: float) -> bool:
+    return tolerance > HALF_PRECISION
+
+
+def usable_pairs(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Flat, in float64, and without the places at which the expected value is not finite or is a mask's."""
+    actual, expected = (_numbers(tensor).cpu().double() for tensor in (actual, expected))
+    is_usable = expected.abs() < _MASKED
+    return (actual, expected) if is_usable.all() else (actual[is_usable], expected[is_usable])
+
+
+def _differs_in_norm(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """An integer may be a choice among nearly equal values, which lowering changes, so integers are not compared."""
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return False
+    if expected.isnan().any():  # an int8 layer spreads a NaN over all that shares a range with it
+        return not actual.isnan().any()
+    actual, expected = usable_pairs(actual, expected)
+    return not (actual - expected).norm() <= tolerance * expected.norm()
 
 
 def _may_lower_float32(graph: Graph) -> bool:
@@ -72,7 +107,10 @@ def find_difference(
         ours = actual[name]
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return f"{name} is {ours.dtype}{list(ours.shape)} in place of {theirs.dtype}{list(theirs.shape)}"
-        if found := _find_suspects(_numbers(ours).to(theirs.device), _numbers(theirs), tolerance):
+        if is_for_lowered(tolerance):
+            if _differs_in_norm(ours, theirs, tolerance):
+                return f"{name} differs by over {tolerance:.0%} of its norm"
+        elif found := _find_suspects(_numbers(ours).to(theirs.device), _numbers(theirs), tolerance):
             suspects[name] = found
     if suspects and compute_again:
         suspects = _beyond_rounding(suspects, compute_again, tolerance)

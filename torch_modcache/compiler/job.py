@@ -9,6 +9,7 @@ import torch
 
 from torch_modcache.backends.base import BaseBackend, builds_of
 from torch_modcache.backends.protocol import Code, Preparation
+from torch_modcache.cache import measurements
 from torch_modcache.cache.code import code_name
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.cache.verdict import Verdict
@@ -55,6 +56,10 @@ class Job:
         return cls(**{**data, "graph": Graph.from_json(data["graph"]), "origins": Origins.from_json(data["origins"])})
 
     def run(self, backend: BaseBackend, store: DiskStore | None) -> Built:
+        with measurements.kept_in(store):
+            return self._build_once(backend, store)
+
+    def _build_once(self, backend: BaseBackend, store: DiskStore | None) -> Built:
         if store is None:
             return self._build(backend)
         if self.replaces_entry:  # on this disk only, since the hosts that share it can load it

@@ -44,7 +44,9 @@ def for_training(options: Options) -> Options:
         backend = "auto"
     devices = [device.name for device in device_order(options) if device.runs_torch]
     placement = {pattern: device.name for pattern, device in pinned_devices(options).items() if device.runs_torch}
-    return replace(options, backend=backend, freeze=False, devices=devices or None, placement=placement or None)
+    return replace(
+        options, backend=backend, freeze=False, precision=None, devices=devices or None, placement=placement or None
+    )
 
 
 def device_order(options: Options) -> list[Device]:

@@ -39,7 +39,8 @@ _LEAST_GAIN = 1.05  # less may be noise
 def can_be_autotuned(plan: Plan, options: Options) -> bool:
     leaves_the_choice = options.freeze and options.backend == "auto" and not (options.devices or options.placement)
     is_on_the_cpu = {subgraph.home for subgraph in plan.subgraphs} == {"cpu"}
-    return leaves_the_choice and is_on_the_cpu and not (plan.training or plan.random)
+    # The rivals would only widen lowered weights again.
+    return leaves_the_choice and is_on_the_cpu and not (plan.training or plan.random or options.precision)
 
 
 class _MixedFinder(CodeFinder):

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from torch_modcache.executor.staleness import stamps
+from torch_modcache.executor.staleness import Watch, stamps
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.preparation import Preparation
 
@@ -17,7 +17,7 @@ class PreparedWeights:
     _shared: ClassVar["WeakValueDictionary[Any, PreparedWeights]"] = WeakValueDictionary()
 
     def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
-        self.stamps, self._weights = stamps(weights), weights  # held, so that no other tensor gets their addresses
+        self.watch = Watch(weights)
         self.tensors = preparation.prepare(weights)
 
     @classmethod
@@ -36,7 +36,7 @@ class Frozen:
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         preparation, prepared = self._preparation, self._prepared
         weights = [arguments[position] for position in preparation.reads]
-        if prepared is None or prepared.stamps != stamps(weights):
+        if prepared is None or not prepared.watch.holds_for(weights):
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepared = PreparedWeights.of(preparation, weights)
         return self.function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])

@@ -4,6 +4,7 @@ import ctypes
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from operator import is_
 from typing import Any
 
 import torch
@@ -32,9 +33,33 @@ def stamp(tensor: torch.Tensor) -> Stamp:
     marks = (id(tensor), address, version, _optimizer_steps().get(address))
     if not (tensor.is_cpu and address):
         return marks
+    return marks, b"".join(_ends_of(tensor))
+
+
+class Watch:
+    """The same rule for many weights at once. Each test is one pass in C, which is several times as fast."""
+
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        self._weights, self._steps = weights, _optimizer_steps()  # held, so that no other tensor gets their addresses
+        self._versioned = [weight for weight in weights if not weight.is_inference()]
+        self._marks = self._marks_now()
+        self._ends = [end for weight in weights if weight.is_cpu and weight.data_ptr() for end in _ends_of(weight)]
+        self._sample = b"".join(self._ends)
+
+    def holds_for(self, weights: list[torch.Tensor]) -> bool:
+        # The addresses are compared first, since the ends may lie in memory that has been freed.
+        is_same = all(map(is_, weights, self._weights)) and self._marks_now() == self._marks
+        return is_same and b"".join(self._ends) == self._sample
+
+    def _marks_now(self) -> Stamp:
+        addresses = list(map(torch.Tensor.data_ptr, self._weights))
+        return addresses, list(map(internals.read_version, self._versioned)), list(map(self._steps.get, addresses))
+
+
+def _ends_of(tensor: torch.Tensor) -> list[Any]:
     size = tensor.nbytes if tensor.is_contiguous() else min(tensor.nbytes, tensor.element_size())
-    length = min(size, _SAMPLE_BYTES)
-    return marks, ctypes.string_at(address, length), ctypes.string_at(address + size - length, length)
+    end = ctypes.c_char * (length := min(size, _SAMPLE_BYTES))
+    return [end.from_address(tensor.data_ptr() + offset) for offset in (0, size - length)]
 
 
 @cache

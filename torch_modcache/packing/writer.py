@@ -25,6 +25,7 @@ from torch_modcache.encryption.tensors import as_member
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
+from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import by_name, encode_signature, tree_of, value_of
 from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.graph import TensorSpec
@@ -40,6 +41,7 @@ from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.waiting import wait_for
 
 MANIFEST_VERSION = 1
+_NOT_PACKED = ("training", "arithmetic", "accuracy")
 
 
 def pack(
@@ -62,7 +64,8 @@ def pack(
     if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or hooked_modules(dispatcher.model):
         raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
     dispatcher.session.wait_for_traces()
-    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one)]
+    small_weights = SmallWeights()
+    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one, small_weights)]
     if not held:
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
@@ -96,7 +99,7 @@ class _Packable(NamedTuple):
     run_at: list[dict[str, int]]
 
 
-def _packable(held: HeldPlan) -> Iterator[_Packable]:
+def _packable(held: HeldPlan, small_weights: SmallWeights) -> Iterator[_Packable]:
     """A plan that takes ints as sizes is packed once for each set of values that it has been called with."""
     bindings, binding, state = held
     plan, count = binding.router.plan, len(bindings.counters)
@@ -104,6 +107,7 @@ def _packable(held: HeldPlan) -> Iterator[_Packable]:
     takes_packed_sequence = bool(list(positions_of_batch_sizes(bindings.outline)))
     if plan.training or binding.changes_arguments or takes_packed_sequence:
         return
+    plan, state = small_weights.stored_in(plan, state)
     runs: dict[tuple[int, ...], list[dict[str, int]]] = {} if count else {(): []}
     for layouts, (owner, sized) in list(bindings.sized_plans.items()):
         if owner is binding:
@@ -130,7 +134,7 @@ def _entry(
         "autocast": describe(bindings.autocast),
         "result": tree_of(binding.outline, binding.leaves, plan.numbers),
         "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],
-        "plan": {name: value for name, value in plan.to_json().items() if name not in ("training", "arithmetic")},
+        "plan": {name: value for name, value in plan.to_json().items() if name not in _NOT_PACKED},
     }
 
 

@@ -66,6 +66,16 @@ class Node(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Lowered(NamedTuple):
+    """Marks a weight that the graph rounds to a lower precision and widens again. Code may skip the widening, and
+    compute the layer in that precision."""
+
+    precision: str
+    numbers: int  # these three are values of the graph, and `plan/quantizing.py` says what the first two hold
+    scales: int | None
+    widened: int | None  # None for an embedding, which widens only the rows that it has looked up
+
+
 @dataclass(frozen=True)
 class Graph:
     """A pure function of tensors. Values are numbered: the inputs first, then one for each node.
@@ -80,6 +90,7 @@ class Graph:
     outputs: list[int]
     output_specs: list[TensorSpec]
     empty_carrier: bool = False
+    lowered: Sequence[Lowered] = ()
 
     @cached_property
     def digest(self) -> str:
@@ -94,6 +105,7 @@ class Graph:
             "outputs": self.outputs,
             "output_specs": self.output_specs,
             **({"empty_carrier": True} if self.empty_carrier else {}),
+            **({"lowered": self.lowered} if self.lowered else {}),
         }
 
     @classmethod
@@ -105,6 +117,7 @@ class Graph:
             data["outputs"],
             [TensorSpec(*spec) for spec in data["output_specs"]],
             bool(data.get("empty_carrier")),
+            tuple(Lowered(*one) for one in data.get("lowered", ())),
         )
 
     def dtypes(self) -> set[str]:
@@ -136,7 +149,8 @@ class Graph:
             Node(node.operator, argument(node.args), {name: argument(value) for name, value in node.kwargs.items()})
             for node in self.nodes
         ]
-        return Graph([], list(map(spec, self.inputs)), nodes, self.outputs, list(map(spec, self.output_specs)))
+        inputs, output_specs = list(map(spec, self.inputs)), list(map(spec, self.output_specs))
+        return Graph([], inputs, nodes, self.outputs, output_specs, lowered=self.lowered)
 
     def argument_specs(self) -> list[TensorSpec]:
         """What compiled code is called with: the size carrier, if any, and the inputs."""

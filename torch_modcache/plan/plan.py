@@ -55,6 +55,14 @@ class Training(NamedTuple):
     differentiable: list[bool]  # for each output
 
 
+class Accuracy(NamedTuple):
+    """Of a plan with lowered layers, against the plain model, on the call that it was made from."""
+
+    error: float  # the largest, over the results, of the difference's norm over the result's
+    cosine: float  # the smallest
+    layers: dict[str, str]  # the precision that each has
+
+
 @dataclass(frozen=True)
 class Plan:
     """Values are numbered: the call's tensors, the weights, the constants, then what the subgraphs write."""
@@ -73,6 +81,7 @@ class Plan:
     random: bool
     training: Training | None = None
     arithmetic: list[Expression] | None = None  # the operations of each forward subgraph. Packed models lack it.
+    accuracy: Accuracy | None = None  # if a precision was asked for. Packed models lack it too.
 
     @cached_property
     def forward_subgraphs(self) -> list[Subgraph]:
@@ -163,6 +172,8 @@ class Plan:
             "updates": [tuple(update) for update in data["updates"]],
             "outputs": [Output(*output) for output in data["outputs"]],
         }
+        if data.get("accuracy"):
+            typed["accuracy"] = Accuracy(*data["accuracy"])
         if data.get("training"):
             training = Training(*data["training"])
             backward = {position: Backward(*one) for position, one in training.backward.items()}

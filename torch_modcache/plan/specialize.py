@@ -56,4 +56,4 @@ def _substituted(graph: Graph, names: Mapping[str, Any]) -> Graph:
     ]
     inputs, outputs = ([spec.renamed(names) for spec in specs] for specs in (graph.inputs, graph.output_specs))
     symbols = [name for name in names.values() if isinstance(name, str)]
-    return Graph(symbols, inputs, nodes, graph.outputs, outputs, graph.empty_carrier and bool(symbols))
+    return Graph(symbols, inputs, nodes, graph.outputs, outputs, graph.empty_carrier and bool(symbols), graph.lowered)

@@ -1,6 +1,7 @@
 """What `report` returns."""
 
 import os
+from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,19 @@ from typing import Any
 from torch_modcache.reporting import html
 from torch_modcache.reporting.journal import Event, Move
 from torch_modcache.reporting.subgraph import SubgraphReport
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    """What lowering has cost, against the plain model, on the call that the latest plan was made from."""
+
+    error: float  # the norm of the difference over that of the result, for the worst of the results
+    cosine: float
+    layers: dict[str, str]  # the precision of each
+
+    def summary(self) -> str:
+        counts = ", ".join(f"{count} {precision}" for precision, count in Counter(self.layers.values()).most_common())
+        return f"layers: {counts or 'none to lower'}; error: {self.error:.2%}, cosine: {self.cosine:.4f}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +36,7 @@ class Report:
     timings: dict[str, float]  # seconds for a whole call on each back end, where they were compared
     compiled_share: float | None = None  # of the latest call's arithmetic, from 0 to 1. None: not known yet.
     trace_seconds: float = 0.0
+    precision: PrecisionReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -40,7 +55,8 @@ class Report:
         counts = f"traces: {self.traces}, compiles: {self.compiles}"
         calls = f"compiled calls: {self.compiled_calls}, eager calls: {self.eager_calls}"
         share = "unknown" if self.compiled_share is None else f"{self.compiled_share:.0%}"
-        return f"{counts}, {calls}, arithmetic compiled: {share}, time tracing: {self.trace_seconds:.2f} s"
+        lowering = f", {self.precision.summary()}" if self.precision else ""
+        return f"{counts}, {calls}, arithmetic compiled: {share}, time tracing: {self.trace_seconds:.2f} s{lowering}"
 
     def tables(self, style: str) -> list[str]:
         from tabulate import tabulate

@@ -52,12 +52,16 @@ def _declines(options: Options, node: fx.Node, name: str) -> str:
 
 
 def require_matching_patterns(options: Options, model: torch.nn.Module) -> None:
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)] if options.placement else []
-    for pattern in options.placement or ():
+    patterns = dict.fromkeys(options.placement or (), "placement")
+    patterns |= dict.fromkeys(options.precision if isinstance(options.precision, Mapping) else (), "precision")
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)] if patterns else []
+    for pattern, argument in patterns.items():
         if pattern not in names and not any(fnmatch.fnmatchcase(name, pattern) for name in names):
             outermost = sorted(filter(None, names), key=lambda name: name.count("."))[:_MOST_NAMES_SHOWN]
             more = f" and {len(names) - 1 - len(outermost)} more" if len(names) - 1 > len(outermost) else ""
-            raise ValueError(f"placement pattern {pattern!r} matches no module; there are {', '.join(outermost)}{more}")
+            raise ValueError(
+                f"{argument} pattern {pattern!r} matches no module; there are {', '.join(outermost)}{more}"
+            )
 
 
 def require_a_device(options: Options) -> None:

@@ -23,15 +23,16 @@ from torch_modcache.guards.observation import Observation, survey
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.weight_hooks import attributes_kept
-from torch_modcache.plan.plan import Layouts
+from torch_modcache.plan.plan import Layouts, Plan
 from torch_modcache.plan.symbols import tracing_lock
 from torch_modcache.reporting.journal import Event, EventKind, Journal
 from torch_modcache.reporting.torch_logs import tracer_logs_dropped
+from torch_modcache.wrapper import precision
 from torch_modcache.wrapper.binding import Binding, ResultForm
 from torch_modcache.wrapper.misses import Miss
 from torch_modcache.wrapper.placement import placement_request
 from torch_modcache.wrapper.session import Session
-from torch_modcache.wrapper.verify import verify
+from torch_modcache.wrapper.verify import inputs_to_run_again, verify
 
 _KINDS_OF_REFUSAL: dict[str, type[CaptureError]] = {
     kind.__name__: kind for kind in (NeedsInterpreter, NeedsPython, CaptureError)
@@ -57,11 +58,17 @@ class Planner:
         self._model, self.call, self._seen, self._options = model, call, seen, session.options
         self._plans, self._router_for, self._journal = session.plans, session.router_for, session.journal
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
-        self._request, placement = placement_request(for_training(session.options) if trains else session.options, name)
+        options = for_training(session.options) if trains else session.options
+        self._name, self._precision = name, options.precision
+        if session.options.precision and trains:
+            message = "precision is not lowered while gradients are on; call the model inside torch.no_grad()"
+            self._journal.warn_once("precision", message)
+        self._request, placement = placement_request(options, name)
         stream = seen.stream
         self.parts = plan_parts(
             type(model).__qualname__,
             **call.key_parts(),
+            **precision.key_parts(self._precision, model, name),
             placement=placement,
             operators=stream.calls_digest() if stream else "",
         )
@@ -277,8 +284,23 @@ class Planner:
         facts: dict[str, Any] = {"numbers": self._numbers, "wiring": self._wiring(snapshot), **self._facts(snapshot)}
         facts |= {"dynamic": self._options.dynamic, "sizes may vary": self.sizes_may_vary, "counters": call.counters}
         self._constants = captured.constants
-        self._verify(binding, Record.of(self.parts, plan, snapshot.value_digests(), **facts), snapshot)
+        if self._precision and not plan.training:
+            plan = self._verified_and_lowered(binding, snapshot)
+            binding = self._bind(plan.digest, plan, snapshot, captured.constants)
+            self._record = Record.of(self.parts, plan, snapshot.value_digests(), **facts).verified()
+            self._plans.keep(self._record)
+        else:
+            self._verify(binding, Record.of(self.parts, plan, snapshot.value_digests(), **facts), snapshot)
         return binding
+
+    def _verified_and_lowered(self, binding: Binding, snapshot: Snapshot) -> Plan:
+        """The plan is compared with the model while it is still exact."""
+        plan, call = binding.router.plan, self.call
+        with attributes_kept(snapshot.derived_weights):
+            verify(self._model, binding, call, self._seen, at_other_sizes=True)
+        sources = [*inputs_to_run_again(plan, call, self._seen), *(binding.state or ())]
+        sizes = plan.sizes_for(call.layouts) or {}
+        return precision.lowered_plan(plan, self._precision, self._model, self._name, sources, sizes)
 
     def _facts(self, snapshot: Snapshot) -> dict[str, Any]:
         state = {"reads": snapshot.reads.to_json(), "state": snapshot.digest}

@@ -25,9 +25,9 @@ from torch_modcache.executor.schedule import Schedule
 from torch_modcache.forking import end_openmp_threads_at_each_fork
 from torch_modcache.options import Options
 from torch_modcache.plan.channels import carry_layouts
-from torch_modcache.plan.plan import Plan
+from torch_modcache.plan.plan import Accuracy, Plan
 from torch_modcache.reporting.journal import Answer, EventKind, Journal
-from torch_modcache.reporting.report import Report
+from torch_modcache.reporting.report import PrecisionReport, Report
 from torch_modcache.reporting.subgraph import SubgraphReport
 from torch_modcache.reporting.work import Arithmetic, Work
 from torch_modcache.wrapper.autotuning import Autotuning
@@ -178,6 +178,7 @@ class Session:
             timings=timed[-1] if timed else {},
             compiled_share=Arithmetic.of_all(works).compiled_share if self._latest_work else None,
             trace_seconds=journal.trace_seconds,
+            precision=_precision_report([found for use in uses.values() if (found := use.sized.plan.accuracy)]),
         )
 
     def announce_failures(self, schedule: Schedule) -> None:
@@ -191,6 +192,13 @@ class Session:
             raise error(reason)
         self.journal.note(EventKind.EAGER, reason, name or None)
         self.journal.warn_eager(f"{name or 'the model'} runs eagerly", reason)
+
+
+def _precision_report(parts: list[Accuracy]) -> PrecisionReport | None:
+    if not parts:
+        return None
+    layers = {name: precision for part in parts for name, precision in part.layers.items()}
+    return PrecisionReport(max(part.error for part in parts), min(part.cosine for part in parts), layers)
 
 
 def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:

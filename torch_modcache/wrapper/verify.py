@@ -10,7 +10,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.checking.samples import other_sizes
-from torch_modcache.checking.tolerance import find_difference, tolerance_of
+from torch_modcache.checking.tolerance import find_difference, tolerance_against_the_model
 from torch_modcache.errors import CaptureError, CheckError, NoDeviceError, failures_contained, summarize
 from torch_modcache.executor.results import require_own_memory
 from torch_modcache.executor.schedule import Schedule
@@ -24,6 +24,7 @@ from torch_modcache.guards.stream import can_stream
 from torch_modcache.guards.structure import Flattened
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.plan import Plan
 from torch_modcache.plan.spans import exact_copy
 from torch_modcache.wrapper.behaviour import Behaviour, behaviour_of, with_gradients
 from torch_modcache.wrapper.binding import Binding
@@ -143,7 +144,7 @@ def verify(
     sizes = plan.sizes_for(call.layouts)
     if sizes is None or live is None:
         raise CaptureError("the trace does not cover the call that it was made from")
-    tolerance = tolerance_of(plan.graphs.values())
+    tolerance = tolerance_against_the_model(plan.graphs.values())
 
     def compare(sizes: dict[str, int], inputs: list[torch.Tensor], at_hand: Any = None) -> None:
         sized = sized_plan_for(binding.router, sizes)
@@ -151,9 +152,7 @@ def verify(
         if difference := comparison.difference(partial(_values, sized, None), tolerance, at_hand):
             raise CaptureError(f"the traced graph gives another result than eager: {difference}")
 
-    # As they were before the call, or a static cache would be written past its end.
-    earlier = {value: seen.positions[value] for value, _ in plan.updates if seen and value in seen.positions}
-    inputs = [earlier.get(value, tensor) for value, tensor in enumerate(call.tensors)]
+    inputs = inputs_to_run_again(plan, call, seen)
     with failures_contained("comparing the trace with eager"):
         compare(sizes, inputs, seen and seen.outcome)
     # A packed sequence's sizes follow from its values, so it cannot be cropped.
@@ -165,12 +164,18 @@ def verify(
             compare(other, [_resized(tensor, spec, other) for tensor, spec in zip(inputs, plan.inputs, strict=True)])
 
 
+def inputs_to_run_again(plan: Plan, call: Call, seen: Observation | None) -> list[torch.Tensor]:
+    """Positions are as they were before the call, or a static cache would be written past its end."""
+    earlier = {value: seen.positions[value] for value, _ in plan.updates if seen and value in seen.positions}
+    return [earlier.get(value, tensor) for value, tensor in enumerate(call.tensors)]
+
+
 def check_call(
     model: torch.nn.Module, binding: Binding, sized: SizedPlan, call: Call, state: list[torch.Tensor]
 ) -> None:
     """Raises CheckError unless the call, with the code and the devices that it has now, does what the model does."""
     devices = [one.route.device for one in sized.schedule.subgraphs]
-    tolerance = tolerance_of(sized.router.plan.graphs.values(), devices)
+    tolerance = tolerance_against_the_model(sized.router.plan.graphs.values(), devices)
     compute = partial(_values, sized, sized.schedule)
     with contextlib.suppress(EagerRefuses):  # the call itself will raise
         if difference := Comparison(model, binding, sized, call, call.tensors, state).difference(compute, tolerance):

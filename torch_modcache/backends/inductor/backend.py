@@ -16,12 +16,14 @@ import torch
 from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.base import BaseBackend
-from torch_modcache.backends.inductor import build, loading, torch_kernels, tuning
+from torch_modcache.backends.inductor import build, loading, timings, torch_kernels, tuning
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.inductor.freezing import freeze
+from torch_modcache.backends.inductor.frozen_layers import with_widening_marked
 from torch_modcache.backends.inductor.own_kernels import CpuKernels, with_our_recurrence
 from torch_modcache.backends.protocol import Code, Preparation
 from torch_modcache.kernels import operators
+from torch_modcache.kernels.instructions import AVX2, Instructions
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import call_operator
 from torch_modcache.plan.shapes import shapes_as_in_eager
@@ -57,7 +59,7 @@ class Caution(enum.Enum):
 
 class _Generated(NamedTuple):
     preparation: Preparation | None
-    kernel_sources: list[str]
+    kernel_sources: list[operators.Source]
 
 
 class InductorBackend(BaseBackend):
@@ -87,7 +89,19 @@ class InductorBackend(BaseBackend):
         return self.compile_frozen(graph, device, examples, ())
 
     def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
-        kernels = CpuKernels(self._capability() if device == "cpu" and self._caution is Caution.NONE else "")
+        instructions = self._instructions() if device == "cpu" else None
+        usable = instructions if self._caution is Caution.NONE else None
+        kernels = CpuKernels(usable, graph, bool(frozen), is_for_this_host=self._architecture == "native")
+        while True:
+            try:
+                return self._compile(graph, device, examples, frozen, kernels)
+            except timings.Untimed as untimed:
+                assert instructions
+                timings.measure(untimed.contest, instructions)
+
+    def _compile(
+        self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int], kernels: CpuKernels
+    ) -> Code:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
@@ -98,15 +112,15 @@ class InductorBackend(BaseBackend):
                 world = SymbolicWorld(examples)
                 generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)
                 conditions = world.conditions()
-            notes = build.build(commands, generated.kernel_sources, kernels.panel_width)
+            notes = build.build(commands, generated.kernel_sources, self._instructions())
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
             dispatched = next((listing for listing in listed if listing.get("nodes")), None)
             data = json.dumps(dispatched).encode() + b"\n" + (folder / loading.LIBRARY).read_bytes()
         return Code(data, conditions, generated.preparation, notes)
 
-    def _capability(self) -> str:
-        return torch.backends.cpu.get_cpu_capability()
+    def _instructions(self) -> Instructions | None:
+        return host.best_instructions()
 
     def _generate(
         self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
@@ -120,7 +134,9 @@ class InductorBackend(BaseBackend):
         is_cautious = self._caution is not Caution.NONE
         frozen = () if is_cautious else frozen
         module, inputs = checked_module(
-            graph, world, partial(with_our_recurrence, call_operator if frozen else kernels.call)
+            with_widening_marked(graph) if frozen else graph,
+            world,
+            partial(with_our_recurrence, call_operator if frozen else kernels.call),
         )
         preparation = None
         if frozen:
@@ -159,5 +175,5 @@ class InductorAvx2Backend(InductorBackend):
     def target(self, device: str) -> Mapping[str, str]:
         return {**super().target(device), "CPU features": "AVX2"}
 
-    def _capability(self) -> str:
-        return "AVX2"
+    def _instructions(self) -> Instructions | None:
+        return AVX2

@@ -13,7 +13,9 @@ from pathlib import Path
 
 from torch_modcache import internals
 from torch_modcache.errors import CompileError, summarize
-from torch_modcache.kernels.library import kernel_library
+from torch_modcache.kernels.instructions import Instructions
+from torch_modcache.kernels.library import kernel_object
+from torch_modcache.kernels.operators import Source
 from torch_modcache.kernels.toolchain import Command, run
 
 # A precompiled header takes as long to make as it saves on three libraries.
@@ -72,11 +74,10 @@ def commands_recorded(folder: Path, architecture: str) -> Iterator[list[Command]
         internals.replace("run_compile_command", run_now)
 
 
-def build(commands: list[Command], kernel_sources: list[str], panel_width: int) -> list[str]:
+def build(commands: list[Command], kernel_sources: list[Source], instructions: Instructions | None) -> list[str]:
     """`kernel_sources` define our kernels that the code calls. Returns what the report should say of the build."""
     if kernel_sources and commands:
-        *_, last_compile = (command for command in commands if any(word.endswith(".cpp") for word in command))
-        commands[-1] += [str(kernel_library(_compiler_of(last_compile), one, panel_width)) for one in kernel_sources]
+        commands[-1] += [str(kernel_object(source, instructions)) for source in kernel_sources]
     try:
         _build_lean(commands)
     except CompileError as error:  # this version of torch generates something else

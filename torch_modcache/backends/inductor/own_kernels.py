@@ -1,37 +1,79 @@
-"""Decides which products and convolutions of a graph go to our own kernels, and lays their operands out."""
+"""Decides which products, convolutions and attentions of a graph go to our own kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torch_modcache.backends import host
-from torch_modcache.backends.inductor import tuning
-from torch_modcache.kernels.operators import CONVOLUTION, LINEAR
+from torch_modcache import internals
+from torch_modcache.backends.inductor import timings, tuning
+from torch_modcache.kernels.instructions import Instructions
+from torch_modcache.kernels.layers import Layers, Settings
+from torch_modcache.kernels.operators import LINEAR
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, Layers, as_recurrence
+from torch_modcache.plan.graph import GETITEM, Graph
+from torch_modcache.plan.operators import named_arguments
+from torch_modcache.plan.quantizing import Weight
+from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, as_recurrence
+from torch_modcache.plan.recurrent_layers import Layers as RecurrentLayers
 
 aten = torch.ops.aten
-# On Intel's processors MKL is at its best from about this many rows. On AMD's it never is.
-_MOST_ROWS_ON_INTEL = 128
+# Up to here torch's libraries spend much of a product on copying the weights, so no timing is needed.
+_FEW_ROWS = {torch.float32: 128, torch.bfloat16: 4, torch.float16: 4}
 _ROWS_THAT_PAY_FOR_PACKING = 128
+_SQUARES_THAT_PAY_FOR_TRANSFORMING = 96
+# With fewer, attention is too small a part of a call to be worth building a kernel for.
+_FEWEST_QUERIES, _FEWEST_QUERIES_IF_FROZEN = 96, 16
 
 
 class CpuKernels:
-    def __init__(self, capability: str) -> None:
-        self.panel_width = {"AVX2": 16, "AVX512": 64}.get(capability, 0)  # 0: this processor gets torch's kernels
+    def __init__(
+        self, instructions: Instructions | None, graph: Graph, is_frozen: bool, is_for_this_host: bool
+    ) -> None:
+        """Without `instructions`, everything is left to torch."""
+        self.instructions, self._is_for_this_host = instructions, is_for_this_host
+        self._fewest_queries = _FEWEST_QUERIES_IF_FROZEN if is_frozen else _FEWEST_QUERIES
+        self._saves_attention = _saves_attention(graph)
+
+    @property
+    def layers(self) -> Layers:
+        assert self.instructions
+        return Layers(self.instructions)
+
+    def wins(self, contest: str) -> bool:
+        assert self.instructions
+        return not self._is_for_this_host or timings.is_ours_faster(contest, self.instructions)
 
     def serve(self, weight: torch.Tensor) -> bool:
-        return bool(self.panel_width and weight.is_cpu and weight.dtype is torch.float32 and example(weight.numel()))
+        return bool(self.instructions and weight.is_cpu and weight.dtype in LINEAR and example(weight.numel()))
 
     def serve_convolution(
-        self, weight: torch.Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, groups: int
+        self, weight: torch.Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool
     ) -> bool:
-        is_plain = weight.ndim == 4 and groups == 1 and set(dilation) == {1} and not transposed
+        is_plain = weight.ndim in (3, 4) and set(dilation) == {1} and not transposed
         return is_plain and all(type(n) is int for n in (*stride, *padding, *weight.shape)) and self.serve(weight)
+
+    def serve_attention(self, given: dict[str, Any]) -> bool:
+        query = given["query"]
+        if self._saves_attention or given["dropout_p"] or not (self.serve(query) and self.serve(given["key"])):
+            return False
+        is_long = example(query.shape[2]) >= self._fewest_queries and type(query.shape[3]) is int
+        contest = f"attention {torch.bfloat16 if query.dtype is torch.bfloat16 else torch.float32}"
+        return is_long and isinstance(given["scale"], float | None) and self.wins(contest)
+
+    def attention(self, given: dict[str, Any], in_bf16: bool, gives_bf16: bool) -> torch.Tensor:
+        *operands, mask = (as_kernels_take_it(given[name]) for name in ("query", "key", "value", "attn_mask"))
+        scale = 1 / math.sqrt(operands[0].shape[3]) if given["scale"] is None else given["scale"]
+        return self.layers.attention(operands, mask, scale, given["is_causal"], in_bf16, gives_bf16)
 
     def call(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the operator, or our kernel where that is faster though the weights may change."""
+        if operator is internals.cpu_attention and self.serve_attention(
+            given := named_arguments(operator, args, kwargs)
+        ):
+            is_bf16 = args[0].dtype is torch.bfloat16
+            return self.attention(given, is_bf16, is_bf16).to(args[0].dtype), None
         ways: dict[Any, Callable[..., Any]] = {
             aten.mm.default: lambda x, other: self._product(None, x, other),
             aten.addmm.default: self._product,
@@ -45,82 +87,69 @@ class CpuKernels:
         weight, rows, features = other.t(), example(x.shape[0]), other.shape[1]
         if not self.serve(weight) or (bias is not None and list(map(example, bias.shape)) != [example(features)]):
             return None
-        bias = None if bias is None else bias.expand(features).contiguous()
+        bias = None if bias is None else bias.expand(features)
         is_linear = list(map(example, weight.stride())) == [example(weight.shape[1]), 1]
-        if is_linear and (_is_amd() or rows <= _MOST_ROWS_ON_INTEL):
-            return LINEAR.overload(x.contiguous(), weight.contiguous(), bias)
-        return self.linear(x, weight, bias) if _packing_pays(rows) and type(features) is int else None
+        if is_linear and (rows <= _FEW_ROWS[weight.dtype] or self.wins(f"live {weight.dtype}")):
+            return self.layers.live_linear(x, weight, bias)
+        can_pack = weight.dtype is torch.float32 and type(features) is int and rows >= _ROWS_THAT_PAY_FOR_PACKING
+        if can_pack and self.wins("packed float32"):
+            return self.layers.linear(x, Weight("float32", weight), bias, Settings())
+        return None
 
     def _convolution(
         self, x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Any, padding: Any, *rest: Any
     ) -> Any:
         dilation, transposed, _, groups = rest
-        if not self.serve_convolution(weight, stride, padding, dilation, transposed, groups) or not _suits(x):
+        if not self._packing_pays(x, weight, groups, stride, padding, dilation, transposed):
             return None
-        return self.convolve(x, weight, bias, stride, padding)
+        return self._convolve(x, weight, bias, stride, padding)
 
     def _convolution_backward(self, tangent: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
         """With stride 1, the input's gradient is a convolution with the weight turned round."""
         _, stride, padding, dilation, transposed, _, groups, wanted = rest
-        if not (
-            wanted[0] and self.serve_convolution(weight, stride, padding, dilation, transposed, groups) and _suits(x)
-        ):
+        if not (wanted[0] and self._packing_pays(x, weight, groups, stride, padding, dilation, transposed)):
             return None
         margins = [weight.shape[2] - 1 - padding[0], weight.shape[3] - 1 - padding[-1]]
         if set(stride) != {1} or min(margins) < 0:
             return None
-        others = (
-            aten.convolution_backward(tangent, x, weight, *rest[:-1], [False, *wanted[1:]])
-            if any(wanted[1:])
-            else [None] * 3
+        others = [None] * 3
+        if any(wanted[1:]):
+            others = aten.convolution_backward(tangent, x, weight, *rest[:-1], [False, *wanted[1:]])
+        return self._convolve(tangent, weight.transpose(0, 1).flip(2, 3), None, stride, margins), *others[1:]
+
+    def _packing_pays(self, x: torch.Tensor, weight: torch.Tensor, groups: int, *settings: Any) -> bool:
+        """Only for an image that is channels-last already, and large enough."""
+        if not (
+            weight.ndim == 4
+            and weight.dtype is torch.float32
+            and groups == 1
+            and self.serve_convolution(weight, *settings)
+        ):
+            return False
+        channels = example(x.shape[1])
+        is_large = example(x.numel()) // channels >= _ROWS_THAT_PAY_FOR_PACKING
+        return channels > 1 and example(x.stride(1)) == 1 and is_large and self.wins("convolution")
+
+    def _convolve(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, stride: Any, padding: Any) -> torch.Tensor:
+        settings = Settings((stride[0], stride[-1]), (padding[0], padding[0], padding[-1], padding[-1]))
+        return self.layers.convolution(
+            x, Weight("float32", weight), bias, settings, None, _SQUARES_THAT_PAY_FOR_TRANSFORMING
         )
-        return self.convolve(tangent, weight.transpose(0, 1).flip(2, 3), None, stride, margins), *others[1:]
 
-    def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """Packs the weight, as `convolve` does. That pays if it is done once, or for many rows."""
-        return self._run(x[None, None], weight[:, None, None], bias, None, 1, 1, False)[0, 0]
 
-    def convolve(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: Any,
-        stride: Any,
-        padding: Any,
-        residual: Any = None,
-        relu: bool = False,
-    ) -> torch.Tensor:
-        x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
-        residual = None if residual is None else residual.permute(0, 2, 3, 1)
-        x = aten.constant_pad_nd(x, [0, 0, *[padding[-1]] * 2, *[padding[0]] * 2]) if any(padding) else x
-        return self._run(x, weight, bias, residual, stride[0], stride[-1], relu).permute(0, 3, 1, 2)
-
-    def _run(self, x: torch.Tensor, weight: torch.Tensor, bias: Any, residual: Any, *settings: Any) -> Any:
-        """Every tensor has its channels last."""
-        features, width = weight.shape[0], self.panel_width
-        padded = aten.constant_pad_nd(weight, [0] * 7 + [-features % width]) if features % width else weight
-        panels = padded.unflatten(0, (-1, width)).permute(0, 2, 3, 4, 1).contiguous()
-        bias = weight.new_zeros(features) if bias is None else bias.contiguous()
-        added = None if residual is None else residual.contiguous()
-        return CONVOLUTION.overload(x.contiguous(), panels, bias, added, *settings)
+def as_kernels_take_it(tensor: Any) -> Any:
+    return tensor if tensor is None or tensor.dtype is torch.bfloat16 else tensor.float()
 
 
 def with_our_recurrence(call: Callable[..., Any], operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Inductor would unroll a recurrent layer, for one length."""
-    if operator in RECURRENT_LAYERS and (layer := Layers.of(args)).suit_our_kernel:
+    if operator in RECURRENT_LAYERS and (layer := RecurrentLayers.of(args)).suit_our_kernel:
         return as_recurrence(operator, layer, call)
     return call(operator, args, kwargs)
 
 
-def _is_amd() -> bool:
-    return host.cpu_vendor() == "AuthenticAMD"
-
-
-def _packing_pays(rows: int) -> bool:
-    return _is_amd() and rows >= _ROWS_THAT_PAY_FOR_PACKING
-
-
-def _suits(image: torch.Tensor) -> bool:
-    """Whether it is channels-last already, and large enough."""
-    channels = example(image.shape[1])
-    return channels > 1 and example(image.stride(1)) == 1 and _packing_pays(example(image.numel()) // channels)
+def _saves_attention(graph: Graph) -> bool:
+    """Whether it keeps attention's statistics for a backward pass. Our kernel makes none."""
+    name = str(internals.cpu_attention)
+    attentions = [{"value": n} for n, node in enumerate(graph.nodes, len(graph.inputs)) if node.operator == name]
+    return any(node.operator == GETITEM and node.args[0] in attentions and node.args[1] for node in graph.nodes)

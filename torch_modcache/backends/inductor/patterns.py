@@ -1,0 +1,236 @@
+"""Finds the layers of a frozen graph, and what each can take in of the operators around it."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from torch_modcache import internals
+from torch_modcache.backends.inductor.frozen_layers import Attention, Convolution, FrozenLayer, Linear, widening
+from torch_modcache.backends.inductor.own_kernels import CpuKernels
+from torch_modcache.kernels.operators import Activation
+from torch_modcache.plan.expressions import example
+from torch_modcache.plan.operators import is_view, named_arguments
+from torch_modcache.plan.traced import VALUE
+
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+# By the operator and its further arguments.
+_ACTIVATIONS = {
+    (aten.relu.default,): Activation.RELU,
+    (aten.hardtanh.default, 0, 6): Activation.RELU6,
+    (aten.gelu.default,): Activation.GELU,
+    (aten.gelu.default, "none"): Activation.GELU,
+    (aten.gelu.default, "tanh"): Activation.GELU_BY_TANH,
+    (aten.silu.default,): Activation.SILU,
+    (aten.hardswish.default,): Activation.HARDSWISH,
+}
+# These only move or choose values, so they take bfloat16 as well as float32.
+_PASS_VALUES_ON = (*RESHAPES, operator.getitem, aten.clone.default, aten.max_pool2d_with_indices.default)
+_NORM, _RESIDUAL = 3, 4  # positions among a Convolution's arguments
+
+
+class Freezing(NamedTuple):
+    constant: set[fx.Node]  # the nodes that depend only on weights
+    kernels: CpuKernels
+
+
+class _Stored(NamedTuple):
+    precision: str
+    parts: tuple[Any, Any]  # the numbers and the scales, by feature
+    is_lowered: bool
+
+
+def rewrite(graph: fx.Graph, freezing: Freezing) -> None:
+    layers = [*_linears(graph, freezing), *_convolutions(graph, freezing), *_attentions(graph, freezing)]
+    graph.eliminate_dead_code()
+    for node in layers:
+        layer: Any = node.target
+        for pattern in _PATTERNS:
+            if (layer.is_ours or not pattern.needs_our_kernel) and isinstance(layer, pattern.kinds):
+                pattern.take_in(node, layer, freezing)
+    for node in layers:
+        layer = node.target
+        layer.keeps_bf16 = layer.is_ours and layer.may_round and _only_layers_read(node)
+
+
+def _add(layer: Callable[..., Any], before: fx.Node, *args: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(layer, args)
+    node.meta[VALUE] = before.meta[VALUE]
+    return node
+
+
+def _stored(weight: Any, is_transposed: bool) -> _Stored:
+    source = weight.args[0] if is_transposed and weight.target is aten.t.default else weight
+    if source.target is widening() and (source is not weight or not is_transposed):
+        return _Stored(source.args[0], source.args[1:3], True)
+    if is_transposed and source is weight:
+        with weight.graph.inserting_after(weight) if weight.op != "placeholder" else _before_the_body(weight.graph):
+            source = weight.graph.call_function(aten.t.default, (weight,))
+    return _Stored("bf16" if weight.meta[VALUE].dtype is torch.bfloat16 else "float32", (source, None), False)
+
+
+def _before_the_body(graph: fx.Graph) -> Any:
+    return graph.inserting_after(graph.find_nodes(op="placeholder")[-1])
+
+
+def _is_ours(weight: torch.Tensor, stored: _Stored, kernels: CpuKernels) -> bool:
+    if not kernels.serve(weight) or (weight.dtype is torch.float16 and not stored.is_lowered):
+        return False
+    return stored.precision not in ("bf16", "int8") or kernels.wins(f"packed {stored.precision}")
+
+
+def _linears(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
+    constant, kernels = freezing
+    siblings: dict[Any, list[tuple[Any, _Stored]]] = defaultdict(list)
+    for node in list(graph.nodes):
+        if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs and node not in constant:
+            *bias, x, weight = node.args
+            if constant.issuperset([weight, *bias]) and all(_shape(one) == _shape(weight)[1:] for one in bias):
+                while x.target in RESHAPES:
+                    x = x.args[0]
+                stored = _stored(weight, is_transposed=True)
+                siblings[x, _shape(weight)[0], len(bias), stored.precision, stored.is_lowered].append((node, stored))
+    for members in siblings.values():
+        first, stored = members[0]
+        is_ours = _is_ours(first.args[-1].meta[VALUE], stored, kernels)
+        layer = Linear(kernels, first.meta[VALUE].dtype, stored.precision, is_ours, stored.is_lowered)
+        weights, biases = [one.parts for _, one in members], [one for node, _ in members for one in node.args[:-2]]
+        merged = _add(layer, first, first.args[-2], weights, biases)
+        for position, (node, _) in enumerate(members):
+            with graph.inserting_before(node):
+                part = graph.call_function(operator.getitem, (merged, position))
+            part.meta[VALUE] = node.meta[VALUE]
+            node.replace_all_uses_with(part)
+        yield merged
+
+
+def _convolutions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
+    constant, kernels = freezing
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        x, source, bias, stride, padding, dilation, transposed, _, groups = node.args
+        if transposed or node in constant or not constant.issuperset(filter(None, (source, bias))):
+            continue
+        weight, stored = source.meta[VALUE], _stored(source, is_transposed=False)
+        is_ours = kernels.serve_convolution(weight, stride, padding, dilation, transposed)
+        if is_ours and groups > 1:
+            is_ours = weight.shape[:2] == (groups, 1) and groups >= kernels.layers.instructions.lanes
+        elif is_ours:
+            # An odd run of bfloat16 is read with one value too many, which would spread a NaN further than torch does.
+            has_whole_words = (
+                stored.precision != "bf16" or stored.is_lowered or weight.shape[1] * weight.shape[-1] % 2 == 0
+            )
+            is_ours = has_whole_words and _is_ours(weight, stored, kernels)
+        may_round = stored.is_lowered or (groups > 1 and _follows_a_lowered_layer(x))
+        layer = Convolution(kernels, weight.dtype, stored.precision, is_ours, may_round, arguments=node.args[3:])
+        node.replace_all_uses_with(new := _add(layer, node, x, stored.parts, bias, None, None))
+        yield new
+
+
+def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
+    for node in graph.find_nodes(op="call_function", target=internals.cpu_attention):
+        given = named_arguments(node.target, node.args, node.kwargs)
+        values: Any = fx.node.map_arg(given, lambda source: source.meta[VALUE])
+        if freezing.kernels.serve_attention(values):
+            layer = Attention(
+                freezing.kernels, values["query"].dtype, "float32", True, _follows_a_lowered_layer(given["query"])
+            )
+            node.replace_all_uses_with(new := _add(layer, node, given))
+            yield new
+
+
+def _take_in_padding(node: Any, layer: Convolution, _: Freezing) -> None:
+    source = node.args[0]
+    if source.target is aten.constant_pad_nd.default and not any(source.args[2:]):
+        amounts, rank = source.args[1], source.meta[VALUE].ndim - 2
+        if len(amounts) <= 2 * rank and all(type(amount) is int and amount >= 0 for amount in amounts):
+            layer.added_padding = (*amounts, 0, 0, 0, 0)[:4]
+            node.update_arg(0, source.args[0])
+            if not source.users:
+                node.graph.erase_node(source)
+
+
+def _take_in_batch_norm(node: fx.Node, _: Convolution, freezing: Freezing) -> None:
+    norm = _only_user(node)
+    if norm and norm.target is internals.batch_norm_in_eval and freezing.constant.issuperset(norm.all_input_nodes[1:]):
+        result = _only_user(norm)
+        if result and result.args[1] == 0 and norm.args[0] is node:
+            node.update_arg(_NORM, (*norm.args[1:5], norm.args[6]))
+            _bypass(result, node)
+            node.graph.erase_node(norm)
+
+
+def _take_in_residual(node: fx.Node, _: Convolution, freezing: Freezing) -> None:
+    total = _only_user(node)
+    if total and total.target is aten.add.Tensor and not total.kwargs and len(total.all_input_nodes) == 2:
+        (other,) = (source for source in total.all_input_nodes if source is not node)
+        if _kind_of(other) == _kind_of(node):
+            total.prepend(node)  # so that the other term is ready
+            node.update_arg(_RESIDUAL, other)
+            _bypass(total, node)
+
+
+def _take_in_activation(node: fx.Node, layer: FrozenLayer, _: Freezing) -> None:
+    if isinstance(layer, Linear) and len(node.args[1]) > 1:  # type: ignore[arg-type]
+        return
+    while (after := _only_user(node)) and after.target in (*RESHAPES, operator.getitem):
+        node = after
+    if after and after.all_input_nodes == [node]:
+        key = (after.target, *after.args[1:], *after.kwargs.values())
+        if activation := next((one for known, one in _ACTIVATIONS.items() if known == key), None):
+            layer.activation = activation
+            _bypass(after, node)
+
+
+class _Pattern(NamedTuple):
+    take_in: Callable[[fx.Node, Any, Freezing], None]
+    kinds: tuple[type, ...]
+    needs_our_kernel: bool
+
+
+# In the order in which a kernel computes them.
+_PATTERNS = [
+    _Pattern(_take_in_padding, (Convolution,), needs_our_kernel=True),
+    _Pattern(_take_in_batch_norm, (Convolution,), needs_our_kernel=False),
+    _Pattern(_take_in_residual, (Convolution,), needs_our_kernel=True),
+    _Pattern(_take_in_activation, (Convolution, Linear), needs_our_kernel=True),
+]
+
+
+def _follows_a_lowered_layer(node: fx.Node) -> bool:
+    while not isinstance(node.target, FrozenLayer) and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return isinstance(node.target, FrozenLayer) and node.target.may_round
+
+
+def _only_layers_read(node: fx.Node) -> bool:
+    def takes_bf16(user: fx.Node) -> bool:
+        if isinstance(user.target, FrozenLayer):
+            return user.target.is_ours and user.target.may_round
+        changes_dtype = user.target is aten.view.dtype
+        passes_on = user.target in _PASS_VALUES_ON or (user.op == "call_function" and is_view(user))
+        return passes_on and not changes_dtype and _only_layers_read(user)
+
+    return all(map(takes_bf16, node.users))
+
+
+def _bypass(node: fx.Node, source: fx.Node) -> None:
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+
+
+def _only_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _kind_of(node: fx.Node) -> str:
+    value = node.meta[VALUE]
+    return str((value.shape, value.dtype)) if isinstance(value, torch.Tensor) else ""
+
+
+def _shape(node: fx.Node) -> list[int]:
+    return list(map(example, node.meta[VALUE].shape))
