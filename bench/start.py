@@ -32,6 +32,7 @@ WAYS = {
     "precompile": lambda model: peers.load_precompiled(model, sys.argv[4]),
     "modcache": modcache.wrap,
     "modcache, frozen": functools.partial(modcache.wrap, freeze=True, backend="inductor"),
+    "modcache, int8": functools.partial(modcache.wrap, precision="int8", backend="inductor"),
 }
 if work == "training step":
     torch.optim.SGD(model.train().parameters()).zero_grad()  # which imports Dynamo, for every peer
@@ -48,9 +49,11 @@ with torch.no_grad():
     finished(run)()
     result = {"first": time.perf_counter() - start}
     if peer.startswith("modcache"):
-        run()
+        finished(run)()
+        result["second"] = time.perf_counter() - start
         result["second_compiled"] = modcache.report(fast).compiled_calls == 1
         modcache.wait(fast)
         report = modcache.report(fast)
         result.update(ready=time.perf_counter() - start, work=report.traces + report.compiles)
+        run()  # in which new code is compared with torch, so that the next start need not do that
 print(json.dumps(result))
