@@ -34,6 +34,8 @@ models: $(READY)
 
 bench: $(READY) cpp-tools
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	@command -v espeak-ng >/dev/null || { $(install) espeak-ng; }
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
 
 $(INSTALLED): pyproject.toml

@@ -13,7 +13,9 @@ from workloads import generate, training_inputs, training_step
 import torch_modcache as modcache
 
 name, peer, work = sys.argv[1:4]
-model, inputs = load(name)
+model, inputs = load(name.removesuffix(" as loaded"))
+if name.endswith(" as loaded"):
+    model = type(model).from_pretrained(model.name_or_path)
 for weight in model.state_dict().values():
     weight.max()  # the file is mapped, and reading it in is no part of a start
 
@@ -33,6 +35,7 @@ WAYS = {
     "modcache": modcache.wrap,
     "modcache, frozen": functools.partial(modcache.wrap, freeze=True, backend="inductor"),
     "modcache, int8": functools.partial(modcache.wrap, precision="int8", backend="inductor"),
+    "modcache, int4": functools.partial(modcache.wrap, precision="int4", backend="inductor"),
 }
 if work == "training step":
     torch.optim.SGD(model.train().parameters()).zero_grad()  # which imports Dynamo, for every peer

@@ -1,18 +1,16 @@
-"""Training steps and text generation."""
+"""Training steps."""
 
 import copy
-import functools
 import statistics
 
 import pytest
 import torch
 from figures import FIGURES, load, run_script, steady
-from workloads import NEW_TOKENS, generate, generating_model, training_inputs, training_step
+from workloads import training_inputs, training_step
 
 import torch_modcache as modcache
 
 SECONDS, WARM_ROUNDS = 15, 2
-LANGUAGE_MODEL = "SmolLM2-135M"
 
 
 @torch.enable_grad()
@@ -55,21 +53,8 @@ def test_peak_memory_of_training(tmp_path, name, batch):
     }
 
 
-def test_tokens_per_second(record):
-    model, inputs = generating_model(LANGUAGE_MODEL)
-    fast = modcache.wrap(model, strict=True)
-    assert torch.equal(generate(fast, inputs), generate(model, inputs))
-    modcache.wait(fast)
-    assert (
-        torch.equal(generate(fast, inputs), generate(model, inputs))
-        and modcache.report(fast).compiled_calls >= NEW_TOKENS
-    )
-    runs = {label: functools.partial(generate, peer, inputs) for label, peer in (("eager", model), ("modcache", fast))}
-    record("generation", steady(f"Generating {NEW_TOKENS} tokens", LANGUAGE_MODEL, runs, SECONDS)["modcache"])
-
-
-@pytest.mark.parametrize(("work", "name"), [("training step", "MiniLM-L6"), ("token", LANGUAGE_MODEL)])
-def test_warm_start(record, work, name):
+def test_warm_start(record):
+    work, name = "training step", "MiniLM-L6"
     peers = ("torch.compile", "modcache")
     _, *rounds = [{peer: run_script("start.py", name, peer, work) for peer in peers} for _ in range(1 + WARM_ROUNDS)]
     assert all(turn["modcache"]["second_compiled"] and not turn["modcache"]["work"] for turn in rounds)

@@ -1,9 +1,8 @@
 """A training step and a generation, the same for every peer."""
 
 import torch
-from figures import load
 
-BATCH, NEW_TOKENS = 8, 32
+BATCH = 8
 
 
 def training_inputs(inputs, rows=BATCH):
@@ -23,10 +22,5 @@ def training_step(model, inputs):
     return step
 
 
-def generating_model(name):
-    model, inputs = load(name)
-    return model, {**inputs, "use_cache": True}
-
-
-def generate(model, inputs, tokens=NEW_TOKENS):
+def generate(model, inputs, tokens):
     return model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)

@@ -142,3 +142,15 @@ def result_of(process):
 def run_script(path, source, env=None, **options):
     """Runs the source in a new process, and returns what it passed to `finish`."""
     return result_of(start_script(path, source, env, **options))
+
+
+def fail_after(device, subgraphs, fault="lost"):
+    """Makes a simulated device fail once it has run so many more subgraphs."""
+    raise_fault, last = device._raise_fault, device.runs + subgraphs
+
+    def counting(allocates):
+        if device.runs == last and allocates:
+            device.fail(fault)
+        raise_fault(allocates)
+
+    device._raise_fault = counting

@@ -12,7 +12,7 @@ from torch_modcache.kernels import instructions
 from torch_modcache.kernels.calling import call_directly
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import Activation
-from torch_modcache.plan.quantizing import Weight, rounded_as_bytes
+from torch_modcache.plan.quantizing import Weight, rounded_as_bytes, rounded_in_groups
 
 pytestmark = pytest.mark.native
 SETS = instructions.runnable_with(host.cpu_flags())
@@ -61,7 +61,7 @@ def test_live_linear(layers, dtype, tolerance):
 PACKED = [
     pytest.param(layers_of(one), precision, id=f"{one.name}, {precision}")
     for precision in ("float32", "bf16", "int8", "int8 weights", "int4")
-    for one in on_sets(with_vnni=precision == "int8", with_bf16=precision != "float32")
+    for one in on_sets(with_vnni="int" in precision, with_bf16=precision != "float32")
 ]
 
 
@@ -94,7 +94,11 @@ def test_packed_linear(layers, precision):
         )
         x = x.bfloat16() if (rows + depth) % 3 == 0 else x
         seen = rounded_as_bytes(x.float(), [1], layers.instructions.largest_byte) if precision == "int8" else x.float()
-        expected = functional.linear(seen, weight.widened(torch.float32), bias)
+        has_groups = precision == "int4" or (precision == "int8 weights" and layers.instructions.largest_byte == 255)
+        if has_groups and depth % 32 == 0:
+            x = seen = rounded_in_groups(x.float()) if x.dtype is torch.float32 else (x * 30).round().clamp(-127, 127)
+            x[:, ::32] = x[:, ::32] if x.dtype is torch.float32 else 127  # whole numbers, which have no ties
+        expected = functional.linear(seen.float(), weight.widened(torch.float32), bias)
         actual = layers.linear(x, weight, bias, Settings())
         clear = ~has_ties(x.float(), seen) if precision == "int8" else torch.ones(rows, dtype=torch.bool)
         assert_near(actual.where(clear[:, None], expected), expected, tolerance_for(layers, precision))
@@ -215,3 +219,33 @@ def test_attention(layers):
         expected = functional.scaled_dot_product_attention(*wide, mask, is_causal=is_causal, scale=0.3, enable_gqa=True)
         actual = layers.attention(operands, mask, 0.3, is_causal, in_bf16=True, gives_bf16=False)
         assert_near(actual, expected, 3e-2 if layers.instructions.has_bf16 else 1e-5)
+
+
+@each(on_sets(with_bf16=False))
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3), (torch.float16, 1e-3)], ids=str
+)
+def test_decoding_attention(layers, dtype, tolerance):
+    cases = [(keys, 16, 24, 3, 1) for keys in (*range(1, 36), 127, 128, 129, 700)]
+    cases += [(40, depth, 71 - depth, 2, 1) for depth in range(1, 71)]
+    cases += [(150, 64, 64, group, queries) for group in range(1, 10) for queries in (1, 3)]
+    for number, (keys, depth, width, group, queries) in enumerate(cases):
+        query = torch.randn(2, 2 * group, queries, depth).to(dtype)
+        key, value = (torch.randn(keys, 2, 2, size).to(dtype).permute(1, 2, 0, 3) for size in (depth, width))
+        mask = None if number % 3 else torch.randn(2, 1, queries, keys).where(torch.rand(keys) < 0.7, -torch.inf)
+        if number % 6 == 0:
+            mask[0, 0, 0, :128] = -torch.inf
+        if number % 7 == 0:
+            (key, value)[number % 2][1, 1, -1, 0] = torch.nan
+        parts = [list(one.split([keys - 1, 1], 2)) if number % 2 else [one] for one in (key, value)]
+        wide = (one.float() for one in (query, key, value))
+        expected = functional.scaled_dot_product_attention(*wide, mask, scale=0.3, enable_gqa=True)
+        assert_near(layers.decoding_attention(query, *parts, mask, 0.3), expected, tolerance)
+
+
+@pytest.mark.parametrize(("layers", "precision"), [one for one in PACKED if one.values[1] in ("int4", "int8 weights")])
+def test_an_outlier_or_a_nan_stays_in_its_group_or_row(layers, precision):
+    x, weight = torch.randn(3, 256), torch.randn(20, 256)
+    x[0, 0], weight[:, :32], x[1, 40] = 1e4, 0, torch.nan
+    weight = stored(weight, precision)
+    assert_near(layers.linear(x, weight, None, Settings()), functional.linear(x, weight.widened(torch.float32)), 0.02)

@@ -7,6 +7,12 @@ import torch
 
 # Where a tokenizer's output keeps its native objects, which no forward needs.
 ENCODINGS = "_encodings"
+# The method that calls forward once for each token.
+GENERATE = "generate"
+MASK = "attention_mask"
+_PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
+_CACHES = ("cache", "past_key_values")  # the name has changed between versions
+_NOT_FOR_A_REHEARSAL = ("streamer", "max_length", "min_length", "stopping_criteria", "return_dict_in_generate")
 
 
 def is_model_code(hook: Any) -> bool:
@@ -46,3 +52,92 @@ def is_registry_of_output_classes(namespace: dict[str, Any], name: str) -> bool:
 def _is_of_transformers(namespace: dict[str, Any]) -> bool:
     """Other code that imports a registry may read all of it."""
     return str(namespace.get("__name__")).startswith("transformers.")
+
+
+def can_generate(model: Any) -> bool:
+    return hasattr(type(model), GENERATE) and hasattr(model, "generation_config")
+
+
+def prompt_of(args: Any, kwargs: dict[str, Any]) -> tuple[str, torch.Tensor] | None:
+    """From the arguments of `generate`, with its name. None if it has others that must fit it, except for a mask."""
+    given = {**dict(zip(("inputs", "other"), args, strict=False)), **kwargs}
+    tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor) and name != MASK}
+    is_alone = len(tensors) == 1 and "other" not in given and all(given.get(name) is None for name in _CACHES)
+    return next(((name, one) for name, one in tensors.items() if name in _PROMPTS and is_alone and one.numel()), None)
+
+
+def settings_for_a_rehearsal(kwargs: dict[str, Any], new_tokens: int) -> dict[str, Any]:
+    left_out = (*_PROMPTS, MASK, *_NOT_FOR_A_REHEARSAL)
+    settings = {name: value for name, value in kwargs.items() if name not in left_out}
+    return {**settings, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+
+
+def cache_to_go_on_from(output: Any) -> dict[str, Any]:
+    """As an argument of `generate`. An encoder-decoder has none, since it starts afresh for each input."""
+    is_decoder_only = type(output).__name__ == "GenerateDecoderOnlyOutput"
+    return next(({name: output[name]} for name in _CACHES if is_decoder_only and name in output), {})
+
+
+# What a packed generator calls forward's arguments and results.
+_DECODER_FEEDS = {"input_ids": "tokens", "position_ids": "positions", MASK: "mask", "cache_position": "steps"}
+_AFTER_AN_ENCODER = {f"decoder_{name}": feed for name, feed in _DECODER_FEEDS.items()} | {
+    **{MASK: "source mask", "encoder_outputs.last_hidden_state": "encoded", "cache_position": "steps"}
+}
+_ENCODER_FEEDS = {**dict.fromkeys(_PROMPTS, "source"), MASK: "source mask"}
+_SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_OTHER_SETTINGS = {
+    **{"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_p": 0, "typical_p": 1},
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "forced_decoder_ids"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+}
+LOGITS, ENCODED = "logits", "last_hidden_state"
+
+
+def encoder_of(model: Any) -> Any:
+    return model.get_encoder() if getattr(getattr(model, "config", None), "is_encoder_decoder", False) else None
+
+
+def feed_for(path: str, has_encoder: bool, is_encoder: bool) -> str | None:
+    """`path` leads from forward's keyword arguments to a tensor or a number."""
+    name, _, rest = path.partition(".")
+    if name in _CACHES:
+        return "past" if rest.endswith("cumulative_length") else f"cache.{rest}"
+    return (_ENCODER_FEEDS if is_encoder else _AFTER_AN_ENCODER if has_encoder else _DECODER_FEEDS).get(path)
+
+
+def generation_settings(model: Any) -> dict[str, Any]:
+    config = getattr(model, "generation_config", None)
+
+    def setting(name: str, default: Any = None) -> Any:
+        return default if getattr(config, name, None) is None else getattr(config, name)
+
+    ends = setting("eos_token_id", [])
+    return {
+        **{name: type(default)(setting(name, default)) for name, default in _SAMPLING_DEFAULTS.items()},
+        "end_tokens": [ends] if isinstance(ends, int) else list(ends),
+        "pad_token": setting("pad_token_id"),
+        "start_token": setting("decoder_start_token_id", setting("bos_token_id")) if encoder_of(model) else None,
+    }
+
+
+def settings_that_cannot_be_packed(model: Any) -> list[str]:
+    values = {name: getattr(getattr(model, "generation_config", None), name, None) for name in _OTHER_SETTINGS}
+    return [name for name, value in values.items() if value not in (None, [], _OTHER_SETTINGS[name])]
+
+
+LIST_OF_PROCESSORS = "_get_logits_processor"
+# All that decides which tokens each of these processors bans, from the processor and the length so far.
+_BANS: dict[str, Any] = {
+    "SuppressTokensLogitsProcessor": lambda ban, _: (ban.suppress_tokens,),
+    "SuppressTokensAtBeginLogitsProcessor": lambda ban, length: (ban.begin_suppress_tokens, length == ban.begin_index),
+    "MinLengthLogitsProcessor": lambda ban, length: (ban.eos_token_id, length < ban.min_length),
+    "MinNewTokensLengthLogitsProcessor": lambda ban, length: (
+        ban.eos_token_id,
+        length - ban.prompt_length_to_skip < ban.min_new_tokens,
+    ),
+}
+
+
+def state_of_ban(processor_class: type) -> Any:
+    is_theirs = processor_class.__module__ == "transformers.generation.logits_process"
+    return _BANS.get(processor_class.__name__) if is_theirs else None

@@ -83,6 +83,7 @@ NAMES = {
     "decompositions": "torch._inductor.decomposition:decompositions",
     "decompositions_in_use": "torch._inductor.decomposition:fast_random_decomps",
     "lowerings": "torch._inductor.lowering:lowerings",
+    "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
     "layout_constraints": "torch._inductor.lowering:_maybe_layout_constraints",
     "fallback_handler": "torch._inductor.lowering:fallback_handler",
     "keep_traced_strides": "torch._inductor.lowering:constrain_to_fx_strides",

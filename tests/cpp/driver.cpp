@@ -76,6 +76,27 @@ Json run(const Json& call) {
   return reply;
 }
 
+Json generate(const Json& request) {
+  modcache::GenerateOptions options;
+  options.max_new_tokens = request.value("max_new_tokens", options.max_new_tokens);
+  options.min_new_tokens = request.value("min_new_tokens", options.min_new_tokens);
+  if (request.contains("attention_mask")) options.attention_mask = decode(request["attention_mask"]).toTensor();
+  if (request.contains("eos_token_id")) options.end_tokens = request["eos_token_id"].get<std::vector<std::int64_t>>();
+  if (request.contains("do_sample")) options.do_sample = request["do_sample"].get<bool>();
+  if (request.contains("top_p")) options.top_p = request["top_p"].get<double>();
+  if (request.contains("seed")) options.seed = request["seed"].get<std::uint64_t>();
+  Json reply;
+  const auto start = Clock::now();
+  options.on_token = [&](const at::Tensor& token) {
+    reply["streamed"].push_back(encode(token));
+    reply["times"].push_back(seconds_since(start));
+    return reply["times"].size() != request.value("stop_after", 0u);
+  };
+  reply["tokens"] = encode(model->generate(decode(request["generate"]).toTensor(), options));
+  for (const auto& part : model->subgraphs()) reply["backends"].push_back(part.backend);
+  return reply;
+}
+
 Json run_in_threads(const Json& calls) {
   std::vector<std::future<Json>> threads;
   for (const Json& call : calls) threads.push_back(std::async(std::launch::async, run, call));
@@ -90,9 +111,10 @@ int main() {
     const Json request = Json::parse(line);
     Json reply;
     try {
-      reply = request.contains("load")  ? load(request)
-              : request.contains("run") ? run(request["run"])
-                                        : run_in_threads(request["threads"]);
+      reply = request.contains("load")       ? load(request)
+              : request.contains("generate") ? generate(request)
+              : request.contains("run")      ? run(request["run"])
+                                             : run_in_threads(request["threads"]);
     } catch (const std::exception& error) {
       reply = {{"error", error_name(error)}, {"message", error.what()}};
     }

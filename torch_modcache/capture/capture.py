@@ -16,6 +16,7 @@ from torch_modcache.guards.observation import Observation, survey
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.stream import tensor_digest
 from torch_modcache.patches import undone_afterwards
+from torch_modcache.plan.appends import plan_with, with_appends
 from torch_modcache.plan.place import PlacementRequest
 from torch_modcache.plan.plan import Layouts, Plan
 from torch_modcache.plan.split import split
@@ -71,9 +72,11 @@ def capture(
         if any(id(tensor) not in paths for _, tensor in traced.weights):
             raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")
         constants = [(tensor_digest(tensor), tensor) for _, tensor in traced.constants]
+        traced, appends = with_appends(traced) if call.modes.generating else (traced, [])
         plan, checkpointed = split(
             traced, [paths[id(tensor)] for _, tensor in traced.weights], [name for name, _ in constants], request
         )
+        plan = plan_with(plan, appends) if appends else plan
         sources = [*call.tensors, *(tensor for _, tensor in traced.weights)]
         trainable = [value for value, tensor in enumerate(sources) if tensor.requires_grad]
         if torch.is_grad_enabled() and (trainable or any(traced.differentiable)):

@@ -16,9 +16,10 @@ from torch_modcache.checking.tolerance import ALLOWED_ERRORS, usable_pairs
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.lowering import Role, Site, by_feature, lowered, sites_in
 from torch_modcache.plan.plan import Accuracy, Plan
-from torch_modcache.plan.quantizing import Weight, rounded_as_bytes
+from torch_modcache.plan.quantizing import INT4_GROUP, Weight, rounded_as_bytes, rounded_in_groups
 
 _NEXT_WIDER = {"int4": "int8 weights", "int8": "int8 weights", "int8 weights": "bf16", "bf16": None}
+_NARROW = 6  # times smaller than the largest layer of a block
 
 Precisions = dict[str, str | None]  # by the weights' paths
 AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
@@ -39,18 +40,21 @@ class _Widening(NamedTuple):
 
 
 class AccuracyGuard:
-    def __init__(self, plan: Plan, example: Example, largest_byte: int) -> None:
+    def __init__(self, plan: Plan, example: Example, largest_byte: int, predicts_tokens: bool = False) -> None:
+        self._predicts_tokens = predicts_tokens
         self._plan, self._example, self._largest_byte = plan, example, largest_byte
         self._sites = [{site.position: site for site in sites_in(plan, subgraph)} for subgraph in plan.subgraphs]
         self._interpreters = {digest: Interpreter(graph) for digest, graph in plan.graphs.items()}
 
-    def lowered_plan(self, wanted: Callable[[str], str | None], name_of: Callable[[str], str]) -> Plan:
-        """Both functions take a weight's path."""
+    def lowered_plan(self, wanted: Callable[[str], str | None], name_of: Callable[[str], str], by_hand: bool) -> Plan:
+        """Both functions take a weight's path. `by_hand`: the user has chosen for each layer."""
         sites = {site.path: site for sites in self._sites for site in sites.values()}
         asked = {path: wanted(path) for path in sites}
         chosen, error, cosine = asked, 0.0, 1.0
         if any(asked.values()):
             allowed = max(ALLOWED_ERRORS[precision] for precision in asked.values() if precision)
+            if self._predicts_tokens and not by_hand:
+                asked = _for_a_language_model(asked, [site for sites in self._sites for site in sites.values()])
             chosen, (error, cosine) = self._widened_enough(asked, allowed)
         layers = {name_of(path): site.nearest(chosen[path]) or "unchanged" for path, site in sites.items()}
         return dataclasses.replace(lowered(self._plan, chosen), accuracy=Accuracy(error, cosine, layers))
@@ -110,6 +114,8 @@ class AccuracyGuard:
             if precision == "int8" and x.numel():
                 is_pointwise = role is Role.LINEAR or (weight[0, 0].numel() == 1 and not any(args[4]))
                 args[at_x] = rounded_as_bytes(x, [1] if is_pointwise else [*range(1, x.ndim)], self._largest_byte)
+            elif precision != "bf16" and role is Role.LINEAR and x.numel() and x.shape[1] % INT4_GROUP == 0:
+                args[at_x] = rounded_in_groups(x)
             elif role is not Role.EMBEDDING:
                 args[at_x] = x.to(torch.bfloat16).to(x.dtype)
         return operator(*args, **kwargs)
@@ -129,7 +135,9 @@ class AccuracyGuard:
         finally:
             example.restore_random_state()
         # A model that returns only choices, such as classes, is measured at its last layer.
-        return [values[value] for value in sorted(plan.results) if values[value].is_floating_point()] or run.last_layer
+        # So is a language model, whose cache is only a means to its logits.
+        floats = [values[value] for value in sorted(plan.results) if values[value].is_floating_point()]
+        return floats if floats and not self._predicts_tokens else run.last_layer
 
 
 class _Run:
@@ -155,6 +163,22 @@ class _Run:
         if operator is internals.cpu_attention and any(self._lowered_lately):
             args = [*(one.to(torch.bfloat16).to(one.dtype) for one in args[:3]), *args[3:]]
         return operator(*args, **kwargs)
+
+
+def _for_a_language_model(asked: Precisions, sites: list[Site]) -> Precisions:
+    """One token says little about perplexity, and all of a model's plans should share their prepared weights. So these
+    choices follow from shapes alone.
+
+    A few features of each token are far larger than the rest, which one range for the token would pay for. In int4, the
+    layer that gives the logits and the narrow ones that make shared keys and values cost most accuracy for their size.
+    """
+    linears = [site for site in sites if site.operands.role is Role.LINEAR]
+    largest = max((site.weight.numel() for site in linears[:-1]), default=0)
+    delicate = {site.path for site in linears if site is linears[-1] or site.weight.numel() * _NARROW <= largest}
+    return {
+        path: "int8 weights" if precision == "int8" or (precision == "int4" and path in delicate) else precision
+        for path, precision in asked.items()
+    }
 
 
 def _and_wider(precision: str | None) -> Iterator[str]:

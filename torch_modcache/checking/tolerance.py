@@ -19,7 +19,7 @@ HALF_PRECISION = 3e-2
 # Of a lowered plan's results against the plain model's, on the call that it is made from.
 ALLOWED_ERRORS = {"bf16": 0.04, "int8": 0.12, "int8 weights": 0.12, "int4": 0.3}
 # Of code against its graph, which rounds the weights but not the inputs of its layers.
-_LOWERED_CODE, _INT8_CODE = 0.08, 0.25
+_BF16_CODE, _INTEGER_CODE = 0.08, 0.25
 _MASKED = 1e30  # larger values stand for infinity
 _TOLERANCES = {
     **dict.fromkeys(("float64", "complex128"), 1e-7),
@@ -42,7 +42,7 @@ def tolerance_of(graphs: Iterable[Graph], devices: Iterable[Device] = ()) -> flo
     for graph in graphs:
         dtypes = graph.dtypes()
         tolerances += [_TOLERANCES.get(dtype, HALF_PRECISION if "float" in dtype else 0) for dtype in dtypes]
-        tolerances += [_INT8_CODE if mark.precision == "int8" else _LOWERED_CODE for mark in graph.lowered]
+        tolerances += [_BF16_CODE if mark.precision == "bf16" else _INTEGER_CODE for mark in graph.lowered]
         if "float32" in dtypes and _may_lower_float32(graph):
             tolerances.append(HALF_PRECISION)
     return max(tolerances)

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from torch_modcache.executor.staleness import Watch, stamps
+from torch_modcache.guards import generating
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.preparation import Preparation
 
@@ -32,11 +33,16 @@ class Frozen:
     def __init__(self, function: Function, preparation: Preparation) -> None:
         self.function, self._preparation = function, preparation
         self._prepared: PreparedWeights | None = None
+        self._generation: int | None = None
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         preparation, prepared = self._preparation, self._prepared
         weights = [arguments[position] for position in preparation.reads]
-        if prepared is None or not prepared.watch.holds_for(weights):
+        # Of one `generate`, only the first token pays for the whole test.
+        generation = caches.number if (caches := generating.current.caches) else None
+        is_later_token = generation is not None and generation == self._generation
+        if not (prepared and (Watch.has_same_versions if is_later_token else Watch.holds_for)(prepared.watch, weights)):
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepared = PreparedWeights.of(preparation, weights)
+        self._generation = generation
         return self.function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])

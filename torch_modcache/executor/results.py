@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.errors import CaptureError
+from torch_modcache.executor.growing import GrowingCaches, append_rows
 from torch_modcache.executor.layouts import numbers
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Output, Plan
@@ -29,18 +30,23 @@ class _View(NamedTuple):
 
 class Results:
     def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
-        self._plan = plan
-        self._outputs = [(output.value, _View.of(output, sizes)) for output in plan.outputs]
-        self._fresh = sorted({output.value for output in plan.outputs if output.value >= plan.source_count})
+        self._plan, self._sizes = plan, sizes
+        self._outputs = [(output.value, output.view and _View.of(output, sizes)) for output in plan.outputs]
+        self._fresh = plan.fresh_results
 
-    def finish(self, values: list[Any]) -> list[torch.Tensor]:
+    def finish(self, values: list[Any], caches: GrowingCaches | None) -> list[torch.Tensor]:
         for target, source in self._plan.updates:
+            if values[target] is values[source]:  # it has been written in place
+                continue
             # Batch norm changes its statistics unseen by autograd, which may hold them for an earlier eager call.
             unseen = self._plan.has_batch_norm and values[target].ndim == 1
             (values[target].data if unseen else values[target].detach()).copy_(values[source].detach())
         if len(self._fresh) > 1:
             _keep_apart(self._fresh, values)
-        return [view.onto(values[value]) if view else values[value] for value, view in self._outputs]
+        results = [view.onto(values[value]) if view else values[value] for value, view in self._outputs]
+        if self._plan.appends:
+            append_rows(self._plan, values, results, self._sizes, caches)
+        return results
 
 
 def _keep_apart(results: list[int], values: list[Any]) -> None:

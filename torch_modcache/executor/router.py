@@ -19,7 +19,8 @@ from torch_modcache.errors import NoDeviceError
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runnable
 from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
-from torch_modcache.plan.plan import Plan
+from torch_modcache.plan.expressions import Expression, renamed
+from torch_modcache.plan.plan import Plan, hold
 
 
 class _Offer(NamedTuple):
@@ -32,6 +33,31 @@ class _Move(NamedTuple):
     old: Route
     new: Route
     cause: str
+
+
+class _Standing(NamedTuple):
+    """A schedule that other sizes can use too, if they meet what its code assumes."""
+
+    schedule: Schedule
+    conditions: list[Expression]
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> "_Standing | None":
+        subgraphs = schedule.subgraphs
+        is_final = schedule.epoch != NO_EPOCH and not schedule.failures and all(one.is_compared for one in subgraphs)
+        has_engines = any(one.code.key and one.code.key.backend.embeds_weights for one in subgraphs)
+        if not is_final or has_engines or any(one.route.obstacle() for one in subgraphs):
+            return None
+        distinct = dict.fromkeys((one.code, tuple(one.route.subgraph.symbols)) for one in subgraphs)
+        conditions = [
+            renamed(condition, {f"s{number}": name for number, name in enumerate(symbols)})
+            for code, symbols in distinct
+            for condition in code.conditions
+        ]
+        return cls(schedule, conditions)
+
+    def serves(self, sizes: Mapping[str, int]) -> bool:
+        return self.schedule.epoch == epoch.value and hold(self.conditions, sizes)
 
 
 @dataclass
@@ -57,6 +83,8 @@ class Router:
             [Route(plan, subgraph, find_device(name), keeps_weights, engine_cache) for name in subgraph.devices]
             for subgraph in plan.subgraphs
         ]
+        self.latest_sized: tuple[Mapping[str, int], Any] = {}, None  # the last sized plan's sizes and subgraphs
+        self._standing: _Standing | None = None
         self._current = [routes[0] for routes in self.routes]
         self._homes = [find_device(name) for name in dict.fromkeys(subgraph.home for subgraph in plan.subgraphs)]
         self._journal, self._lock = finder.sources.journal, new_lock()
@@ -66,6 +94,15 @@ class Router:
 
         A call that is recovering from a fault starts no compiler, which would take the CPU from it.
         """
+        schedule = self._settle(sizes, state, mid_call)
+        self._standing = _Standing.of(schedule)
+        return schedule
+
+    def standing_schedule(self, sizes: Mapping[str, int]) -> Schedule | None:
+        """That of other sizes, if it serves these too."""
+        return standing.schedule if (standing := self._standing) and standing.serves(sizes) else None
+
+    def _settle(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], mid_call: bool) -> Schedule:
         with self._lock:
             seen_epoch = epoch.value
             for health in self._healths():

@@ -6,13 +6,14 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.devices import find_device
+from torch_modcache.executor.in_place import InPlaceWrites
 from torch_modcache.executor.runnable import Runner
 from torch_modcache.executor.schedule import ReadySubgraph, Schedule
 from torch_modcache.executor.transfers import transfer
 
 
 class Run:
-    __slots__ = ("copies", "failures", "is_profiled", "ran_code", "schedule", "state", "values")
+    __slots__ = ("copies", "failures", "in_place", "is_profiled", "ran_code", "schedule", "state", "values")
 
     def __init__(self, schedule: Schedule | None, values: Any, state: list[torch.Tensor]) -> None:
         """With no `schedule`, it runs on eager kernels where the plain model does, and their errors pass through.
@@ -22,6 +23,7 @@ class Run:
         self.schedule, self.values, self.state = schedule, values, state
         self.copies: dict[int, dict[torch.device, torch.Tensor]] = {}
         self.failures = 0
+        self.in_place: InPlaceWrites | None = None  # None: partial writes make copies too
         self.ran_code = False
         self.is_profiled: bool = internals.is_profiling()
 

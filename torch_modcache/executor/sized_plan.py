@@ -9,6 +9,8 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.executor.faults import Failure, InputRefused, Unavailable, blame_code, blame_device
+from torch_modcache.executor.growing import GrowingCaches, laid_out_by_copying
+from torch_modcache.executor.in_place import InPlaceWrites
 from torch_modcache.executor.layouts import Layout, conform
 from torch_modcache.executor.results import Results, require_own_memory
 from torch_modcache.executor.router import Router
@@ -17,7 +19,8 @@ from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
-from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.plan.partial_writes import WRITES_IN_PLACE
+from torch_modcache.plan.plan import Plan
 from torch_modcache.reporting.work import Arithmetic
 
 _TRIES_PER_ROUTE = 4
@@ -28,46 +31,70 @@ class _StartAgain(Exception):
 
 
 class SizedSubgraph:
-    __slots__ = ("carriers", "dead", "need_no_conforming", "read", "writes", "written")
+    """Sized plans share one for as long as its results keep their layouts."""
 
-    def __init__(self, plan: Plan, subgraph: Subgraph, sizes: dict[str, int], dead: list[int]) -> None:
+    __slots__ = ("dead", "need_no_conforming", "read", "writes", "writes_in_place", "written")
+
+    def __init__(self, plan: Plan, position: int, sizes: dict[str, int]) -> None:
+        subgraph = plan.subgraphs[position]
         graph, own, reads = plan.graphs[subgraph.graph], subgraph.own_sizes(sizes), subgraph.reads
-        self.carriers = graph.size_carriers(list(own.values()))  # which tell the code its sizes
         self.read: Callable[[Any], Sequence[torch.Tensor]] = (
             itemgetter(*reads) if len(reads) > 1 else lambda values: [values[number] for number in reads]
         )
         specs = zip(subgraph.writes, graph.output_specs, strict=True)
         self.writes = [Layout.of(value, spec, own) for value, spec in specs]
-        self.dead = dead  # the values to let go of once it has run
+        # The values to let go of once it has run. In training, autograd must first save what it needs.
+        self.dead = [] if plan.training else plan.dead_after[position]
         # Once results have come exactly as planned, one call into C tells whether later ones are like them.
         self.need_no_conforming: Callable[..., bool] | None = None
         self.written = slice(subgraph.writes[0], subgraph.writes[-1] + 1) if subgraph.writes else slice(0)
+        self.writes_in_place = subgraph.eager_reason == WRITES_IN_PLACE
 
 
 class SizedPlan:
     def __init__(self, router: Router, sizes: dict[str, int]) -> None:
+        """Generation makes one for each token, so it takes over what it can from the one before it."""
         self.router, self.plan, self.sizes = router, router.plan, sizes
         self.schedule = UNSETTLED
         plan = self.plan
         self.numbers = {int(position): evaluate(number, sizes) for position, number in plan.numbers.items()}
-        # In training, autograd must first save what it needs, so values are let go of outside the loop.
-        pairs = zip(plan.subgraphs, plan.dead_after, strict=True)
-        self._subgraphs = [SizedSubgraph(plan, one, sizes, [] if plan.training else dead) for one, dead in pairs]
+        earlier_sizes, earlier = router.latest_sized
+        changed = {name for name, size in sizes.items() if earlier_sizes.get(name) != size}
+        self._subgraphs: list[SizedSubgraph] = [
+            earlier[n] if earlier and changed.isdisjoint(plan.symbols_written[n]) else SizedSubgraph(plan, n, sizes)
+            for n in range(len(plan.subgraphs))
+        ]
+        router.latest_sized = sizes, self._subgraphs
+        self.carriers = _size_carriers(plan, sizes)  # for each subgraph. They tell its code the sizes.
         self._blanks = [None] * (plan.value_count - plan.source_count)
         self._results = Results(plan, sizes)
-        self._result_layouts = [one for sized in self._subgraphs for one in sized.writes if one.value in plan.results]
 
     def settle(self, state: list[torch.Tensor], mid_call: bool = False) -> Schedule:
         self.schedule = schedule = self.router.settle(self.sizes, state, mid_call)
         return schedule
 
-    def compute(self, schedule: Schedule | None, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> Run:
-        """It changes no tensor, so any subgraph can be run again on another device. See `Run` for no `schedule`."""
+    def compute(
+        self,
+        schedule: Schedule | None,
+        inputs: list[torch.Tensor],
+        state: list[torch.Tensor],
+        in_place: bool = False,
+        caches: GrowingCaches | None = None,
+    ) -> Run:
+        """Any subgraph can be run again on another device, and a failure leaves every tensor as it was.
+
+        `in_place` allows partial writes into the caller's tensors. Then `finish` must follow, with the same `caches`.
+        See `Run` for no `schedule`.
+        """
         plan = self.plan
+        if plan.appends:
+            inputs = caches.laid_out(plan, inputs) if caches else laid_out_by_copying(plan, inputs, self.sizes)
         if plan.updates:
             require_own_memory([target for target, _ in plan.updates], inputs + state)
         random = RandomState(subgraph.home for subgraph in plan.subgraphs) if plan.random else None
         run = Run(schedule, [*inputs, *state, *self._blanks], state)
+        if in_place and plan.updates:
+            run.in_place = InPlaceWrites()
         while True:
             try:
                 self._forward(run)
@@ -75,6 +102,8 @@ class SizedPlan:
             except BaseException as error:
                 if random:
                     random.restore()
+                if run.in_place:
+                    run.in_place.undo()
                 if not isinstance(error, _StartAgain):
                     raise
             run.values, run.ran_code = [*inputs, *state, *self._blanks], False
@@ -91,9 +120,9 @@ class SizedPlan:
             parts.append(Arithmetic(operations * is_compiled, operations * is_compilable, operations))
         return Arithmetic.of_all(parts)
 
-    def finish(self, values: list[Any]) -> list[torch.Tensor]:
+    def finish(self, values: list[Any], caches: GrowingCaches | None = None) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""
-        return self._results.finish(values)
+        return self._results.finish(values, caches)
 
     def run_subgraphs(self, run: Run, position: int, stop: int) -> None:
         """Runs those from the position up to `stop`, and tries one route after another for each.
@@ -101,15 +130,18 @@ class SizedPlan:
         A subgraph's weights push the interpreter out of the processor's caches, so every call and lookup between two
         subgraphs costs microseconds. That is why this is one long function.
         """
-        values, subgraphs = run.values, self._subgraphs
+        values, subgraphs, carriers = run.values, self._subgraphs, self.carriers
         results: Sequence[torch.Tensor]
+        ready: ReadySubgraph | None = None
         while True:
             schedule = run.schedule
             try:
                 while position < stop:
                     sized = subgraphs[position]
-                    if schedule is None:
-                        results = self.router.routes[position][0].at_home([*sized.carriers, *sized.read(values)])
+                    if sized.writes_in_place and run.in_place:
+                        results, ready = self._write_in_place(run, run.in_place, position), None
+                    elif schedule is None:
+                        results = self.router.routes[position][0].at_home([*carriers[position], *sized.read(values)])
                     else:
                         ready = schedule.subgraphs[position]
                         if not ready.health.available:
@@ -117,7 +149,7 @@ class SizedPlan:
                         reads = run.arguments_for(ready) if schedule.moves_tensors else sized.read(values)
                         function = _profiled(ready) if run.is_profiled else ready.function
                         start = perf_counter()
-                        results = function([*sized.carriers, *reads])
+                        results = function([*carriers[position], *reads])
                         ready.route.seconds = perf_counter() - start
                         del reads
                     if sized.need_no_conforming and sized.need_no_conforming(*results):
@@ -128,7 +160,7 @@ class SizedPlan:
                         values[value] = None
                         if run.copies:
                             run.copies.pop(value, None)
-                    if schedule is not None and ready.is_compiled:
+                    if ready and ready.is_compiled:
                         run.ran_code = True
                     position += 1
                 return
@@ -140,14 +172,21 @@ class SizedPlan:
 
     def _forward(self, run: Run) -> None:
         self.run_subgraphs(run, 0, len(self._subgraphs))
+        results = self.plan.results
         while (schedule := run.schedule) and schedule.moves_tensors:
             try:
-                for layout in self._result_layouts:
+                for layout in (one for sized in self._subgraphs for one in sized.writes if one.value in results):
                     run.values[layout.value] = run.on_device(layout.value, layout.device)
                 return
             except Exception as error:
                 failure = Failure.of(error)
             self._recover(run, schedule, failure, None)
+
+    def _write_in_place(self, run: Run, writes: InPlaceWrites, position: int) -> list[torch.Tensor]:
+        route = self.router.routes[position][0]
+        places = (torch.device(spec.device) for spec in route.at_home.graph.inputs)
+        reads = map(run.on_device, route.subgraph.reads, places)
+        return writes.run(route.at_home, [*self.carriers[position], *reads])
 
     def _keep(self, run: Run, sized: SizedSubgraph, results: Sequence[torch.Tensor]) -> None:
         kept = [conform(tensor, layout) for layout, tensor in zip(sized.writes, results, strict=True)]
@@ -182,10 +221,20 @@ class SizedPlan:
         try:
             reads = zip(route.subgraph.reads, route.at_home.graph.inputs, strict=True)
             arguments = [run.on_device(value, torch.device(spec.device)) for value, spec in reads]
-            route.at_home([*self._subgraphs[position].carriers, *arguments])
+            route.at_home([*self.carriers[position], *arguments])
         except Exception:
             return True
         return False
+
+
+def _size_carriers(plan: Plan, sizes: dict[str, int]) -> list[list[torch.Tensor]]:
+    made: dict[Any, list[torch.Tensor]] = {}
+    carriers = []
+    for subgraph in plan.subgraphs:
+        if (key := (subgraph.graph, *subgraph.symbols)) not in made:
+            made[key] = plan.graphs[subgraph.graph].size_carriers([sizes[name] for name in subgraph.symbols])
+        carriers.append(made[key])
+    return carriers
 
 
 def _profiled(ready: ReadySubgraph) -> Function:

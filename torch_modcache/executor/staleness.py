@@ -51,6 +51,13 @@ class Watch:
         is_same = all(map(is_, weights, self._weights)) and self._marks_now() == self._marks
         return is_same and b"".join(self._ends) == self._sample
 
+    def has_same_versions(self, weights: list[torch.Tensor]) -> bool:
+        """A part of the rule, which sees `load_state_dict` and a replaced weight."""
+        return (
+            all(map(is_, weights, self._weights))
+            and list(map(internals.read_version, self._versioned)) == self._marks[1]
+        )
+
     def _marks_now(self) -> Stamp:
         addresses = list(map(torch.Tensor.data_ptr, self._weights))
         return addresses, list(map(internals.read_version, self._versioned)), list(map(self._steps.get, addresses))

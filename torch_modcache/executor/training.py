@@ -43,7 +43,7 @@ class TrainingPlan(SizedPlan):
         self._training = router.plan.training
         self._reverses = {int(at): _Reverse(self, backward) for at, backward in self._training.backward.items()}
 
-    def finish(self, values: list[Any]) -> list[torch.Tensor]:
+    def finish(self, values: list[Any], caches: Any = None) -> list[torch.Tensor]:
         flagged = zip(super().finish(values), self._training.differentiable, strict=True)
         return [tensor.detach() if tensor.requires_grad and not flag else tensor for tensor, flag in flagged]
 
@@ -95,7 +95,7 @@ class TrainingPlan(SizedPlan):
         try:
             specs = interpreter.graph.inputs
             arguments = [tensor.to(spec.device) for tensor, spec in zip(sized.read(run.values), specs, strict=True)]
-            results = interpreter([*sized.carriers, *arguments], call_differentiably)
+            results = interpreter([*self.carriers[position], *arguments], call_differentiably)
         except Exception as error:
             raise InputRefused from error
         for layout, tensor in zip(sized.writes, results, strict=True):

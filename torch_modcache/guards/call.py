@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch_modcache import internals
 from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
+from torch_modcache.guards import generating
 from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_batch_sizes
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.plan.graph import size_carrier
@@ -26,6 +27,7 @@ class Modes(NamedTuple):
     default_device: torch.device | None
     deterministic: bool
     allowed_kernels: tuple[bool, ...]
+    generating: bool
 
 
 class Call:
@@ -126,7 +128,7 @@ def require_ordinary(tensor: torch.Tensor, role: str) -> None:
 
 _MODE_NAMES = (
     *("grad mode", "inference mode", "autocast", "default dtype", "default device", "deterministic mode"),
-    "choice of kernels",
+    *("choice of kernels", "being called by generate"),
 )
 
 
@@ -151,6 +153,7 @@ def current_modes() -> Modes:
         _default_device() if internals.function_mode_count() else None,
         torch.are_deterministic_algorithms_enabled(),
         _allowed_kernels(),
+        not gradients and generating.current.caches is not None,
     )
 
 

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from torch_modcache.guards.guards import same
-from torch_modcache.guards.structure import attributes_of, native_base
+from torch_modcache.guards.structure import attributes_of, is_simple_class, native_base
 
 # Keys and values in turn, or a list's items; then names and attributes in turn.
 Contents = tuple[tuple[Any, ...], tuple[Any, ...]]
@@ -39,6 +39,9 @@ def apply_changes(outcome: Outcome) -> Any:
     for container, (items, attributes) in changes:
         if type(container) is list:
             container[:] = items
+            continue
+        if is_simple_class(type(container)) and tuple(held := container.__dict__) == attributes[::2]:
+            held.update(zip(attributes[::2], attributes[1::2], strict=True))
             continue
         if isinstance(container, dict):
             base: Any = native_base(type(container))

@@ -4,7 +4,7 @@ import enum
 import gc
 import struct
 import types
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -42,6 +42,9 @@ class Unread:
         raise CaptureError("forward reads a tokenizer's encodings")
 
 
+_LEAF_CLASSES = (*_BY_IDENTITY, *SYMBOLIC, numpy.generic, Unread)
+
+
 class Flattened:
     """The parts of a value. A tensor, or a container that can change, is listed once however often it appears."""
 
@@ -67,13 +70,14 @@ class Flattened:
 
     def _visit(self, value: Any, depth: int) -> Outline:
         kind: Any = type(value)
-        if isinstance(value, torch.Tensor):
+        if kind in PLAIN:
+            self.leaves.append(value)
+            return (LEAF,)
+        if kind is torch.Tensor or isinstance(value, torch.Tensor):
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position == len(self.tensors):
                 self.tensors.append(value)
             return (TENSOR, position)
-        if kind in PLAIN:
-            return self._leaf(value)
         if id(value) in self._positions:
             return (KNOWN, self._positions[id(value)])
         if id(value) in self._shared:
@@ -88,7 +92,11 @@ class Flattened:
         if kind is dict:
             self._note_container(value)
             return (MAPPING, kind, self._items(value, depth), ())
-        if isinstance(value, (*_BY_IDENTITY, *SYMBOLIC, numpy.generic, Unread)):
+        if is_simple_class(kind):  # as each layer of a key/value cache is
+            self.classes.append(kind)
+            self._note_container(value)
+            return (OBJECT, kind, (), self._items(value.__dict__, depth))
+        if isinstance(value, _LEAF_CLASSES):
             return self._leaf(value)
         self.classes.append(kind)
         if isinstance(value, tuple) and not getattr(value, "__dict__", None):
@@ -161,6 +169,8 @@ def _builder(outline: Outline, leaf_positions: Iterator[int]) -> Builder:
         return lambda tensors, leaves, containers: containers[position]
     kind = outline[1]
     if tag == SEQUENCE:
+        if kind is tuple and all(part[0] in (TENSOR, LEAF) for part in outline[2]):
+            return _flat_builder(outline[2], leaf_positions)
         parts = [_builder(part, leaf_positions) for part in outline[2]]
         make: Any = getattr(kind, "_make", kind)
 
@@ -188,6 +198,14 @@ def _builder(outline: Outline, leaf_positions: Iterator[int]) -> Builder:
     return build
 
 
+def _flat_builder(parts: Sequence[Outline], leaf_positions: Iterator[int]) -> Builder:
+    """It spares a call for each item."""
+    places = [(True, part[1]) if part[0] == TENSOR else (False, next(leaf_positions)) for part in parts]
+    return lambda tensors, leaves, containers: tuple(
+        [tensors[n] if is_tensor else leaves[n] for is_tensor, n in places]
+    )
+
+
 @lru_cache(_MOST_CLASSES)
 def native_base(kind: type) -> type:
     """The nearest class written in C, whose contents attributes do not show."""
@@ -206,6 +224,15 @@ def slot_names(kind: type) -> list[str]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
+
+
+@lru_cache(_MOST_CLASSES)
+def is_simple_class(kind: type) -> bool:
+    """Whether all that its instances hold is in their `__dict__`, and they are no more than that."""
+    is_special = issubclass(kind, (*_LEAF_CLASSES, UserDict)) or any(
+        "__class__" in vars(one) for one in kind.__mro__[:-1]
+    )
+    return native_base(kind) is object and bool(kind.__dictoffset__) and not (slot_names(kind) or is_special)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -85,6 +85,17 @@ class Layers:
         kernel = operators.ATTENTION_BF16 if in_bf16 and self.instructions.has_bf16 else operators.ATTENTION
         return self._call(kernel, *map(_with_dense_rows, operands), mask, scale, is_causal, gives_bf16).transpose(1, 2)
 
+    def decoding_attention(
+        self, query: torch.Tensor, keys: list[torch.Tensor], values: list[torch.Tensor], mask: Any, scale: float
+    ) -> torch.Tensor:
+        """The keys and the values each come as one tensor, or as a cache and its new rows."""
+        if mask is not None:
+            mask = mask[(None,) * (4 - mask.ndim)].float()
+            mask = _with_dense_rows(mask.expand(*mask.shape[:3], sum(part.shape[2] for part in keys)))
+        old = map(_with_dense_rows, (query, keys[0], values[0]))
+        new = [_with_dense_rows(keys[1]), _with_dense_rows(values[1])] if keys[1:] else [None, None]
+        return self._call(operators.DECODING_ATTENTION[query.dtype], *old, *new, mask, scale).transpose(1, 2)
+
     def _product(
         self, x: torch.Tensor, weight: Weight, bias: Any, residual: Any, settings: Settings, by_winograd: bool
     ) -> torch.Tensor:
@@ -123,7 +134,9 @@ class Layers:
         )
 
     def _for_whole_panels(self, by_feature: torch.Tensor) -> torch.Tensor:
-        return _padded(by_feature, by_feature.ndim - 1, self.instructions.panel_width).contiguous()
+        return _padded(by_feature, by_feature.ndim - 1, self.instructions.panel_width).clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 def _transformed_for_winograd(panels: torch.Tensor) -> torch.Tensor:

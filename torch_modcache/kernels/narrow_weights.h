@@ -5,13 +5,12 @@
 
 namespace {
 
-// With 16 bits they are bfloat16. With 8, `extra` has a scale for each feature. With 4, it has panels of bfloat16
-// scales, with one line for each group of 32 inputs.
+// With 16 bits they are bfloat16. With 8, `extra` has a scale for each feature.
 template <int Bits>
 struct NarrowPanels {
   using Format = FastestFloat;
   static constexpr bool kHasScales = Bits == 8, kIsExpanded = true;
-  static constexpr int kInWord = 32 / Bits, kWordsInGroup = Bits == 4 ? 4 : 1;
+  static constexpr int kInWord = 32 / Bits;
 
   static Index run_words(const Layer& layer) { return layer.weights.sizes[2] * kInWord / kPerWord<Format>; }
   static Index lines(const Layer& layer) { return layer.weights.sizes[1] * layer.weights.sizes[2]; }
@@ -19,10 +18,6 @@ struct NarrowPanels {
   static INLINE Vector number(Words words, int position) {
     if constexpr (Bits == 16) return (Vector)(position ? words & 0xffff0000 : words << 16);
     return to_floats((Integers)(words << (32 - Bits * (position + 1))) >> (32 - Bits));
-  }
-
-  static INLINE Vector group_scale(const Layer& layer, Index panel, Index line, Index column) {
-    return load(layer.extra.as<Bf16>() + (panel * lines(layer) + line) / kWordsInGroup * kWidth + column);
   }
 
   static const void* panel(const Layer& layer, Index panel, Word* expanded) {
@@ -33,11 +28,10 @@ struct NarrowPanels {
       for (Index column = 0; column < kWidth; column += kLanes) {
         __builtin_prefetch(from + 32 * kWidth + column, 0, 2);
         const Words words = words_at(from + column);
-        const Vector scale = Bits == 4 ? group_scale(layer, panel, line, column) : all_of(1);
         UNROLLED for (int n = 0; n < kInWord; n += kPerWord<Format>) {
-          Vector made = number(words, n) * scale;
+          Vector made = number(words, n);
           if constexpr (kPerWord<Format> == 2)
-            made = (Vector)(widened(to_bf16(made)) | widened(to_bf16(number(words, n + 1) * scale)) << 16);
+            made = (Vector)(widened(to_bf16(made)) | widened(to_bf16(number(words, n + 1))) << 16);
           store(reinterpret_cast<float*>(to + n / kPerWord<Format> * kWidth + column), made);
         }
       }
@@ -53,21 +47,13 @@ struct NarrowPanels {
     const Index count = lines(layer);
     const Word* from = layer.weights.as<Word>() + panel * count * kWidth;
     Vector totals[Rows][kVectors] = {};
-    for (Index first = 0; first < count; first += kWordsInGroup) {
-      Vector of_group[Rows][kVectors] = {};
-      auto& sums = Bits == 4 ? of_group : totals;
-      for (Index line = first; line < first + kWordsInGroup; ++line, from += kWidth) {
-        UNROLLED for (int word = 0; word < kWidth; word += 16) __builtin_prefetch(from + 1024 + word, 0, 2);
-        UNROLLED for (int n = 0; n < kInWord; ++n) {
-          UNROLLED for (int v = 0; v < kVectors; ++v) {
-            const Vector weight = number(words_at(from + v * kLanes), n);
-            UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] += x[(r * count + line) * kInWord + n] * weight;
-          }
+    for (Index line = 0; line < count; ++line, from += kWidth) {
+      UNROLLED for (int word = 0; word < kWidth; word += 16) __builtin_prefetch(from + 1024 + word, 0, 2);
+      UNROLLED for (int n = 0; n < kInWord; ++n) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          const Vector weight = number(words_at(from + v * kLanes), n);
+          UNROLLED for (int r = 0; r < Rows; ++r) totals[r][v] += x[(r * count + line) * kInWord + n] * weight;
         }
-      }
-      UNROLLED for (int v = 0; Bits == 4 && v < kVectors; ++v) {
-        const Vector scale = group_scale(layer, panel, first, v * kLanes);
-        UNROLLED for (int r = 0; r < Rows; ++r) totals[r][v] += of_group[r][v] * scale;
       }
     }
     UNROLLED for (int r = 0; r < Rows; ++r) {

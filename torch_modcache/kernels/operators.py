@@ -83,6 +83,17 @@ def _attention_result(query: torch.Tensor, _: torch.Tensor, value: torch.Tensor,
     return query.new_empty(batch, queries, heads, value.shape[3], dtype=_float_dtype(rest[-1]))
 
 
+def _decoding_result(query: torch.Tensor, _: torch.Tensor, value: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+def _decoding(number: str) -> Kernel:
+    parameters = dict.fromkeys(("query", "key", "value"), "Tensor")
+    parameters |= {"new_key": "Tensor?", "new_value": "Tensor?", "mask": "Tensor?", "scale": "float"}
+    name = f"decoding_attention_{number.lower()}"
+    return Kernel(name, "decoding_attention.cpp", f"NUMBER={number}", parameters, _decoding_result)
+
+
 def _linear(number: str) -> Kernel:
     parameters = {"x": "Tensor", "weight": "Tensor", "bias": "Tensor?"}
     return Kernel(f"linear_{number.lower()}", "linear.cpp", f"NUMBER={number}", parameters, _linear_result)
@@ -102,8 +113,10 @@ def _attention(name: str, product_format: str) -> Kernel:
     return Kernel(name, "attention.cpp", f"FORMAT={product_format}", parameters, _attention_result)
 
 
+_NUMBERS = {torch.float32: "float", torch.bfloat16: "Bf16", torch.float16: "Fp16"}
 # On weights as they lie, by their dtype.
-LINEAR = {torch.float32: _linear("float"), torch.bfloat16: _linear("Bf16"), torch.float16: _linear("Fp16")}
+LINEAR = {dtype: _linear(number) for dtype, number in _NUMBERS.items()}
+DECODING_ATTENTION = {dtype: _decoding(number) for dtype, number in _NUMBERS.items()}
 # On packed weights, by their precision.
 CONVOLUTION = {
     "float32": _layer("convolution", "convolution.cpp", "FLOAT32"),
@@ -116,7 +129,10 @@ WINOGRAD = _layer("winograd", "winograd.cpp")
 DEPTHWISE = _layer("depthwise", "depthwise.cpp")
 ATTENTION = _attention("attention", "Float32")
 ATTENTION_BF16 = _attention("attention_bf16", "Bfloat16")  # only for a processor with those instructions
-KERNELS = (*LINEAR.values(), *CONVOLUTION.values(), WINOGRAD, DEPTHWISE, ATTENTION, ATTENTION_BF16)
+KERNELS = (
+    *(*LINEAR.values(), *CONVOLUTION.values(), WINOGRAD, DEPTHWISE),
+    *(ATTENTION, ATTENTION_BF16, *DECODING_ATTENTION.values()),
+)
 
 
 def sources() -> dict[Any, Source]:

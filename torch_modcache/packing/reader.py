@@ -1,39 +1,32 @@
 """Loads and runs a packed model."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
-from torch_modcache import internals
 from torch_modcache.compiler.packed_code import PackedCode
 from torch_modcache.compiler.targets import require_known_targets
-from torch_modcache.devices.health import epoch
 from torch_modcache.encryption import container, fields
 from torch_modcache.encryption.files import Readable
 from torch_modcache.encryption.header import MODEL
 from torch_modcache.encryption.keys import Keys
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.errors import DamagedFileError, InputMismatchError, ModcacheError, UnsupportedFileError
-from torch_modcache.executor.faults import InputRefused
-from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
 from torch_modcache.options import Cache, Devices, Options
-from torch_modcache.packing.devices import fit_to_host, usable_home
+from torch_modcache.packing.devices import usable_home
+from torch_modcache.packing.generator import Generator
 from torch_modcache.packing.matching import Match, Mismatch
-from torch_modcache.packing.trees import builder_of, by_name, decode_signature
-from torch_modcache.packing.writer import MANIFEST_VERSION
-from torch_modcache.plan.graph import TensorSpec, find_operator
-from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.reporting.journal import Answer
+from torch_modcache.packing.packed_plan import PackedPlan
+from torch_modcache.packing.trees import by_name, decode_signature
+from torch_modcache.packing.writer import MANIFEST_VERSION, VERSION_WITH_GENERATION
+from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.wrapper.session import Session
-from torch_modcache.wrapper.uses import Use
-
-_MOST_SIZES = 512
 
 
 def load(
@@ -64,7 +57,7 @@ def load(
 
 def unpack(members: list[memoryview], options: Options, allow_compile: bool, secret: bytes) -> "PackedModel":
     manifest, graphs = fields.parse_object(members[0], "manifest"), fields.parse_object(members[1], "graphs")
-    if manifest.get("version") != MANIFEST_VERSION:
+    if manifest.get("version") not in (MANIFEST_VERSION, VERSION_WITH_GENERATION):
         raise UnsupportedFileError("the packed model has a newer format than this torch-modcache reads; upgrade it")
     spans = views_of(members[3]).state
     try:
@@ -72,9 +65,10 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
             fields.as_integer(item["stop"], "end of code", item["start"], len(members[2]))
         session = Session(options, secret, PackedCode(manifest["code"], members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
-        listed = fields.as_list(manifest["entries"], "plans", 1, len(members[0]))
-        entries = [_Entry(entry, graphs, weights, session) for entry in listed]
-        return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session)
+        load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
+        generator = Generator(manifest["generation"], load_plan) if "generation" in manifest else None
+        entries = list(map(load_plan, fields.as_list(manifest["entries"], "plans", not generator, len(members[0]))))
+        return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session, generator)
     except ModcacheError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
@@ -89,44 +83,20 @@ def _weight(span: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         return tensor if tensor.device == device else transfer(tensor, device)
 
 
-class _Entry:
-    """One packed plan."""
-
-    pending_check = None  # it was compared with its model before it was packed
-
-    def __init__(self, data: Any, graphs: dict[str, Any], weights: dict[str, torch.Tensor], session: Session) -> None:
-        used = {Subgraph(*subgraph).graph for subgraph in data["plan"]["steps"]}
-        plan = Plan.from_json({**data["plan"], "graphs": {digest: graphs[digest] for digest in used}})
-        if not plan.is_consistent() or len(data["state"]) != plan.source_count - len(plan.inputs):
-            raise DamagedFileError("the file's plan is malformed")
-        for name in {node.operator for graph in plan.graphs.values() for node in graph.nodes}:
-            try:
-                find_operator(name)
-            except AttributeError:
-                raise ModcacheError(f"the model needs the operator {name}; import what registers it first") from None
-        self.state = [weights[name] for name in data["state"]]
-        self.arguments, self.autocast, self.build = (
-            dict(data["arguments"]),
-            data["autocast"],
-            builder_of(data["result"]),
-        )
-        self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
-        self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
-
-    def at_sizes(self, sizes: dict[str, int]) -> SizedPlan:
-        if (sized := self._sized_plans.get(tuple(sizes.values()))) is None:
-            if len(self._sized_plans) >= _MOST_SIZES:
-                self._sized_plans.clear()
-            sized = self._sized_plans[tuple(sizes.values())] = SizedPlan(self.router, sizes)
-        return sized
-
-
 class PackedModel:
     """Call it as the model was called. `report` and `wait` take it too."""
 
-    __slots__ = ("__weakref__", "_entries", "_name", "_session", "_signature")
+    __slots__ = ("__weakref__", "_entries", "_generator", "_name", "_session", "_signature")
 
-    def __init__(self, name: str, signature: inspect.Signature, entries: list[_Entry], session: Session) -> None:
+    def __init__(
+        self,
+        name: str,
+        signature: inspect.Signature,
+        entries: list[PackedPlan],
+        session: Session,
+        generator: Generator | None,
+    ) -> None:
+        self._generator = generator
         self._name, self._signature, self._entries, self._session = name, signature, entries, session
 
     @property
@@ -140,25 +110,20 @@ class PackedModel:
         raise TypeError("a packed model cannot be pickled or copied; load its file again")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        autocast = current_autocast()
-        entry, match = self._match(by_name(self._signature, args, kwargs), describe(autocast))
-        session, sized = self._session, entry.at_sizes(match.sizes)
-        session.uses.mark("", use := Use(entry, sized))
-        with torch.no_grad(), internals.DisableAutocast() if autocast else contextlib.nullcontext():
-            schedule = sized.schedule
-            if schedule.epoch != epoch.value:
-                schedule = session.prepare(use, entry.state)
-            run = None
-            with contextlib.suppress(InputRefused):
-                run = sized.compute(schedule, match.tensors, entry.state)
-            run = run or sized.compute(None, match.tensors, entry.state)  # for the error of the plain model
-            result = entry.build(sized.finish(run.values), sized.numbers)
-        if run.failures:
-            session.announce_failures(sized.schedule)
-        session.conclude(answer := Answer(result, run.ran_code, sized))
-        return session.journal.count(answer)
+        if not self._entries:
+            raise InputMismatchError("this model was packed only for generate")
+        entry, match = self._match(by_name(self._signature, args, kwargs), describe(current_autocast()))
+        return entry.run(match.tensors, match.sizes)
 
-    def _match(self, arguments: dict[str, Any], autocast: str) -> tuple[_Entry, Match]:
+    def __getattr__(self, name: str) -> Any:
+        """`generate` and `stream` exist only if the model had generated before it was packed."""
+        if name not in ("generate", "stream"):
+            raise AttributeError(f"a packed model has no {name}")
+        if self._generator is None:
+            raise AttributeError(f"this model has no {name}, because it had not generated when it was packed")
+        return getattr(self._generator, name)
+
+    def _match(self, arguments: dict[str, Any], autocast: str) -> tuple[PackedPlan, Match]:
         mismatches = []
         for entry in self._entries:
             try:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torch_modcache import internals
+from torch_modcache import huggingface, internals
 from torch_modcache.backends import host
 from torch_modcache.backends.inductor import AVX2_FLAGS, InductorAvx2Backend
 from torch_modcache.compiler.finder import CodeFinder
@@ -25,6 +25,7 @@ from torch_modcache.encryption.tensors import as_member
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
+from torch_modcache.packing.generation_steps import TOKEN, NoStep, Step, step_of
 from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import by_name, encode_signature, tree_of, value_of
 from torch_modcache.plan.channels import carry_layouts
@@ -36,11 +37,12 @@ from torch_modcache.reporting.journal import EventKind
 from torch_modcache.wrapper.children import hooked_modules
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.learner import MOST_PLANS, HeldPlan
-from torch_modcache.wrapper.module import dispatcher_of
+from torch_modcache.wrapper.module import Wrapper, dispatcher_of
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.waiting import wait_for
 
-MANIFEST_VERSION = 1
+# A file has the lowest version that can hold it, so that earlier loaders open all that they can.
+MANIFEST_VERSION, VERSION_WITH_GENERATION = 1, 2
 _NOT_PACKED = ("training", "arithmetic", "accuracy")
 
 
@@ -66,7 +68,8 @@ def pack(
     dispatcher.session.wait_for_traces()
     small_weights = SmallWeights()
     held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one, small_weights)]
-    if not held:
+    steps = list(_generation_steps(fast, small_weights))
+    if not held and not steps:
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
         raise ModcacheError(f"there is no plan to pack: call warmup(fast, ...) under torch.no_grad() first.{last}")
@@ -74,8 +77,9 @@ def pack(
     signature = inspect.signature(dispatcher.model.forward)
     weights: dict[int, tuple[str, torch.Tensor]] = {}
     entries = [_entry(signature, one, weights) for one in held]
-    graphs = {digest: graph for entry in entries for digest, graph in entry["plan"].pop("graphs").items()}
-    index, code = _collect_code(dispatcher, held, isa)
+    step_entries = [_stored_plan(packable, weights) | step.to_json() for packable, step in steps]
+    graphs = {key: one for entry in (*entries, *step_entries) for key, one in entry["plan"].pop("graphs").items()}
+    index, code = _collect_code(dispatcher, [*held, *(packable for packable, _ in steps)], isa)
     manifest = {
         "version": MANIFEST_VERSION,
         "name": type(dispatcher.model).__name__,
@@ -84,6 +88,9 @@ def pack(
         "layouts": {name: TensorSpec.of(tensor) for name, tensor in weights.values()},
         "code": index,
     }
+    if steps:
+        generation = {**huggingface.generation_settings(dispatcher.model), "entries": step_entries}
+        manifest |= {"version": VERSION_WITH_GENERATION, "generation": generation}
     # With the memory as it lies, since code relies on the strides.
     stored = as_member({name: span_of(tensor) for name, tensor in weights.values()})
     members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(code), stored]
@@ -105,7 +112,7 @@ def _packable(held: HeldPlan, small_weights: SmallWeights) -> Iterator[_Packable
     plan, count = binding.router.plan, len(bindings.counters)
     # A loader would have to read a packed sequence's batch size from its values.
     takes_packed_sequence = bool(list(positions_of_batch_sizes(bindings.outline)))
-    if plan.training or binding.changes_arguments or takes_packed_sequence:
+    if plan.training or binding.changes_arguments or _keeps_a_cache(held) or takes_packed_sequence:
         return
     plan, state = small_weights.stored_in(plan, state)
     runs: dict[tuple[int, ...], list[dict[str, int]]] = {} if count else {(): []}
@@ -120,10 +127,38 @@ def _packable(held: HeldPlan, small_weights: SmallWeights) -> Iterator[_Packable
         yield _Packable(held, carry_layouts(fixed), leaves, carriers + state, run_at)
 
 
+def _keeps_a_cache(held: HeldPlan) -> bool:
+    plan = held.binding.router.plan
+    return held.bindings.is_generating and bool(held.binding.changes_arguments or plan.appends or plan.updates)
+
+
+def _generation_steps(fast: Any, small_weights: SmallWeights) -> Iterator[tuple[_Packable, Step]]:
+    top = dispatcher_of(fast)
+    encoder, journal, stages = huggingface.encoder_of(top.model), top.session.journal, set()
+    for dispatcher in (top, *(fast._modcache_methods.dispatchers_of_parts() if isinstance(fast, Wrapper) else ())):
+        is_encoder = dispatcher.model is encoder
+        for held in dispatcher.learner.current_plans():
+            if not (_keeps_a_cache(held) or (is_encoder and held.bindings.is_generating)):
+                continue
+            try:
+                step = step_of(held, encoder is not None, is_encoder)
+            except NoStep as reason:
+                journal.warn_once(("pack", str(reason)), f"a plan of generate is left out, because {reason}")
+                continue
+            stages.add(step.stage)
+            plan, state = small_weights.stored_in(held.binding.router.plan, held.state)
+            run_at = [sized.sizes for owner, sized in list(held.bindings.sized_plans.values()) if owner is held.binding]
+            yield _Packable(held, carry_layouts(plan), [], state, run_at), step
+    if stages and TOKEN not in stages:
+        journal.warn_once("pack tokens", "there is no plan for further tokens; generate at least three before packing")
+    if stages and (names := huggingface.settings_that_cannot_be_packed(top.model)):
+        journal.warn_once("pack settings", f"a packed generator does not apply the model's {', '.join(names)}")
+
+
 def _entry(
     signature: inspect.Signature, packable: _Packable, weights: dict[int, tuple[str, torch.Tensor]]
 ) -> dict[str, Any]:
-    (bindings, binding, _), plan, leaves, state, _ = packable
+    (bindings, binding, _), plan, leaves, _, _ = packable
     args, kwargs = tree_of(bindings.outline, leaves)["items"]
 
     def leaf(tree: Any) -> Any:
@@ -131,10 +166,17 @@ def _entry(
 
     return {
         "arguments": list(by_name(signature, args["items"], dict(kwargs["entries"]), leaf).items()),
-        "autocast": describe(bindings.autocast),
         "result": tree_of(binding.outline, binding.leaves, plan.numbers),
-        "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in state],
-        "plan": {name: value for name, value in plan.to_json().items() if name not in _NOT_PACKED},
+        **_stored_plan(packable, weights),
+    }
+
+
+def _stored_plan(packable: _Packable, weights: dict[int, tuple[str, torch.Tensor]]) -> dict[str, Any]:
+    left_out = _NOT_PACKED if packable.plan.appends else (*_NOT_PACKED, "appends")
+    return {
+        "autocast": describe(packable.held.bindings.autocast),
+        "state": [weights.setdefault(id(tensor), (str(len(weights)), tensor))[0] for tensor in packable.state],
+        "plan": {name: value for name, value in packable.plan.to_json().items() if name not in left_out},
     }
 
 

@@ -50,9 +50,12 @@ class TensorSpec(NamedTuple):
     def laid_out(self, tensor: torch.Tensor, sizes: Mapping[str, int]) -> torch.Tensor:
         return tensor if self.fits(tensor.shape, tensor.stride(), sizes) else self.zeros(sizes).copy_(tensor)
 
+    def has_shape(self, shape: Sequence[int], sizes: Mapping[str, int]) -> bool:
+        return list(shape) == [evaluate(size, sizes) for size in self.shape]
+
     def fits(self, shape: Sequence[int], strides: Sequence[int], sizes: Mapping[str, int]) -> bool:
         """Whether a tensor has this layout. A stride that never moves the address does not count."""
-        if list(shape) != [evaluate(size, sizes) for size in self.shape]:
+        if not self.has_shape(shape, sizes):
             return False
         return 0 in shape or all(
             size == 1 or stride == evaluate(expected, sizes)

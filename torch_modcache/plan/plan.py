@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch_modcache.digests import digest_json
-from torch_modcache.plan.expressions import Expression, evaluate
+from torch_modcache.plan.expressions import Expression, evaluate, symbols_in
 from torch_modcache.plan.graph import MOST_ELEMENTS, Graph, TensorSpec
 
 # The shape and the strides of each tensor in a call.
@@ -33,6 +33,15 @@ class Subgraph(NamedTuple):
 class Output(NamedTuple):
     value: int
     view: list[Expression] | None  # shape, strides and offset, if the output is a view of the value
+
+
+class Append(NamedTuple):
+    """A result that is an input with further rows. The plan's output holds only those rows."""
+
+    output: int  # these two are positions
+    input: int
+    dim: int
+    length: Expression  # of the result, which may have lost its first rows
 
 
 class Backward(NamedTuple):
@@ -82,6 +91,7 @@ class Plan:
     training: Training | None = None
     arithmetic: list[Expression] | None = None  # the operations of each forward subgraph. Packed models lack it.
     accuracy: Accuracy | None = None  # if a precision was asked for. Packed models lack it too.
+    appends: Sequence[Append] = ()
 
     @cached_property
     def forward_subgraphs(self) -> list[Subgraph]:
@@ -108,6 +118,12 @@ class Plan:
     @cached_property
     def results(self) -> set[int]:
         return {output.value for output in self.outputs} | {source for _, source in self.updates}
+
+    @cached_property
+    def fresh_results(self) -> list[int]:
+        """The values that subgraphs make and the caller gets."""
+        rows = {self.outputs[append.output].value for append in self.appends}
+        return sorted({output.value for output in self.outputs if output.value >= self.source_count} - rows)
 
     @cached_property
     def dead_after(self) -> list[list[int]]:
@@ -144,13 +160,56 @@ class Plan:
             ):
                 return False
             known += len(subgraph.writes)
+        for output, source, dim, _ in self.appends:
+            is_known = output in range(len(self.outputs)) and source in range(len(self.inputs))
+            if not (is_known and dim in range(len(self.inputs[source].shape))):
+                return False
         return all(value in range(known) for value in (*self.results, *(target for target, _ in self.updates)))
 
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
         """The value of each symbol for a call, or None if the plan does not cover the call."""
-        sizes = symbol_values(self.inputs, layouts)
-        fits = all(spec.fits(*layout, sizes) for spec, layout in zip(self.inputs, layouts, strict=True))
-        return sizes if fits and self.allows(sizes) else None
+        # The many tensors of a key/value cache are alike, and are looked at once.
+        distinct = dict.fromkeys(zip(self._first_alike, layouts, strict=True))
+        sizes = symbol_values([self.inputs[position] for position, _ in distinct], [one for _, one in distinct])
+        for position, (shape, strides) in distinct:
+            spec = self.inputs[position]
+            if not (spec.has_shape(shape, sizes) if position in self.growing else spec.fits(shape, strides, sizes)):
+                return None
+        return sizes if self.allows(sizes) else None
+
+    @cached_property
+    def growing(self) -> set[int]:
+        """The inputs that rows are appended to. They may come in any layout."""
+        return {append.input for append in self.appends}
+
+    @cached_property
+    def _first_alike(self) -> list[int]:
+        firsts: dict[Any, int] = {}
+        return [firsts.setdefault((str(spec), n in self.growing), n) for n, spec in enumerate(self.inputs)]
+
+    @cached_property
+    def appends_alike(self) -> list[list[Append]]:
+        groups: dict[str, list[Append]] = {}
+        written = {
+            value: spec
+            for subgraph in self.subgraphs
+            for value, spec in zip(subgraph.writes, self.written_specs(subgraph), strict=True)
+        }
+        for append in self.appends:
+            rows = written[self.outputs[append.output].value]
+            groups.setdefault(str([self.inputs[append.input], rows, append.dim, append.length]), []).append(append)
+        return list(groups.values())
+
+    def written_specs(self, subgraph: Subgraph) -> list[TensorSpec]:
+        """With the plan's names for the sizes."""
+        graph = self.graphs[subgraph.graph]
+        return [spec.renamed(dict(zip(graph.symbols, subgraph.symbols, strict=True))) for spec in graph.output_specs]
+
+    @cached_property
+    def symbols_written(self) -> list[set[str]]:
+        """For each subgraph, the sizes on which the layouts of its results depend."""
+        specs = map(self.written_specs, self.subgraphs)
+        return [set().union(*(symbols_in(n) for one in some for n in (*one.shape, *one.strides))) for some in specs]
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
         if math.prod(sizes.values()) > MOST_ELEMENTS:
@@ -171,6 +230,7 @@ class Plan:
             "subgraphs": [Subgraph(*subgraph) for subgraph in data["steps"]],
             "updates": [tuple(update) for update in data["updates"]],
             "outputs": [Output(*output) for output in data["outputs"]],
+            "appends": tuple(Append(*append) for append in data.get("appends", ())),
         }
         if data.get("accuracy"):
             typed["accuracy"] = Accuracy(*data["accuracy"])

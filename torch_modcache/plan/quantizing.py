@@ -51,6 +51,13 @@ def _as_int4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return ((pairs & 0x0F) | ((pairs >> 4) & 0xF0)).to(torch.int8), scales.contiguous()
 
 
+def rounded_in_groups(x: torch.Tensor) -> torch.Tensor:
+    """What a linear layer with int4 or int8 weights makes of its input, if that divides into groups."""
+    groups = x.float().unflatten(-1, (-1, INT4_GROUP))
+    steps = groups.abs().amax(-1, True) / 127 + _SMALLEST_SCALE
+    return ((groups / steps).round() * steps).flatten(-2).to(x.dtype)
+
+
 def rounded_as_bytes(x: torch.Tensor, dims: list[int], largest_byte: int) -> torch.Tensor:
     """What an int8 layer makes of its input. The values along `dims` share a range."""
     values = x.float()

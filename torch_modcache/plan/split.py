@@ -13,6 +13,7 @@ from torch_modcache.plan.blocks import find_blocks
 from torch_modcache.plan.cut import Cutter
 from torch_modcache.plan.expressions import from_number
 from torch_modcache.plan.operators import eager_reason, is_random, sources_of
+from torch_modcache.plan.partial_writes import WRITES_IN_PLACE, partial_writes
 from torch_modcache.plan.place import HOME, PlacementRequest, place
 from torch_modcache.plan.plan import Output, Plan, Subgraph
 from torch_modcache.plan.traced import REGION, SCOPE, VALUE, Traced
@@ -25,9 +26,12 @@ def split(
     cutter = Cutter(traced)
     blocks = find_blocks(cutter)
     placed = place(traced, cutter, blocks, request)
+    in_place = set() if torch.is_grad_enabled() else partial_writes(traced)
     reasons: dict[fx.Node, str] = {}
     for node in cutter.nodes:
-        if node.target is operator.getitem:
+        if node in in_place:
+            reasons[node] = WRITES_IN_PLACE
+        elif node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "")
         else:
             reasons[node] = eager_reason(node) or request.declines(node, placed[node][0] or _home_device([node]))
@@ -38,9 +42,10 @@ def split(
     names: Counter[str] = Counter()
     sections, checkpointed = _sections(traced, cutter.nodes), set()
     runs = groupby(
-        cutter.nodes, key=lambda node: (blocks.get(node), node.meta[REGION], placed[node][0], sections[node])
+        cutter.nodes,
+        key=lambda node: (blocks.get(node), node.meta[REGION], placed[node][0], sections[node], node in in_place),
     )
-    for (block, region, _, _), nodes in runs:
+    for (block, region, *_), nodes in runs:
         for members, reason in _separate_eager(list(nodes), reasons):
             cut = cutter.cut(members)
             for node in cut.writes:
@@ -48,7 +53,7 @@ def split(
             home = _home_device([*cut.writes, *cut.reads])
             # Random draws and custom operators stay where the plain model has them.
             shared = [device for device in placed[members[0]] if all(device in placed[node] for node in members)]
-            choices = [HOME, "cpu"] if any(map(eager_reason, members)) else shared
+            choices = [HOME, "cpu"] if any(map(eager_reason, members)) or reason == WRITES_IN_PLACE else shared
             name = block[0] if block else _name(members)
             names[name] += 1
             graphs[cut.graph.digest] = cut.graph

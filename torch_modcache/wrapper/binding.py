@@ -11,6 +11,7 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.guards import generating
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, changes_in
 from torch_modcache.guards.guards import Guards
@@ -81,15 +82,19 @@ class Binding:
             self.live = None
 
     def compute(self, sized: SizedPlan, schedule: Schedule, call: Call, state: list[torch.Tensor]) -> Run:
+        caches = generating.current.caches
         if call.autocast:  # its casts are in the graph already
             with internals.DisableAutocast():
-                return sized.compute(schedule, call.tensors, state)
-        return sized.compute(schedule, call.tensors, state)
+                return sized.compute(schedule, call.tensors, state, True, caches)
+        return sized.compute(schedule, call.tensors, state, True, caches)
 
-    def outcome(self, sized: SizedPlan, values: list[Any], containers: list[Any]) -> Outcome:
+    def outcome(self, sized: SizedPlan, values: list[Any], containers: list[Any], caches: Any = None) -> Outcome:
         """`containers` are those among the call's arguments."""
         leaves = self.leaves
         if sized.numbers:
             leaves = [sized.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
-        built = self._build(sized.finish(values), leaves, containers)
+        return self.outcome_with(sized.finish(values, caches), leaves, containers)
+
+    def outcome_with(self, tensors: list[torch.Tensor], leaves: list[Any], containers: list[Any]) -> Outcome:
+        built = self._build(tensors, leaves, containers)
         return built if self.changes_arguments else (built, ())

@@ -15,7 +15,7 @@ from torch_modcache.plan.plan import Layouts
 from torch_modcache.wrapper.binding import Binding
 from torch_modcache.wrapper.diversion import Serve
 
-_MOST_SIZES = 512
+_MOST_SIZES, _MOST_SIZES_WHILE_GENERATING = 512, 4
 _MOST_EARLIER_CALLS = 16
 _PATIENCE_GROWTH = 8
 _CALLS_BETWEEN_LOOKUPS = 64
@@ -43,7 +43,7 @@ class BoundPlan(NamedTuple):
 class Bindings:
     def __init__(self, call: Call) -> None:
         self.outline, self.leaves, self.autocast = call.parts.outline, call.parts.leaves, call.autocast
-        self.counters = call.counters
+        self.counters, self.is_generating = call.counters, call.modes.generating
         self._objects = call.objects()
         self.all: list[Binding] = []
         self.sized_plans: dict[Layouts, BoundPlan] = {}
@@ -97,7 +97,8 @@ class Bindings:
             self.refused.guards = None
 
     def remember(self, call: Call, binding: Binding, sizes: dict[str, int]) -> BoundPlan:
-        if len(self.sized_plans) >= _MOST_SIZES:
+        # Each token has sizes of its own. Keeping them all would set off a full garbage collection, which takes 0.1 s.
+        if len(self.sized_plans) >= (_MOST_SIZES_WHILE_GENERATING if self.is_generating else _MOST_SIZES):
             self.sized_plans.clear()
         bound = self.sized_plans[call.layouts] = BoundPlan(binding, sized_plan_for(binding.router, sizes))
         return bound

@@ -9,7 +9,7 @@ from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError
 from torch_modcache.executor.faults import InputRefused
-from torch_modcache.guards import watcher
+from torch_modcache.guards import generating, watcher
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import apply_changes
 from torch_modcache.reporting.journal import Answer, EventKind
@@ -66,6 +66,8 @@ class Dispatcher:
     def _answer_miss(self, bindings: Bindings | None, call: Call) -> Answer:
         if bindings and (bound := bindings.covering(call)):
             return self._run_if_live(bound, call)
+        if (caches := generating.current.caches) and caches.release():  # a trace should see what eager would
+            return self.answer(call.args, call.kwargs)
         self._find_modules(call.args, call.kwargs)
         if divided := self.division.around_hooks():
             return divided(call.args, call.kwargs)
@@ -117,7 +119,7 @@ class Dispatcher:
             if run.failures:  # so ask for the code of the new routes
                 with contextlib.suppress(NoDeviceError):  # this call has its answer
                     session.prepare(use, state)
-            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers))
+            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers, generating.current.caches))
             for weight in live.derived_weights:
                 weight.refresh()
             return Answer(result, run.ran_code, sized)

@@ -9,12 +9,14 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from torch_modcache.guards import watcher
+from torch_modcache import huggingface
+from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.guards import generating, watcher
 from torch_modcache.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.wrapper import metering
@@ -59,6 +61,9 @@ class Methods:
         # Shared, so that a child which several methods call has one set of plans.
         self._parts: dict[str, _CountedPart] = {}
 
+    def dispatchers_of_parts(self) -> list[Dispatcher]:
+        return [part.dispatcher for part in self._parts.values()]
+
     def call(self, name: str, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self in _thread.computing or watcher.state.watching:
             return function(wrapper, *args, **kwargs)
@@ -71,7 +76,8 @@ class Methods:
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
         try:
-            return method.call(wrapper, function, args, kwargs)
+            with caches_with_room() if name == huggingface.GENERATE else nullcontext():
+                return method.call(wrapper, function, args, kwargs)
         finally:
             _thread.computing = outer
 
@@ -158,7 +164,7 @@ class _Method:
 
     def _consider_tracing_whole(self, function: Callable[..., Any]) -> None:
         measured = self._children.newly_measured()
-        if not (measured and measured.meter) or self._name == "generate":  # whose length depends on values
+        if not (measured and measured.meter) or self._name == huggingface.GENERATE:  # whose length depends on values
             return
         if measured.meter.own_products > SHARE_WORTH_CAPTURING * measured.arithmetic().total:
             module, label = module_for(types.MethodType(function, self._model)), f"{self._prefix}.{self._name}"
@@ -173,6 +179,17 @@ def one_call_of_many_parts(session: Session) -> Iterator[None]:
     uses.start_method()
     with undone_afterwards(uses.end_method):
         yield
+
+
+@contextmanager
+def caches_with_room() -> Iterator[None]:
+    outer, caches = generating.current.caches, GrowingCaches()
+    generating.current.caches = caches
+    try:
+        yield
+    finally:
+        generating.current.caches = outer
+        caches.release()
 
 
 def _holds_tensors(value: Any, depth: int = 3) -> bool:

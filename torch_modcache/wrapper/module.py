@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.options import Options
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
 from torch_modcache.wrapper.session import Session
+from torch_modcache.wrapper.token_bans import with_quicker_bans
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -140,4 +142,6 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
     }
     members |= {name: _Method(base, name) for name in served_methods(base)}
+    if hasattr(base, name := huggingface.LIST_OF_PROCESSORS):
+        members[name] = with_quicker_bans(lambda self, *args, **kwargs: getattr(base, name)(self, *args, **kwargs))
     return types.new_class(base.__name__, (Wrapper, base), exec_body=lambda namespace: namespace.update(members))

@@ -126,7 +126,8 @@ class Planner:
         if earlier is None or not self.sizes_may_vary:
             return [[]]
         others = [layouts for layouts in (*earlier, *self._cached_layouts) if _as_lists(layouts) != self._layouts]
-        widest = [[*others, differing_everywhere(self.call.tensors)]] if self._options.dynamic else []
+        all_may_vary = self._options.dynamic or self.call.modes.generating
+        widest = [[*others, differing_everywhere(self.call.tensors)]] if all_may_vary else []
         return [*widest, *([others] if others else []), []]
 
     def trace(self, attempts: list[list[Layouts]]) -> Binding:

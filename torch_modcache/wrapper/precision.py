@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_modcache import internals
+from torch_modcache import huggingface, internals
 from torch_modcache.backends import host
 from torch_modcache.checking.accuracy import AccuracyGuard, Example
 from torch_modcache.digests import digest_json
@@ -46,9 +46,13 @@ def lowered_plan(
         found = by_tensor[id(weight)] or [f"{prefix}.{path.removeprefix('model.')}".lstrip(".")]
         names[path] = [name.removesuffix(".weight") for name in found]
     random = RandomState(subgraph.home for subgraph in plan.subgraphs)
-    guard = AccuracyGuard(plan, Example(sources, sizes, random.restore), _largest_byte())
+    guard = AccuracyGuard(
+        plan, Example(sources, sizes, random.restore), _largest_byte(), huggingface.can_generate(model)
+    )
     with torch.inference_mode(False), torch.no_grad(), internals.DisableAutocast():
-        return guard.lowered_plan(lambda path: _asked_for(precision, names[path]), lambda path: names[path][0])
+        return guard.lowered_plan(
+            lambda path: _asked_for(precision, names[path]), lambda path: names[path][0], isinstance(precision, Mapping)
+        )
 
 
 def _asked_for(precision: Precision, names: list[str]) -> str | None:

@@ -89,6 +89,9 @@ class Session:
         """Asks for the plan's code, and says how a call should run now. It may wait, so the caller holds no lock."""
         sized, router = use.sized, use.sized.router
         self.uses.last_prepared[router] = use
+        if standing := router.standing_schedule(sized.sizes):  # as for each new token
+            sized.schedule = standing
+            return standing
         # In training and under deterministic algorithms, the switch must come at the same call in every run.
         is_patient = trains or not self.options.background or torch.are_deterministic_algorithms_enabled()
         # Only a miss waits. A move does not.

@@ -185,7 +185,7 @@ def check_call(
 def _values(
     sized: SizedPlan, schedule: Schedule | None, inputs: list[torch.Tensor], state: list[torch.Tensor]
 ) -> list[Any]:
-    values: list[Any] = sized.compute(schedule, inputs, state).values
+    values: list[Any] = sized.compute(schedule, inputs, state, in_place=True).values  # on copies
     return values
 
 

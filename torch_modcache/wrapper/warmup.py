@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.wrapper.prompts import other_calls
 from torch_modcache.wrapper.session import Session
 
 _MOST_REHEARSALS = 24
@@ -23,7 +25,7 @@ class Rehearsal:
 
     def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
         given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
-        self._modules, self._arguments = [*modules, *given], (args, kwargs)
+        self.modules, self._arguments = [*modules, *given], (args, kwargs)
         try:
             self._parts: Flattened | None = Flattened((args, kwargs))
         except CaptureError:
@@ -37,7 +39,7 @@ class Rehearsal:
         if parts := self._parts:
             leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in parts.leaves]
             arguments = builder(parts.outline)(tensors, leaves, [])
-        with rehearsal(self._modules, tensors):
+        with rehearsal(self.modules, tensors):
             yield arguments
 
     def run(self, function: Callable[..., Any], tensors: list[torch.Tensor]) -> None:
@@ -50,11 +52,28 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
     counts = journal.compiled_calls, journal.eager_calls
     session.wait()
     with session.warming_up():
-        others = _with_sizes_of_one(fast, call) if session.options.dynamic else []
-        # The caller's own sizes come first for their errors, and last for the report.
-        for tensors in [call.tensors, *others, call.tensors] if others else [call.tensors]:
-            _rehearse(session, fast, call, tensors)
+        if getattr(fast, "__name__", "") == huggingface.GENERATE:
+            _rehearse_generation(session, fast, call)
+        else:
+            others = _with_sizes_of_one(fast, call) if session.options.dynamic else []
+            # The caller's own sizes come first for their errors, and last for the report.
+            for tensors in [call.tensors, *others, call.tensors] if others else [call.tensors]:
+                _rehearse(session, fast, call, tensors)
     journal.compiled_calls, journal.eager_calls = counts
+
+
+def _rehearse_generation(session: Session, generate: Callable[..., Any], call: Rehearsal) -> None:
+    call.run(generate, call.tensors)  # first for its errors
+    with call.arguments(call.tensors) as (args, kwargs):
+        others = list(other_calls(generate, args, kwargs))
+    # All are traced before any is waited for, so that the compiler is never idle. The second round checks the code.
+    for _ in range(2):
+        for other in others:
+            # A model may refuse some of these, as one with a fixed batch size does.
+            with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError):
+                Rehearsal(call.modules, (), {}).run(other, [])
+        session.wait()
+    _rehearse(session, generate, call, call.tensors)
 
 
 def _rehearse(session: Session, fast: Callable[..., Any], call: Rehearsal, tensors: list[torch.Tensor]) -> None:

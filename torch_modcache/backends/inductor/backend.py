@@ -149,7 +149,13 @@ class InductorBackend(BaseBackend):
         if self._caution is Caution.TORCHS_KERNELS:
             kept |= torch_kernels.all_but_the_simplest(module)
         generated = _Generated(preparation, operators.sources_needed_by(module))
-        with torch.no_grad(), world.any_convolution_kernel(), shapes_as_in_eager(), torch_kernels.left_to_torch(kept):
+        with (
+            torch.no_grad(),
+            world.any_convolution_kernel(),
+            shapes_as_in_eager(),
+            torch_kernels.left_to_torch(kept),
+            tuning.small_loops_on_one_thread(),
+        ):
             internals.aot_compile(module, tuple(inputs), options=options | required)
         return generated
 

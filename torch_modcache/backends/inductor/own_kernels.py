@@ -8,6 +8,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.backends.inductor import timings, tuning
+from torch_modcache.backends.inductor.attention_operands import AttentionOperands
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import LINEAR
@@ -20,11 +21,12 @@ from torch_modcache.plan.recurrent_layers import Layers as RecurrentLayers
 
 aten = torch.ops.aten
 # Up to here torch's libraries spend much of a product on copying the weights, so no timing is needed.
-_FEW_ROWS = {torch.float32: 128, torch.bfloat16: 4, torch.float16: 4}
+_FEW_ROWS = {torch.float32: 128, torch.bfloat16: 16, torch.float16: 16}
 _ROWS_THAT_PAY_FOR_PACKING = 128
 _SQUARES_THAT_PAY_FOR_TRANSFORMING = 96
 # With fewer, attention is too small a part of a call to be worth building a kernel for.
 _FEWEST_QUERIES, _FEWEST_QUERIES_IF_FROZEN = 96, 16
+_MOST_QUERIES_OF_DECODING = 4
 
 
 class CpuKernels:
@@ -35,6 +37,7 @@ class CpuKernels:
         self.instructions, self._is_for_this_host = instructions, is_for_this_host
         self._fewest_queries = _FEWEST_QUERIES_IF_FROZEN if is_frozen else _FEWEST_QUERIES
         self._saves_attention = _saves_attention(graph)
+        self._operands = AttentionOperands()
 
     @property
     def layers(self) -> Layers:
@@ -55,25 +58,41 @@ class CpuKernels:
         return is_plain and all(type(n) is int for n in (*stride, *padding, *weight.shape)) and self.serve(weight)
 
     def serve_attention(self, given: dict[str, Any]) -> bool:
+        query, key = given["query"], given["key"]
+        # A prompt can have any length, however short the first one is.
+        is_prompt = type(query.shape[2]) is not int and (given["is_causal"] or query.shape[1] != key.shape[1])
+        is_long = is_prompt or example(query.shape[2]) >= self._fewest_queries
+        contest = f"attention {torch.bfloat16 if key.dtype is torch.bfloat16 else torch.float32}"
+        return self._can_attend(given) and is_long and self.wins(contest)
+
+    def _can_attend(self, given: dict[str, Any]) -> bool:
         query = given["query"]
         if self._saves_attention or given["dropout_p"] or not (self.serve(query) and self.serve(given["key"])):
             return False
-        is_long = example(query.shape[2]) >= self._fewest_queries and type(query.shape[3]) is int
-        contest = f"attention {torch.bfloat16 if query.dtype is torch.bfloat16 else torch.float32}"
-        return is_long and isinstance(given["scale"], float | None) and self.wins(contest)
+        return type(query.shape[3]) is int and isinstance(given["scale"], float | None)
+
+    def _attention_if_served(self, given: dict[str, Any]) -> torch.Tensor | None:
+        query = given["query"]
+        has_few_queries = type(query.shape[2]) is int and query.shape[2] <= _MOST_QUERIES_OF_DECODING
+        if has_few_queries and not given["is_causal"] and self._can_attend(given):
+            keys, values = self._operands.in_parts(given["key"], given["value"])
+            return self.layers.decoding_attention(query, keys, values, given["attn_mask"], _scale_of(given))
+        if self.serve_attention(given):
+            is_bf16 = query.dtype is torch.bfloat16
+            return self.attention(given, is_bf16, is_bf16).to(query.dtype)
+        return None
 
     def attention(self, given: dict[str, Any], in_bf16: bool, gives_bf16: bool) -> torch.Tensor:
-        *operands, mask = (as_kernels_take_it(given[name]) for name in ("query", "key", "value", "attn_mask"))
-        scale = 1 / math.sqrt(operands[0].shape[3]) if given["scale"] is None else given["scale"]
-        return self.layers.attention(operands, mask, scale, given["is_causal"], in_bf16, gives_bf16)
+        key, value = self._operands.without_repeats(given["key"], given["value"])
+        *operands, mask = map(as_kernels_take_it, (given["query"], key, value, given["attn_mask"]))
+        return self.layers.attention(operands, mask, _scale_of(given), given["is_causal"], in_bf16, gives_bf16)
 
     def call(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the operator, or our kernel where that is faster though the weights may change."""
-        if operator is internals.cpu_attention and self.serve_attention(
-            given := named_arguments(operator, args, kwargs)
-        ):
-            is_bf16 = args[0].dtype is torch.bfloat16
-            return self.attention(given, is_bf16, is_bf16).to(args[0].dtype), None
+        if operator is internals.cpu_attention:
+            attended = self._attention_if_served(named_arguments(operator, args, kwargs))
+            if attended is not None:
+                return attended, None
         ways: dict[Any, Callable[..., Any]] = {
             aten.mm.default: lambda x, other: self._product(None, x, other),
             aten.addmm.default: self._product,
@@ -81,7 +100,10 @@ class CpuKernels:
             aten.convolution_backward.default: self._convolution_backward,
         }
         result = ways[operator](*args) if operator in ways and not kwargs else None
-        return operator(*tuning.in_one_layout(operator, args), **kwargs) if result is None else result
+        if result is None:
+            result = operator(*tuning.in_one_layout(operator, args), **kwargs)
+            self._operands.note(operator, args, result)
+        return result
 
     def _product(self, bias: torch.Tensor | None, x: torch.Tensor, other: torch.Tensor) -> Any:
         weight, rows, features = other.t(), example(x.shape[0]), other.shape[1]
@@ -135,6 +157,11 @@ class CpuKernels:
         return self.layers.convolution(
             x, Weight("float32", weight), bias, settings, None, _SQUARES_THAT_PAY_FOR_TRANSFORMING
         )
+
+
+def _scale_of(given: dict[str, Any]) -> float:
+    scale: float | None = given["scale"]
+    return 1 / math.sqrt(given["query"].shape[3]) if scale is None else scale
 
 
 def as_kernels_take_it(tensor: Any) -> Any:

@@ -1,17 +1,21 @@
 """Choices that Inductor does not make well for a subgraph."""
 
 import contextlib
+import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torch_modcache import internals
+from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import Graph
 
 aten = torch.ops.aten
 _ACCUMULATE = ("scatter_add", "scatter_reduce", "index_add", "index_put", "_backward")
+_MOST_STEPS_FOR_ONE_THREAD = 2**13
 
 
 def options_for(module: torch.fx.GraphModule, frozen: bool) -> dict[str, Any]:
@@ -34,6 +38,20 @@ def sums_in_eagers_order(graph: Graph) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def small_loops_on_one_thread() -> Iterator[None]:
+    """For code that serves any number of threads, Inductor shares out even a loop that is over before they have met."""
+    decide = internals.CppKernel.decide_parallel_depth
+
+    def decide_for_small_loops(kernel: Any, *args: Any) -> Any:
+        depth, steps = decide(kernel, *args), math.prod(kernel.call_ranges)
+        is_small = (isinstance(steps, int) or steps.is_Integer) and steps <= _MOST_STEPS_FOR_ONE_THREAD
+        return dataclasses.replace(depth, parallel_depth=0) if is_small else depth
+
+    with attribute_replaced(internals.CppKernel, "decide_parallel_depth", decide_for_small_loops):
+        yield
 
 
 def in_one_layout(operator: Any, args: list[Any]) -> list[Any]:

@@ -4,8 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +47,20 @@ struct Subgraph {
   std::string loaded_from;  // "memory", "memory file" or "temporary file"
 };
 
+// What is left out takes the value that the model had when it was packed.
+struct GenerateOptions {
+  std::int64_t max_new_tokens = 20, min_new_tokens = 0;
+  std::optional<at::Tensor> attention_mask;
+  std::optional<bool> do_sample;
+  std::optional<double> temperature, top_p;
+  std::optional<std::int64_t> top_k, pad_token;
+  std::optional<std::vector<std::int64_t>> end_tokens;
+  // Without one, it draws from libtorch's default generator.
+  std::optional<std::uint64_t> seed;
+  // Gets each new token, one for each row. Generation stops if it returns false.
+  std::function<bool(const at::Tensor&)> on_token;
+};
+
 // Any number of threads may call one model. Copies share it.
 class Model {
  public:
@@ -56,6 +72,8 @@ class Model {
   // The tensors in the order of forward's parameters.
   Outputs run(const std::vector<at::Tensor>& inputs) const;
   Outputs run_named(const Arguments& arguments) const;
+  // The prompt and then the new tokens, or for an encoder-decoder its start token and the new tokens.
+  at::Tensor generate(const at::Tensor& input_ids, const GenerateOptions& options = {}) const;
 
   // The arguments that each plan takes, as text.
   std::vector<std::string> signatures() const;

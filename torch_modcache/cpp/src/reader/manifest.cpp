@@ -94,6 +94,34 @@ Plan parse_plan(const Json& entry) {
   return plan;
 }
 
+Plan parse_step(const Json& entry) {
+  Plan plan = parse_plan(entry);
+  plan.stage = as_text(field(entry, "stage"), "stage");
+  if (!entry["plan"].contains("appends")) return plan;
+  plan.appends = each(entry["plan"]["appends"], "appends", [&](const Json& data) {
+    const std::size_t input = parse_value(as_list(data, "an append's parts", 4, 4)[1], plan.inputs.size());
+    return Append{parse_value(data[0], plan.outputs.size()), input,
+                  parse_value(data[2], plan.inputs[input].shape.size()), Expression::parse(data[3])};
+  });
+  return plan;
+}
+
+Generation parse_generation(const Json& data) {
+  const auto token = [](const Json& one) -> std::int64_t { return as_integer(one, "token", 0, INT64_MAX); };
+  const auto optional_token = [&](const Json& one) { return one.is_null() ? std::nullopt : std::optional(token(one)); };
+  const Json &do_sample = field(data, "do_sample"), &temperature = field(data, "temperature"),
+             &top_p = field(data, "top_p");
+  require(do_sample.is_boolean() && temperature.is_number() && top_p.is_number(), "settings of sampling");
+  return {each(as_list(field(data, "entries"), "plans", 1), "plans", parse_step),
+          each(field(data, "end_tokens"), "end tokens", token),
+          optional_token(field(data, "pad_token")),
+          optional_token(field(data, "start_token")),
+          do_sample.get<bool>(),
+          temperature.get<double>(),
+          top_p.get<double>(),
+          token(field(data, "top_k"))};
+}
+
 std::optional<Preparation> parse_preparation(const Json& header) {
   if (!header.contains("preparation")) return std::nullopt;
   const Json &data = header["preparation"], &graph = field(data, "graph");
@@ -153,7 +181,7 @@ void require_consistent(const Plan& plan, const Manifest& manifest) {
 Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std::string_view code,
                          std::string_view weights) {
   const Json data = parse_object(manifest, "manifest"), all_graphs = parse_object(graphs, "graphs");
-  if (field(data, "version") != 1) {
+  if (field(data, "version") != 1 && field(data, "version") != 2) {
     throw UnsupportedFileError("the packed model has a newer format than this reader knows; upgrade it");
   }
   Manifest parsed;
@@ -170,7 +198,9 @@ Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std
   }
   for (const auto& graph : all_graphs.items()) parsed.graphs.emplace(graph.key(), Graph::parse(graph.value()));
   parsed.code = each(field(data, "code"), "code", [&](const Json& item) { return parse_code(item, code); });
-  parsed.plans = each(as_list(field(data, "entries"), "plans", 1), "plans", parse_plan);
+  if (data.contains("generation")) parsed.generation = parse_generation(data["generation"]);
+  parsed.plans = each(as_list(field(data, "entries"), "plans", parsed.generation.plans.empty()), "plans", parse_plan);
+  for (const Plan& plan : parsed.generation.plans) require_consistent(plan, parsed);
   for (const Plan& plan : parsed.plans) require_consistent(plan, parsed);
   return parsed;
 }

@@ -25,6 +25,12 @@ struct Output {
   std::optional<View> view;
 };
 
+// An output that holds only the rows which go at the end of an input.
+struct Append {
+  std::size_t output, input, dim;
+  Expression length;  // of the two together, less any first rows that are dropped
+};
+
 // One end of an argument's or a result's tree.
 struct Leaf {
   std::string path;
@@ -43,6 +49,8 @@ struct Plan {
   std::vector<PlannedSubgraph> subgraphs;
   std::vector<std::pair<std::size_t, std::size_t>> updates;  // target and source
   std::vector<Output> outputs;
+  std::vector<Append> appends;
+  std::string stage;  // only for a plan of generation
   std::size_t value_count = 0;
 };
 
@@ -66,6 +74,15 @@ struct Weight {
   std::size_t offset;  // in the member
 };
 
+struct Generation {
+  std::vector<Plan> plans;
+  std::vector<std::int64_t> end_tokens;
+  std::optional<std::int64_t> pad_token, start_token;
+  bool do_sample = false;
+  double temperature = 1, top_p = 1;
+  std::int64_t top_k = 0;
+};
+
 struct Manifest {
   // The result refers to `code`.
   static Manifest parse(std::string_view manifest, std::string_view graphs, std::string_view code,
@@ -73,6 +90,7 @@ struct Manifest {
 
   std::map<std::string, Argument> defaults;
   std::vector<Plan> plans;
+  Generation generation;
   std::map<std::string, Graph> graphs;
   std::vector<Code> code;
   std::map<std::string, Weight> weights;

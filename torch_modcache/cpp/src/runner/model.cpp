@@ -8,12 +8,22 @@
 #include <algorithm>
 
 #include "reader/container.h"
+#include "runner/generation.h"
 #include "runner/matching.h"
 #include "runner/program.h"
 
 namespace modcache {
 
 using namespace detail;
+
+namespace {
+
+struct ModesOfACall {
+  c10::AutoGradMode no_gradients{false};
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};  // casts are in the graphs
+};
+
+}  // namespace
 
 struct Model::State {
   State(const Members& members, const Options& options)
@@ -28,18 +38,20 @@ struct Model::State {
           integers(weight.spec.strides, {}), [memory = members.weights.data](void*) {}, dtype_named(weight.spec.dtype));
       weights[name] = moved_to(view, home_device(weight.spec.device));
     }
-    for (const Plan& plan : manifest.plans) {
+    const auto add_program = [&](std::vector<Program>& list, const Plan& plan) {
       Tensors state;
       for (const std::string& name : plan.state) state.push_back(weights.at(name));
-      has_state |= programs.emplace_back(manifest, plan, std::move(state), routes).changes_state();
-    }
+      has_state |= list.emplace_back(manifest, plan, std::move(state), routes).changes_state();
+    };
+    for (const Plan& plan : manifest.plans) add_program(programs, plan);
+    for (const Plan& plan : manifest.generation.plans) add_program(generation_programs, plan);
     manifest.code.clear();  // it refers to a member, which goes now
   }
 
   template <typename Call>
   Outputs run(const Call& call) {
-    const c10::AutoGradMode no_gradients(false);
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);  // casts are in the graphs
+    const ModesOfACall modes;
+    if (programs.empty()) throw InputMismatchError("this model was packed only for generate");
     const Match match = match_call(manifest, call);
     last_used = match.plan;
     std::unique_lock turn(mutex, std::defer_lock);
@@ -49,7 +61,7 @@ struct Model::State {
 
   Manifest manifest;
   Routes routes;
-  std::vector<Program> programs;
+  std::vector<Program> programs, generation_programs;
   std::atomic<std::size_t> last_used = 0;
   bool has_state = false;  // calls that change a buffer take turns
   std::mutex mutex;
@@ -72,13 +84,21 @@ Outputs Model::run(const std::vector<at::Tensor>& inputs) const { return state_-
 
 Outputs Model::run_named(const Arguments& arguments) const { return state_->run(arguments); }
 
+at::Tensor Model::generate(const at::Tensor& input_ids, const GenerateOptions& options) const {
+  const ModesOfACall modes;
+  return detail::generate(state_->manifest.generation, state_->generation_programs, input_ids, options);
+}
+
 std::vector<std::string> Model::signatures() const {
   std::vector<std::string> texts;
   for (const Plan& plan : state_->manifest.plans) texts.push_back(signature_of(plan));
   return texts;
 }
 
-std::vector<Subgraph> Model::subgraphs() const { return state_->programs[state_->last_used].subgraphs(); }
+std::vector<Subgraph> Model::subgraphs() const {
+  return (state_->programs.empty() ? state_->generation_programs.back() : state_->programs[state_->last_used])
+      .subgraphs();
+}
 
 const at::Tensor& Outputs::at(const std::string& name) const {
   const auto found = std::find(names.begin(), names.end(), name);

@@ -1,0 +1,54 @@
+"""The language models of the benchmarks, their text, and how their tokens are timed."""
+
+import functools
+import time
+
+import torch
+import transformers
+from deployed import paragraphs
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.lru_cache(1)
+def language_model(name):
+    """In bfloat16. The large one has random weights, and the shape of Llama 3.2 1B with a smaller vocabulary."""
+    if name == "SmolLM2-135M":
+        return transformers.AutoModelForCausalLM.from_pretrained(SMOL)
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 49152}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def real_text(rows, length):
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL)("\n\n".join(paragraphs()[:200])).input_ids
+    return torch.tensor(ids[: rows * length]).view(rows, length)
+
+
+class _Stopwatch:
+    """A streamer. It is first given the prompt."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, _):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def token_times(model, ids, tokens):
+    """The start, and when each greedy token is known."""
+    watch, start = _Stopwatch(), time.perf_counter()
+    settings = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=watch, **settings)
+    assert len(watch.times) == 1 + tokens
+    return [start, *watch.times[1:]]
+
+
+def perplexity(logits_of, ids):
+    """`logits_of` takes one row."""
+    losses = [torch.nn.functional.cross_entropy(logits_of(row)[:-1].float(), row[1:]) for row in ids]
+    return torch.stack(losses).mean().exp().item()

@@ -1,0 +1,128 @@
+"""`generate` of a wrapped model, with its cache growing in place."""
+
+import pytest
+import torch
+import transformers
+from helpers import counts, fail_after, forget_process_state, wrap
+from language_models import GREEDY, NAMES, language_model, prompt
+
+import torch_modcache as modcache
+from torch_modcache.executor import growing
+
+
+def assert_same(fast, model, *args, **options):
+    before, results = modcache.report(fast).compiled_calls, []
+    for one in (fast, model):
+        torch.manual_seed(0)
+        results.append(one.generate(*args, **{**GREEDY, **options}, return_dict_in_generate=True, output_scores=True))
+    assert torch.equal(results[0].sequences, results[1].sequences) and modcache.report(fast).compiled_calls > before
+    torch.testing.assert_close(results[0].scores, results[1].scores, rtol=1e-4, atol=1e-4)
+    return results
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """The lengths at which a cache has been copied into a new buffer."""
+    lengths, start = [], growing._Buffer.__init__
+
+    def noting(self, tensors, dim, *rest):
+        lengths.append(tensors[0].shape[dim])
+        start(self, tensors, dim, *rest)
+
+    monkeypatch.setattr(growing._Buffer, "__init__", noting)
+    return lengths
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_architecture(name, copies):
+    fast = wrap(model := language_model(name), strict=True)
+    assert_same(fast, model, **prompt(1, 9))
+    copies.clear()
+    assert_same(fast, model, **prompt(1, 13))
+    assert 0 < len(copies) <= 2
+
+
+def test_a_cache_is_copied_ever_more_rarely(copies):
+    fast = wrap(model := language_model("llama"), strict=True)
+    assert_same(fast, model, **prompt(1, 5), max_new_tokens=200, min_new_tokens=200)
+    assert copies == [6, 70, 134, 201]
+
+
+def test_one_warmup_covers_every_length_and_batch_size():
+    modcache.warmup((fast := wrap(model := language_model("llama"), strict=True)).generate, **prompt(1, 4), **GREEDY)
+    work = counts(fast)
+    forget_process_state()
+    for rows, length, padding in [(1, 2, 0), (1, 40, 0), (2, 2, 0), (5, 9, 3), (16, 16, 1)]:
+        assert_same(fast, model, **prompt(rows, length, padding))
+    assert counts(fast) == work and modcache.report(fast).eager_calls == 0
+
+
+def test_a_chat_carries_its_cache_and_needs_three_plans():
+    fast = wrap(model := language_model("llama"), strict=True)
+    ids = prompt(1, 6)["input_ids"]
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    for turn in (4, 9, 2, 7):
+        pairs = zip((fast, model), caches, strict=True)
+        ours, theirs = (one.generate(ids, cache=cache, **GREEDY) for one, cache in pairs)
+        assert torch.equal(ours, theirs)
+        for our, their in zip(caches[0].layers, caches[1].layers, strict=True):
+            torch.testing.assert_close(our.keys, their.keys, check_stride=True)
+            assert our.values.untyped_storage().nbytes() == our.values.nbytes and our.values._base is None
+        ids = torch.cat([ours, prompt(1, turn)["input_ids"]], 1)
+    assert counts(fast)[0] == 3
+
+
+class Keeper(transformers.LogitsProcessor):
+    """Holds on to every state of a cache."""
+
+    def __init__(self, cache):
+        self.cache, self.kept = cache, []
+
+    def __call__(self, ids, scores):
+        self.kept.append(self.cache.layers[1].keys)
+        return scores.flip(1)
+
+
+def test_earlier_states_of_the_cache_stay_as_they_were():
+    fast = wrap(model := language_model("llama"), strict=True)
+    inputs, keepers = prompt(1, 5), [Keeper(transformers.DynamicCache(config=model.config)) for _ in range(2)]
+    for one, keeper in zip((fast, model), keepers, strict=True):
+        one.generate(**inputs, **GREEDY, cache=keeper.cache, logits_processor=[keeper])
+    torch.testing.assert_close(keepers[0].kept, keepers[1].kept)
+    assert modcache.report(fast).compiled_calls == 10
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"repetition_penalty": 1.5, "min_new_tokens": 0, "eos_token_id": list(range(20))},
+        {"suppress_tokens": list(range(9, 30)), "begin_suppress_tokens": list(range(30, 48)), "min_new_tokens": 4},
+        {"prompt_lookup_num_tokens": 3},
+        {"guidance_scale": 1.5},
+        {"cache_implementation": "static", "max_cache_len": 600},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_ways_of_decoding(options):
+    fast, inputs = wrap(model := language_model("llama"), strict=True), prompt(1, 7)
+    for _ in range(2):
+        fast.generate(**inputs, **{**GREEDY, **options})
+    assert_same(fast, model, **inputs, **options)
+
+
+def test_a_device_fails_between_two_layers_of_a_token(npu):
+    fast = wrap(model := language_model("llama"), devices=[npu.name, "cpu"], strict=True)
+    assert_same(fast, model, **prompt(1, 5))
+    fail_after(npu, 17)
+    assert_same(fast, model, **prompt(1, 6))
+    assert {part.device for part in modcache.report(fast).subgraphs} == {"cpu"}
+
+
+@pytest.mark.native
+def test_native_code_for_a_padded_batch_with_shared_heads():
+    fast = wrap(model := language_model("llama"), backend="inductor", strict=True)
+    for length in (7, 140):
+        assert_same(fast, model, **prompt(3, length, 2))
+    assert {part.backend for part in modcache.report(fast).subgraphs} == {"inductor"}

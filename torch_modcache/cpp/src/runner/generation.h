@@ -1,0 +1,12 @@
+// The loop of generation, over the plans that were packed for it.
+#pragma once
+
+#include "runner/program.h"
+
+namespace modcache::detail {
+
+// `programs` has one for each of the generation's plans.
+at::Tensor generate(const Generation& generation, const std::vector<Program>& programs, const at::Tensor& given,
+                    const GenerateOptions& options);
+
+}  // namespace modcache::detail

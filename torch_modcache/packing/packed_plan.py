@@ -1,0 +1,67 @@
+"""One plan of a packed model, with its weights."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.devices.health import epoch
+from torch_modcache.errors import DamagedFileError, ModcacheError
+from torch_modcache.executor.faults import InputRefused
+from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.guards.call import current_autocast
+from torch_modcache.packing.devices import fit_to_host
+from torch_modcache.packing.trees import builder_of
+from torch_modcache.plan.graph import find_operator
+from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.reporting.journal import Answer
+from torch_modcache.wrapper.session import Session
+from torch_modcache.wrapper.uses import Use
+
+_MOST_SIZES, _MOST_SIZES_OF_A_CACHE = 512, 4
+
+
+class PackedPlan:
+    pending_check = None  # it was compared with its model before it was packed
+
+    def __init__(self, data: Any, graphs: dict[str, Any], weights: dict[str, torch.Tensor], session: Session) -> None:
+        used = {Subgraph(*subgraph).graph for subgraph in data["plan"]["steps"]}
+        plan = Plan.from_json({**data["plan"], "graphs": {digest: graphs[digest] for digest in used}})
+        if not plan.is_consistent() or len(data["state"]) != plan.source_count - len(plan.inputs):
+            raise DamagedFileError("the file's plan is malformed")
+        for name in {node.operator for graph in plan.graphs.values() for node in graph.nodes}:
+            try:
+                find_operator(name)
+            except AttributeError:
+                raise ModcacheError(f"the model needs the operator {name}; import what registers it first") from None
+        self.state = [weights[name] for name in data["state"]]
+        self.arguments, self.autocast = dict(data["arguments"]), data["autocast"]
+        self._build, self._session = builder_of(data["result"]), session
+        self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
+        self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
+
+    def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any:
+        session, sized = self._session, self._at_sizes(sizes)
+        session.uses.mark("", use := Use(self, sized))
+        with torch.no_grad(), internals.DisableAutocast() if current_autocast() else contextlib.nullcontext():
+            schedule = sized.schedule
+            if schedule.epoch != epoch.value:
+                schedule = session.prepare(use, self.state)
+            run = None
+            with contextlib.suppress(InputRefused):
+                run = sized.compute(schedule, inputs, self.state, True, caches)
+            run = run or sized.compute(None, inputs, self.state, True, caches)  # for the error of the plain model
+            result = self._build(sized.finish(run.values, caches), sized.numbers)
+        if run.failures:
+            session.announce_failures(sized.schedule)
+        session.conclude(answer := Answer(result, run.ran_code, sized))
+        return session.journal.count(answer)
+
+    def _at_sizes(self, sizes: dict[str, int]) -> SizedPlan:
+        if (sized := self._sized_plans.get(tuple(sizes.values()))) is None:
+            if len(self._sized_plans) >= (_MOST_SIZES_OF_A_CACHE if self.router.plan.appends else _MOST_SIZES):
+                self._sized_plans.clear()
+            sized = self._sized_plans[tuple(sizes.values())] = SizedPlan(self.router, sizes)
+        return sized
