@@ -8,7 +8,7 @@ READY := $(VENV)/.installed-$(TORCH)
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo demo-cpp test conformance models bench cpp-tools test-tools
+.PHONY: demo demo-cpp test test-cuda-build conformance models bench cpp-tools test-tools
 
 demo: $(INSTALLED)
 	$(BIN)/torch-modcache demo
@@ -25,6 +25,12 @@ test: $(READY) cpp-tools test-tools
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
+TRITON ?= 3.7.*
+test-cuda-build: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target build/cuda/site-packages 'triton==$(TRITON)' 'cuda-toolkit[cccl,crt,cudart]==13.0.*'
+	PYTHONPATH=build/cuda/site-packages $(BIN)/pytest tests/cuda_build/check_build.py
 
 conformance: $(READY)
 	$(BIN)/python conformance/run.py $(CONFORMANCE)

@@ -12,7 +12,7 @@ import torch_modcache
 PACKAGE = Path(torch_modcache.__file__).parent
 # Each may import those that come after it.
 LEVELS = """
-    __main__ cli demo __init__ api testing runtime packing wrapper executor compiler backends kernels capture guards
+    __main__ cli selftest demo __init__ api testing runtime packing wrapper executor compiler backends kernels capture guards
     cache checking reporting devices plan encryption cpp
     options huggingface interrupts forking patches concurrency plugins digests internals errors version
 """.split()  # noqa: SIM905

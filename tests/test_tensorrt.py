@@ -1,6 +1,7 @@
 """TensorRT needs a GPU. Without one, our calls are checked against the source in Torch-TensorRT's real wheel."""
 
 import ast
+import contextlib
 import subprocess
 import sys
 import types
@@ -12,6 +13,7 @@ from helpers import check, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
+from torch_modcache.backends import tensorrt
 from torch_modcache.backends.tensorrt import TensorRTBackend
 
 aten = torch.ops.aten
@@ -43,6 +45,7 @@ def calls(monkeypatch):
 
     def compile_program(program, **options):
         seen.append((program, options))
+        program.run_decompositions()
         return program.module()
 
     modules = {
@@ -72,7 +75,13 @@ def test_our_calls_fit_the_real_signatures(source, calls, cache):
     # It swallows keywords that it does not know, so each of ours must be declared.
     declared = function(source("dynamo/_compiler.py"), "compile")
     assert declared.args[0].arg == "exported_program"
-    assert options.keys() <= {argument.arg for argument in declared.kwonlyargs}
+    assert options.keys() - {"attn_bias_is_causal"} <= (keywords := {argument.arg for argument in declared.kwonlyargs})
+    assert options["attn_bias_is_causal"] is False and not any("causal" in name for name in keywords - options.keys())
+    reloading = function(source("dynamo/runtime/_TorchTensorRTModule.py"), "__init__")
+    assert "settings" in {argument.arg for argument in reloading.kwonlyargs}
+    assert "CompilationSettings" in imported(source("dynamo/__init__.py")) and "Device" in imported(
+        source("__init__.py")
+    )
     assert "compile" in imported(source("dynamo/__init__.py"))
     assert "get_decompositions" in imported(source("dynamo/lowering/__init__.py"))
     decompositions = function(source("dynamo/lowering/_decompositions.py"), "get_decompositions")
@@ -80,6 +89,47 @@ def test_our_calls_fit_the_real_signatures(source, calls, cache):
     registry = source("dynamo/conversion/_ConverterRegistry.py")
     assert "DYNAMO_CONVERTERS" in {node.id for node in ast.walk(registry) if isinstance(node, ast.Name)}
     assert "Target" in ast.unparse(function(registry, "__contains__").args[1].annotation)
+
+
+@pytest.mark.parametrize(("precision", "disabled"), [("tf32", False), ("ieee", True)])
+def test_torchs_new_precision_setting(calls, monkeypatch, precision, disabled):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    check(wrap(model := nn.Linear(8, 4), backend="tensorrt", strict=True), model, torch.randn(2, 8))
+    assert calls[-1][1]["disable_tf32"] is disabled
+
+
+def test_a_build_leaves_is_compiling_false(calls, monkeypatch):
+    flags, forward = [], tensorrt._WithWeights.forward
+
+    def noting(self, *inputs):
+        flags.append((torch.compiler.is_compiling(), torch.compiler.is_exporting()))  # which all threads share
+        return forward(self, *inputs)
+
+    monkeypatch.setattr(tensorrt._WithWeights, "forward", noting)
+    check(wrap(model := nn.Linear(8, 4), backend="tensorrt", strict=True), model, torch.randn(2, 8))
+    assert set(flags) == {(False, False)} and type(torch.compiler) is types.ModuleType
+
+
+def test_an_engine_is_reloaded_and_run_on_its_own_gpu(calls, monkeypatch):
+    current, seen = [], []
+
+    @contextlib.contextmanager
+    def device(name):
+        current.append(name)
+        yield
+        current.pop()
+
+    def module(data, inputs, outputs, *, settings):
+        seen.append((*current, settings))
+        return lambda x: (seen.append(tuple(current)), x)[1]
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    library = sys.modules["torch_tensorrt"]
+    library.Device, library.dynamo.CompilationSettings = dict, dict
+    library.dynamo.runtime = types.SimpleNamespace(TorchTensorRTModule=module)
+    saved = b'{"inputs": ["x"], "outputs": ["y"], "fed": [0], "order": [0]}\nengine'
+    TensorRTBackend().load(b"", None, "cuda:1")({}, {}, saved)([torch.ones(1)])
+    assert seen == [("cuda:1", {"device": {"gpu_id": 1}}), ("cuda:1",)]
 
 
 @pytest.mark.cuda

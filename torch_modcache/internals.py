@@ -103,6 +103,7 @@ CALL_OVERRIDE = "_compiled_call_impl"
 PRUNED_NAME = "_tensor_name"  # where a pruning hook keeps the name of its weight
 # What torch.compile leaves on the module that it is given. The second is there once Lightning has been imported.
 COMPILE_MARKS = frozenset({"_is_torch_compile", "_compile_kwargs"})
+COMPILING_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")  # in torch.compiler
 # In torch.nn.modules.transformer: a function, and a method of its layers.
 DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
 

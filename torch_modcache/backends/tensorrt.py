@@ -1,11 +1,14 @@
 """Torch-TensorRT. An engine holds its weights, so it is built in the user's process and stored only encrypted."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
 import operator
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +16,12 @@ from typing import Any, Self
 import torch
 from torch import fx
 
+from torch_modcache import internals
 from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.protocol import Binder, Code
 from torch_modcache.devices.device import tensors_of
+from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 
@@ -54,7 +59,8 @@ class TensorRTBackend(BaseBackend):
 
     def target(self, device: str) -> Mapping[str, str]:
         installed = importlib.metadata.distributions()
-        return {one.name: one.version for one in installed if "tensorrt" in (one.name or "").lower()}
+        versions = {one.name: one.version for one in installed if "tensorrt" in (one.name or "").lower()}
+        return {**versions, "TF32": str(_allows_tf32())}
 
     def without_files(self) -> Self:
         return self
@@ -82,13 +88,50 @@ class _WithWeights(torch.nn.Module):
 def _build_engine(
     graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int], saved: bytes | None
 ) -> Function:
+    with _on(device), _compiling_flags_left_alone():
+        return _reload(saved, device) if saved else _build(graph, device, weights, sizes)
+
+
+def _on(device: str) -> Any:
+    """TensorRT works on the current GPU, which in a new thread is the first."""
+    return torch.cuda.device(device) if device.startswith("cuda") else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _compiling_flags_left_alone() -> Iterator[None]:
+    """Export sets them for the whole process, and models in other threads would then take other branches."""
+    builder = threading.get_ident()
+
+    class Guarded(types.ModuleType):
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name not in internals.COMPILING_FLAGS or threading.get_ident() != builder:
+                super().__setattr__(name, value)
+
+    with attribute_replaced(torch.compiler, "__class__", Guarded):
+        yield
+
+
+def _reload(saved: bytes, device: str) -> Function:
     import torch_tensorrt
 
-    if saved:
-        head, _, engine_bytes = saved.partition(b"\n")
-        wiring = json.loads(head)
-        module = torch_tensorrt.dynamo.runtime.TorchTensorRTModule(engine_bytes, wiring["inputs"], wiring["outputs"])
-        return _Engine(module, wiring["fed"], wiring["order"])
+    head, _, engine_bytes = saved.partition(b"\n")
+    wiring = json.loads(head)
+    settings = torch_tensorrt.dynamo.CompilationSettings(
+        device=torch_tensorrt.Device(gpu_id=torch.device(device).index)
+    )
+    module = torch_tensorrt.dynamo.runtime.TorchTensorRTModule(
+        engine_bytes, wiring["inputs"], wiring["outputs"], settings=settings
+    )
+    return _Engine(module, wiring["fed"], wiring["order"], device)
+
+
+def _allows_tf32() -> bool:
+    """The older `get_float32_matmul_precision` raises once this setting has been used."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _build(graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int]) -> Function:
+    import torch_tensorrt
 
     shift = bool(graph.symbols)  # with its sizes fixed, the graph takes no size carrier
     fixed = graph.with_sizes(sizes)
@@ -107,22 +150,23 @@ def _build_engine(
             min_block_size=1,
             require_full_compilation=True,
             pass_through_build_failures=True,
-            disable_tf32=torch.get_float32_matmul_precision() == "highest",
+            disable_tf32=not _allows_tf32(),
+            attn_bias_is_causal=False,  # or it takes every mask for the causal one, and drops it
             cache_built_engines=False,
             reuse_cached_engines=False,
             timing_cache_path=str(Path(folder, "timings")),
         )
 
-    return _Engine.of(engine, [position + shift for position in fed])
+    return _Engine.of(engine, [position + shift for position in fed], device)
 
 
 class _Engine:
-    def __init__(self, module: Any, fed: list[int], order: list[int] | None) -> None:
+    def __init__(self, module: Any, fed: list[int], order: list[int] | None, device: str) -> None:
         """`order` picks the graph's outputs from those of a bare engine. None: the module is more than an engine."""
-        self._module, self._fed, self._order = module, fed, order
+        self._module, self._fed, self._order, self._device = module, fed, order, device
 
     @classmethod
-    def of(cls, compiled: fx.GraphModule, fed: list[int]) -> "_Engine":
+    def of(cls, compiled: fx.GraphModule, fed: list[int], device: str) -> "_Engine":
         """Takes the bare engine out of what `compile` returned, if that is all it holds."""
         nodes = list(compiled.graph.nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
@@ -133,8 +177,8 @@ class _Engine:
             module = compiled.get_submodule(calls[0].target)
             if getattr(module, "serialized_engine", None) and not any(node in inputs for node in outputs):
                 order = [0 if node is calls[0] else node.args[1] for node in outputs]
-                return cls(module, [fed[inputs.index(node)] for node in calls[0].args], order)
-        return cls(compiled, fed, None)
+                return cls(module, [fed[inputs.index(node)] for node in calls[0].args], order, device)
+        return cls(compiled, fed, None, device)
 
     def serialize(self) -> bytes | None:
         if self._order is None:
@@ -144,6 +188,7 @@ class _Engine:
         return head.encode() + b"\n" + bytes(self._module.serialized_engine)
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        results = self._module(*[arguments[position].contiguous() for position in self._fed])
+        with _on(self._device):
+            results = self._module(*[arguments[position].contiguous() for position in self._fed])
         results = [results] if isinstance(results, torch.Tensor) else list(results)
         return results if self._order is None else [results[position] for position in self._order]

@@ -35,4 +35,4 @@ def keep(parts: Parts, seconds: dict[str, float]) -> None:
 
 
 def _name(parts: Parts) -> str:
-    return f"plan-timing-{digest_json(parts)}"
+    return f"plan-1-{digest_json(parts)}"

@@ -15,6 +15,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from torch_modcache import internals
+from torch_modcache.capture import dropout
 from torch_modcache.capture.constructors import CONSTRUCTOR_VERSIONS
 from torch_modcache.capture.fast_paths import FastPaths
 from torch_modcache.capture.flow import GradientFlow
@@ -90,16 +91,9 @@ class Recorder(internals.TorchDispatchMode):
             return size
         if func is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             return self._constant(args[0])
-        if (
-            func is aten.native_dropout.default
-            and args[0].is_cpu
-            and args[0].is_contiguous()
-            and args[2]
-            and 0 < args[1] < 1
-        ):
-            with self:  # as eager does it there, which lets the draw be cut apart from the product
-                noise = torch.empty_like(args[0]).bernoulli_(1 - args[1])
-                return args[0] * (noise / (1 - args[1])), noise != 0
+        if func is aten.native_dropout.default and dropout.can_draw_ahead(self.node_of(args[0]), *args[1:]):
+            with self:
+                return dropout.with_mask_drawn_ahead(args[0], args[1])
         if (
             func in _NORMS
             and args[0].is_cpu

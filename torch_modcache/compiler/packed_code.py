@@ -12,7 +12,15 @@ from torch_modcache.digests import changed_parts
 
 # A host may have more CPU features, newer system libraries, and its own name for a device. If a library is too old,
 # loading fails. Code from an earlier release is compared with torch on its first call, like any other.
-_LOOSE_PARTS = ("code generator", "CPU features", "operating system", "C++ library", "device", "frozen weights")
+_LOOSE_PARTS = (
+    "code generator",
+    "CPU features",
+    "operating system",
+    "C++ library",
+    "device",
+    "frozen weights",
+    "graph",
+)
 
 
 class Candidate(NamedTuple):

@@ -20,8 +20,9 @@ from torch_modcache.errors import CompileError
 from torch_modcache.forking import fork_delayed
 
 IDLE_SECONDS = 30
+_IDLE_SECONDS_WITH_A_GPU = 1  # its context takes hundreds of MB there, which only ending gives back
 _LAST_WORDS_BYTES = 2000
-_SETTINGS = ("PATH", "CXX", "TORCH_MODCACHE_SECRET", "AWS_", "FSSPEC_")
+_SETTINGS = ("PATH", "CXX", "CUDA_", "TORCH_MODCACHE_SECRET", "AWS_", "FSSPEC_")
 _START = """
 import json, os, sys
 os.nice(10)  # before the seconds that importing torch takes
@@ -52,7 +53,7 @@ class _CompilerProcess:
     def __init__(self) -> None:
         self.settings = _Settings.now()
         self._unanswered: dict[int, _Unanswered] = {}  # the oldest first
-        self._end_is_explained = False
+        self._end_is_explained = self._has_used_a_gpu = False
         self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         # A child that another thread forked just now would keep the far ends of the pipes open.
@@ -89,6 +90,7 @@ class _CompilerProcess:
         if self._spool.write(data) != len(data):
             raise OSError("the temporary folder is full")
         self._unanswered[item.request.number] = item
+        self._has_used_a_gpu |= item.request.job["device"].startswith("cuda")
         with contextlib.suppress(BrokenPipeError):  # it has died, and _collect will pass the job on
             self._tickets.write(TICKET.pack(offset, len(data)))
 
@@ -110,7 +112,7 @@ class _CompilerProcess:
             waiting = select.poll()
             waiting.register(replies, select.POLLIN)
             while True:
-                if not self._unanswered and not waiting.poll(IDLE_SECONDS * 1000):
+                if not self._unanswered and not waiting.poll(self._idle_seconds() * 1000):
                     with _lock:
                         if not self._unanswered:
                             self.retire()
@@ -119,6 +121,9 @@ class _CompilerProcess:
                 else:
                     break
         self._after_exit(self._process.wait())
+
+    def _idle_seconds(self) -> float:
+        return _IDLE_SECONDS_WITH_A_GPU if self._has_used_a_gpu else IDLE_SECONDS
 
     def _settle(self, reply: Reply) -> None:
         self._end_is_explained |= reply.ends_process

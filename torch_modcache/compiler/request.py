@@ -19,6 +19,12 @@ class CodeKey(NamedTuple):
     backend: BaseBackend
     parts: dict[str, str]
     name: str
+    device: str = ""  # if the code serves several
+
+    @property
+    def in_memory(self) -> str:
+        """Once loaded, code belongs to one device."""
+        return self.name + self.device
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,5 +56,8 @@ class CodeRequest:
         facts = {**backend.target(self.device.target), "range of sizes": self.size_range}
         if frozen := self.frozen_for(backend):
             facts["frozen weights"] = str(frozen)
+        if backend.serves_equal_gpus and self.device.target.startswith("cuda") and len(self.graph.gpus()) == 1:
+            parts = code_parts(self.graph.digest_for_any_gpu(), backend.name, "cuda", facts)
+            return CodeKey(backend, parts, code_name(parts), self.device.name)
         parts = code_parts(self.subgraph.graph, backend.name, self.device.name, facts)
         return CodeKey(backend, parts, code_name(parts))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_modcache.backends.base import with_defaults
-from torch_modcache.cache import memory
+from torch_modcache.cache import failures, memory
 from torch_modcache.cache.code import LoadedCode, explain_code_miss
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.cache.verdict import Verdict
@@ -42,6 +42,7 @@ class Missing(NamedTuple):
 
     key: CodeKey
     obstacles: list[str]  # of the back ends that would have been preferred
+    has_a_successor: bool  # whether another back end could take over if this one fails
 
 
 class Impossible(NamedTuple):
@@ -55,13 +56,16 @@ class CodeSources:
         self.options, self.journal = options, journal
         self._store, self._packed = store, packed
         self._unloadable: set[str] = set()  # the names of stored entries that have failed to load here
+        self._failed: dict[str, str] = {}  # why a back end could not build the code of this name
 
     def search(self, request: CodeRequest, faults: Sequence[str]) -> Found | Missing | Impossible:
         """`faults` are those of the builds that are known to be wrong, and so are passed over."""
         if self._packed and (found := self._from_packed(self._packed, request)):
             return found
         obstacles, target = [], request.device.target
-        for backend in backends_for(self.options, request.device):
+        backends = backends_for(self.options, request.device)
+        for backend in backends:
+            has_a_successor = backend is not backends[-1]
             if self._packed and not self._packed.may_write_files:
                 if not (without_files := backend.without_files()):
                     obstacles.append(f"{backend.name} would write the graph to disk, and allow_compile is not set")
@@ -77,8 +81,11 @@ class CodeSources:
                 cause = explain_code_miss(self._store, key.parts)
                 obstacles.append(f"cached_only is set, and the cache has no code of {backend.name} ({cause})")
                 continue
-            if not (obstacle := backend.unavailable(target)):
-                return Missing(key, obstacles)
+            failure = has_a_successor and (self._failed.get(key.name) or failures.recall(self._store, key.parts))
+            if not (obstacle := failure or backend.unavailable(target)):
+                return Missing(key, obstacles, has_a_successor)
+            if has_a_successor and (failure or target != "cpu"):
+                self.journal.warn_once(obstacle, f"a slower back end takes over: {obstacle}")
             obstacles.append(obstacle)
         return Impossible("; ".join(obstacles))
 
@@ -105,14 +112,23 @@ class CodeSources:
         """Loads what a finished build has made, or raises its error."""
         built, origin = build.task.result(), origin_of(build)
         known = self._from_memory(key, faults)
-        code = known.code if known else _load(request, key, built.entry, built.function)
+        code = (
+            known.code
+            if known
+            else _load(request, key, built.entry, built.function if build.is_ours or not key.device else None)
+        )
         self.journal.compiles += origin is Origin.COMPILED
         self._unloadable.discard(key.name)
         self._fill_store(key, code)
         return Found(key, code, origin)
 
+    def hand_over(self, key: CodeKey, reason: str) -> None:
+        """From now on, the search passes over this key's back end."""
+        self._failed[key.name] = reason
+        failures.keep(self._store, key.parts, reason)
+
     def keep_verdict(self, key: CodeKey, code: LoadedCode) -> None:
-        if self._store and memory.code.get(key.name) is code:
+        if self._store and memory.code.get(key.in_memory) is code:
             self._store.amend(key.name, code.entry)
 
     def _from_packed(self, packed: PackedCode, request: CodeRequest) -> Found | None:
@@ -120,9 +136,12 @@ class CodeSources:
             if backend and not obstacle:
                 # A key of its own, so that no wrapper with a disk cache ever finds it.
                 parts = entry.header["parts"]
-                key = CodeKey(backend, parts, f"packed-{digest_json([parts, digest(entry.payload)])}")
+                name = f"packed-{digest_json([parts, digest(entry.payload)])}"
+                key = CodeKey(backend, parts, name, request.device.name)
                 try:
-                    code = memory.code.get(key.name) or _load(request, key, entry, in_memory=not packed.may_write_files)
+                    code = memory.code.get(key.in_memory) or _load(
+                        request, key, entry, in_memory=not packed.may_write_files
+                    )
                     return Found(key, code, Origin.PACKED)
                 except Exception as error:
                     obstacle = summarize(error)
@@ -132,7 +151,7 @@ class CodeSources:
         return None
 
     def _from_memory(self, key: CodeKey, faults: Sequence[str]) -> Found | None:
-        code = memory.code.get(key.name)
+        code = memory.code.get(key.in_memory)
         if not (code and code.verdict.knows_of(faults)):
             return None
         self._fill_store(key, code)
@@ -177,5 +196,5 @@ def _load(
         load = key.backend.load_in_memory if in_memory else key.backend.load
         function = load(entry.payload, request.graph, request.device.target)
     code = LoadedCode(function, entry, verdict, preparation and Preparation.from_json(preparation))
-    memory.code.put(key.name, code)
+    memory.code.put(key.in_memory, code)
     return code

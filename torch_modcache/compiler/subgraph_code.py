@@ -28,7 +28,7 @@ class SubgraphCode:
         self.kernels_agreed = False  # whether the device's own eager kernels have been compared with those at home
         self._sources, self._lock = sources, new_lock()
         self._build: Build | None = None
-        self._stays_eager = False
+        self._stays_eager = self._has_a_successor = False
 
     @property
     def origin(self) -> Origin:
@@ -100,13 +100,20 @@ class SubgraphCode:
             self._use(result)
         elif may_compile:
             self._build = self._sources.compile(self.request, result, self.faults)
+            self._has_a_successor = result.has_a_successor
 
     def _collect(self, build: Build) -> None:
         assert self.key
         try:
             found = self._sources.collect(self.request, self.key, build, self.faults)
         except Exception as error:
-            self.give_up(f"{self.key.backend.name} failed: {summarize(error)}")
+            reason = f"{self.key.backend.name} failed: {summarize(error)}"
+            if not self._has_a_successor or self._sources.options.strict:
+                self.give_up(reason)
+                return
+            self._sources.hand_over(self.key, reason)
+            self._build, self.faults = None, ()
+            self._search(may_compile=True)
         else:
             self._use(found)
 

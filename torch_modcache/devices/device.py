@@ -62,6 +62,10 @@ class Device:
     def probe(self, needed_bytes: int) -> None:
         """Computes something small, and raises if that fails or there is no room. It may hang."""
 
+    def has_run_out_of_memory(self) -> bool:
+        """Whether an allocation has failed since this was last asked. Native code's errors do not say so."""
+        return False
+
     def wrap(self, function: Function) -> Function:
         """A chance to watch or fail each run of a subgraph."""
         return function

@@ -20,8 +20,9 @@ class TorchDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.name = self.torch_device = str(device)
-        if device.type not in ("cpu", "cuda"):
-            self.backends = ("compile",)
+        self._failed_allocations = 0
+        if device.type != "cpu":
+            self.backends = ("inductor", "compile", "torchscript") if device.type == "cuda" else ("compile",)
 
     def absence(self) -> str | None:
         kind = self._device.type
@@ -61,6 +62,14 @@ class TorchDevice(Device):
                 raise RuntimeError("it computes wrong results")
         if needed_bytes:
             self.free_memory()
+
+    def has_run_out_of_memory(self) -> bool:
+        statistics = getattr(torch.get_device_module(self._device.type), "memory_stats", None)
+        earlier, self._failed_allocations = (
+            self._failed_allocations,
+            statistics(self._device).get("num_ooms", 0) if statistics else 0,
+        )
+        return self._failed_allocations > earlier
 
     def drain(self) -> None:
         if self._device.type != "cuda":

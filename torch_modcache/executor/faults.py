@@ -58,16 +58,17 @@ def blame_device(failure: Failure, ready: ReadySubgraph, schedule: Schedule) -> 
             _lose(device, cause)
             return True
     route = ready.route
-    only_the_plain_device = route.subgraph.devices == [route.subgraph.home]
-    if (
-        failure.out_of_memory or (ready.route.device in suspects and _is_full(route.device))
-    ) and not only_the_plain_device:
-        route.own_health.fail("out of memory")
+    if not (failure.out_of_memory or (route.device in suspects and _lacked_memory(route.device))):
+        return False
+    if route.subgraph.devices == [route.subgraph.home]:  # the code is not at fault, and has nowhere else to go
+        raise InputRefused(failure.text)
+    route.own_health.fail("out of memory")
+    return True
+
+
+def _lacked_memory(device: Device) -> bool:
+    if device.has_run_out_of_memory():
         return True
-    return False
-
-
-def _is_full(device: Device) -> bool:
     return device.torch_device != "cpu" and device.diagnose(_SPARE_BYTES) == "out of memory"
 
 

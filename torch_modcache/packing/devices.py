@@ -14,7 +14,7 @@ from torch_modcache.devices import Device, find_device
 from torch_modcache.options import Options
 from torch_modcache.plan.operators import is_view
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.retarget import retarget
+from torch_modcache.plan.retarget import portable
 from torch_modcache.plan.symbols import SymbolicWorld
 from torch_modcache.wrapper.placement import supports
 
@@ -56,7 +56,8 @@ def fit_to_host(plan: Plan, state: Sequence[torch.Tensor], options: Options) -> 
     for subgraph in plan.subgraphs:
         home = usable_home(subgraph.home)
         # Under its old digest, by which the code for each device is found.
-        graphs[subgraph.graph] = retarget(plan.graphs[subgraph.graph], subgraph.home, home)
+        if subgraph.home != "cpu":
+            graphs[subgraph.graph] = portable(plan.graphs[subgraph.graph], subgraph.home, home)
         devices = choices(subgraph, home)
         if options.devices is None and all(find_device(name).health.absence for name in devices):
             devices.append(home)

@@ -205,7 +205,9 @@ def _collect_code(dispatcher: Dispatcher, held: list[_Packable], isa: str) -> tu
             seen.add(identity)
             flags = AVX2_FLAGS if key.backend.name == InductorAvx2Backend.name else host.cpu_flags()
             place = {"start": len(data), "stop": len(data) + len(entry.payload)}
-            index.append({"header": entry.header, "target": target, "platform": sys.platform, "cpu": flags, **place})
+            # In the cache, code for a GPU goes by a digest that leaves the GPU's number out.
+            header = {**entry.header, "parts": {**entry.header["parts"], "graph": code.request.subgraph.graph}}
+            index.append({"header": header, "target": target, "platform": sys.platform, "cpu": flags, **place})
             data += entry.payload
     return index, data
 

@@ -80,7 +80,15 @@ class Cutter:
         output_specs = [TensorSpec.of(node.meta[VALUE], rename) for node in writes]
         elements = math.prod(self._traced.world.examples[name] for name in symbols)
         outputs = [numbers[node] for node in writes]
-        graph = Graph(list(symbols.values()), inputs, nodes, outputs, output_specs, elements > _NEARLY_OVERFLOWING)
+        graph = Graph(
+            list(symbols.values()),
+            inputs,
+            nodes,
+            outputs,
+            output_specs,
+            empty_carrier=elements > _NEARLY_OVERFLOWING,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
         return TracedSubgraph(graph, list(reads), writes, list(symbols))
 
     def _used_outside(self, node: fx.Node, inside: Collection[fx.Node]) -> bool:

@@ -1,7 +1,9 @@
 """A subgraph as plain data: operators and their arguments, and no tensor's contents."""
 
+import json
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +20,7 @@ from torch_modcache.plan.recurrence import OWN_OPERATORS
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
+_GPU = re.compile(r"cuda:\d+")
 MOST_ELEMENTS = 2**63 - 1  # of any tensor, even one that takes no memory
 
 # A graph that can be called: its arguments in, its outputs out.
@@ -94,6 +97,7 @@ class Graph:
     output_specs: list[TensorSpec]
     empty_carrier: bool = False
     lowered: Sequence[Lowered] = ()
+    deterministic: bool = False  # whether it was traced under torch.use_deterministic_algorithms
 
     @cached_property
     def digest(self) -> str:
@@ -109,6 +113,7 @@ class Graph:
             "output_specs": self.output_specs,
             **({"empty_carrier": True} if self.empty_carrier else {}),
             **({"lowered": self.lowered} if self.lowered else {}),
+            **({"deterministic": True} if self.deterministic else {}),
         }
 
     @classmethod
@@ -121,7 +126,17 @@ class Graph:
             [TensorSpec(*spec) for spec in data["output_specs"]],
             bool(data.get("empty_carrier")),
             tuple(Lowered(*one) for one in data.get("lowered", ())),
+            bool(data.get("deterministic")),
         )
+
+    def gpus(self) -> set[str]:
+        """The CUDA devices that it names by number."""
+        return set(_GPU.findall(json.dumps(self.to_json())))
+
+    def digest_for_any_gpu(self) -> str:
+        """The same whichever GPU it is for, if that is only one."""
+        text = json.dumps(self.to_json())
+        return digest_json(_GPU.sub("cuda", text)) if len(self.gpus()) == 1 else self.digest
 
     def dtypes(self) -> set[str]:
         """Those of its inputs and outputs, and those that its operators are asked for."""
@@ -153,7 +168,7 @@ class Graph:
             for node in self.nodes
         ]
         inputs, output_specs = list(map(spec, self.inputs)), list(map(spec, self.output_specs))
-        return Graph([], inputs, nodes, self.outputs, output_specs, lowered=self.lowered)
+        return Graph([], inputs, nodes, self.outputs, output_specs, False, self.lowered, self.deterministic)
 
     def argument_specs(self) -> list[TensorSpec]:
         """What compiled code is called with: the size carrier, if any, and the inputs."""

@@ -11,8 +11,11 @@ _FUSED_ATTENTION = "aten._scaled_dot_product_"
 
 
 def retarget(graph: Graph, home: str, device: str) -> Graph:
-    if home == device:
-        return graph
+    return graph if home == device else portable(graph, home, device)
+
+
+def portable(graph: Graph, home: str, device: str) -> Graph:
+    """Also for a device of the same name, which on another machine may be of another kind."""
     old_names = (home, home.partition(":")[0])
 
     def spec(old: TensorSpec) -> TensorSpec:

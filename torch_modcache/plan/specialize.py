@@ -56,4 +56,5 @@ def _substituted(graph: Graph, names: Mapping[str, Any]) -> Graph:
     ]
     inputs, outputs = ([spec.renamed(names) for spec in specs] for specs in (graph.inputs, graph.output_specs))
     symbols = [name for name in names.values() if isinstance(name, str)]
-    return Graph(symbols, inputs, nodes, graph.outputs, outputs, graph.empty_carrier and bool(symbols), graph.lowered)
+    changed: dict[str, Any] = {"symbols": symbols, "inputs": inputs, "nodes": nodes, "output_specs": outputs}
+    return dataclasses.replace(graph, **changed, empty_carrier=graph.empty_carrier and bool(symbols))

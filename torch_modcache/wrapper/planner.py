@@ -13,6 +13,7 @@ from torch_modcache.capture.capture import capture
 from torch_modcache.capture.dynamic import differing_everywhere
 from torch_modcache.capture.time_limit import limit_for, time_limited
 from torch_modcache.compiler.targets import for_training
+from torch_modcache.devices import find_device
 from torch_modcache.digests import changed_parts
 from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, NeedsPython, failures_contained
 from torch_modcache.guards.arguments import Argument, arguments_of
@@ -70,6 +71,7 @@ class Planner:
             **call.key_parts(),
             **precision.key_parts(self._precision, model, name),
             placement=placement,
+            accelerators=_accelerators_of(model, call),
             operators=stream.calls_digest() if stream else "",
         )
         self._numbers = stream.numbers_digest() if stream else None
@@ -335,6 +337,14 @@ def _verify_later(plans: PlanCache, record: Record, model: torch.nn.Module, bind
         plans.remove(record)
         raise
     plans.keep(record.verified())
+
+
+def _accelerators_of(model: torch.nn.Module, call: Call) -> str:
+    """A trace holds the attention kernel that torch has chosen for that kind of device."""
+    if torch.accelerator.current_accelerator() is None:
+        return ""
+    devices = {tensor.device for tensor in chain(call.tensors, model.parameters(), model.buffers())}
+    return ", ".join(sorted({find_device(one).description() for one in devices if one.type not in ("cpu", "meta")}))
 
 
 def _as_lists(layouts: Layouts) -> list[Any]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Mapping
@@ -16,7 +17,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.base import BaseBackend
-from torch_modcache.backends.inductor import build, loading, timings, torch_kernels, tuning
+from torch_modcache.backends.inductor import build, cuda_build, cuda_headers, loading, timings, torch_kernels, tuning
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.inductor.freezing import freeze
 from torch_modcache.backends.inductor.frozen_layers import with_widening_marked
@@ -66,6 +67,7 @@ class InductorBackend(BaseBackend):
     name = "inductor"
     isolated = True
     concurrent = True
+    serves_equal_gpus = True
     _required_options: ClassVar[dict[str, Any]] = {}
     _architecture = "native"
     _caution = Caution.NONE
@@ -80,6 +82,8 @@ class InductorBackend(BaseBackend):
             return f"AOTInductor is not used on {device}"
         if sys.platform == "win32":
             return "native code is not built on Windows"
+        if cuda_build.is_for(device) and not cuda_headers.include_folders():
+            return cuda_headers.MISSING
         return host.missing_compiler()
 
     def target(self, device: str) -> Mapping[str, str]:
@@ -106,13 +110,19 @@ class InductorBackend(BaseBackend):
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
                 commands = []
-                if device == "cpu":
+                if device == "cpu" or cuda_build.is_for(device):
                     commands = stack.enter_context(build.commands_recorded(folder, self._architecture))
-                    stack.enter_context(tuning.sums_in_eagers_order(graph))
+                if cuda_build.is_for(device):
+                    stack.enter_context(cuda_build.toolkit_not_needed(folder))
+                stack.enter_context(tuning.sums_in_eagers_order(graph, device))
                 world = SymbolicWorld(examples)
                 generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)
                 conditions = world.conditions()
-            notes = build.build(commands, generated.kernel_sources, self._instructions())
+            notes = []
+            if cuda_build.is_for(device):
+                cuda_build.build(commands, uses_one_gpu=len(graph.gpus()) == 1)
+            elif device == "cpu":
+                notes = build.build(commands, generated.kernel_sources, self._instructions())
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
             dispatched = next((listing for listing in listed if listing.get("nodes")), None)
@@ -143,6 +153,7 @@ class InductorBackend(BaseBackend):
             module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
         options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module, bool(frozen))}
         options |= CAUTIOUS_OPTIONS if is_cautious else {}
+        options |= {"deterministic": True} if graph.deterministic else {}
         known = set(internals.inductor_options())  # they come and go between versions of torch
         options = {name: value for name, value in options.items() if name in known}
         kept = torch_kernels.known_to_differ(module)
@@ -160,10 +171,19 @@ class InductorBackend(BaseBackend):
         return generated
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
-        return raising_on_invalid(loading.load(data, device), graph)
+        return raising_on_invalid(loading.load(_for_device(data, graph, device), device), graph)
 
     def load_in_memory(self, data: bytes, graph: Graph, device: str) -> Function:
-        return raising_on_invalid(loading.load_from_memory(data, device), graph)
+        return raising_on_invalid(loading.load_from_memory(_for_device(data, graph, device), device), graph)
+
+
+def _for_device(data: bytes, graph: Graph, device: str) -> bytes:
+    """The operators that go through the dispatcher may name the GPU on which the code was built."""
+    if len(graph.gpus()) != 1:
+        return data
+    listing, newline, library = data.partition(b"\n")
+    index = str(torch.device(device).index).encode()
+    return re.sub(rb'("type": "cuda", "index": )\d+', rb"\g<1>" + index, listing) + newline + library
 
 
 class InductorAvx2Backend(InductorBackend):

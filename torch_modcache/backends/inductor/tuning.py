@@ -28,12 +28,14 @@ def options_for(module: torch.fx.GraphModule, frozen: bool) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def sums_in_eagers_order(graph: Graph) -> Iterator[None]:
-    """Generated code would add into one place from several threads, so that no two runs agree."""
+def sums_in_eagers_order(graph: Graph, device: str) -> Iterator[None]:
+    """Generated code would add into one place from several threads, so that no two runs agree.
+
+    On a GPU eager does so too, unless the user has asked for deterministic algorithms.
+    """
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.use_deterministic_algorithms(
-        any(name in node.operator for node in graph.nodes for name in _ACCUMULATE), warn_only=True
-    )
+    accumulates = any(name in node.operator for node in graph.nodes for name in _ACCUMULATE)
+    torch.use_deterministic_algorithms(graph.deterministic or (accumulates and device == "cpu"), warn_only=True)
     try:
         yield
     finally:

@@ -1,0 +1,40 @@
+"""`torch-modcache selftest` on the CPU."""
+
+import json
+
+import pytest
+
+import torch_modcache as modcache
+from torch_modcache.backends import BaseBackend, Code, Interpreter
+from torch_modcache.cli import main
+
+
+@pytest.mark.native
+def test_it_passes(capsys):
+    assert main(["selftest", "--device", "cpu", "--json", "--skip-torch-compile"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["passed"] and len(findings["checks"]) == 21 and not findings["warnings"]
+    assert all("inductor" in one["detail"] for one in findings["checks"] if one["detail"].startswith("error"))
+    assert [list(times) for times in findings["milliseconds"].values()] == [["modcache", "eager"]] * 3
+
+
+class Faulty(BaseBackend):
+    name = "faulty"
+
+    def compile(self, graph, device, examples):
+        return Code(b"")
+
+    def load(self, data, graph, device):
+        return lambda arguments: [result * 2 for result in Interpreter(graph)(arguments)]
+
+
+def test_it_fails_on_wrong_code(capsys):
+    modcache.register_backend(Faulty())
+    assert main(["selftest", "--backend", "faulty", "--model", "convolutional", "--skip-torch-compile"]) == 1
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "| inference" in line)
+    assert "FAILED" in row and "failed the comparison with torch" in row
+
+
+def test_a_device_that_is_not_there(capsys):
+    assert main(["selftest", "--device", "cuda:77"]) == 1
+    assert "cuda:77 cannot be used" in capsys.readouterr().err
