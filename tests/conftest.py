@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -29,6 +30,18 @@ def cache(tmp_path):
 def npu():
     with SimulatedDevice("npu-a") as device:
         yield device
+
+
+@pytest.fixture
+def set_precision():
+    """Of float32 products in one of torch's libraries. `monkeypatch` cannot undo that."""
+    with contextlib.ExitStack() as stack:
+
+        def set_until_the_end(library, precision):
+            stack.callback(setattr, library, "fp32_precision", library.fp32_precision)
+            library.fp32_precision = precision
+
+        yield set_until_the_end
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,3 @@
-import argparse
 import json
 import pickle
 import stat
@@ -75,7 +74,7 @@ def test_encrypt_takes_what_users_have(run, kind):
 def test_bad_input_gets_a_message_and_loses_nothing(run, tmp_path):
     state = mlp().state_dict()
     torch.save({"model": state, "ema": state}, "two.pt")
-    torch.save({"model": state, "args": argparse.Namespace()}, "objects.pt")
+    torch.save({"model": state, "other": mlp()}, "objects.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "two.pt").read_bytes()[:500])
     (tmp_path / "outside.index.json").write_text('{"weight_map": {"a": "../a.bin"}}')
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

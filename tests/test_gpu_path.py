@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from helpers import check, compiled_call, counts, forget_process_state, mlp, placed, reasons, stack, wrap
+from helpers import check, counts, forget_process_state, mlp, placed, reasons, stack, wrap
 from plugins import Isolated
 from torch import nn
 
@@ -96,8 +96,8 @@ def test_a_gpu_tries_triton_alone_before_torchscript():
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("tf32", HALF_PRECISION), ("ieee", 1e-4)])
-def test_checks_allow_for_tf32(monkeypatch, precision, tolerance):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
+def test_checks_allow_for_tf32(set_precision, precision, tolerance):
+    set_precision(torch.backends.cudnn.conv, precision)
     (graph,) = plan_of(nn.Conv2d(3, 4, 3), torch.ones(1, 3, 8, 8)).graphs.values()
     assert (tolerance_of([retarget(graph, "cpu", "cuda:0")]), tolerance_of([graph])) == (tolerance, 1e-4)
 
@@ -205,7 +205,7 @@ def test_out_of_memory_inside_native_code_is_no_fault_of_the_code():
     modcache.register_device(device := NativeErrors())
     check(fast := wrap(model := stack(), devices=[device.name, "cpu"], backend={"cpu": "eager"}), model, X)
     device.is_full = True
-    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    torch.testing.assert_close(fast(X), model(X))
     assert set(placed(fast)) == {"cpu"} and all("out of memory" in one for one in reasons(fast, "move"))
     device.is_full = False
     modcache.wait(fast)

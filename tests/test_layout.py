@@ -12,8 +12,8 @@ import torch_modcache
 PACKAGE = Path(torch_modcache.__file__).parent
 # Each may import those that come after it.
 LEVELS = """
-    __main__ cli selftest demo __init__ api testing runtime packing wrapper executor compiler backends kernels capture guards
-    cache checking reporting devices plan encryption cpp
+    __main__ cli selftest demo __init__ api testing serving runtime packing wrapper executor compiler backends kernels
+    capture guards cache checking reporting devices plan encryption cpp
     options huggingface interrupts forking patches concurrency plugins digests internals errors version
 """.split()  # noqa: SIM905
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

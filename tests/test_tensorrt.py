@@ -92,8 +92,9 @@ def test_our_calls_fit_the_real_signatures(source, calls, cache):
 
 
 @pytest.mark.parametrize(("precision", "disabled"), [("tf32", False), ("ieee", True)])
-def test_torchs_new_precision_setting(calls, monkeypatch, precision, disabled):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_torchs_new_precision_setting(calls, set_precision, precision, disabled):
+    set_precision(torch.backends.cuda.matmul, precision)
+    set_precision(torch.backends.cudnn.conv, precision)
     check(wrap(model := nn.Linear(8, 4), backend="tensorrt", strict=True), model, torch.randn(2, 8))
     assert calls[-1][1]["disable_tf32"] is disabled
 

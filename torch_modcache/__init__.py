@@ -5,6 +5,8 @@ from torch_modcache.api import explain, report, wait, warmup, wrap
 from torch_modcache.backends import register_backend
 from torch_modcache.devices import disable, enable, register_device
 from torch_modcache.encryption.container import inspect_encrypted, rekey
+from torch_modcache.encryption.folders import Folder, load_folder
+from torch_modcache.encryption.issuing import issue_license
 from torch_modcache.encryption.keys import Key, Passphrase, PrivateKey, PublicKey, SigningKey, VerifyKey, generate_key
 from torch_modcache.encryption.weights import load_encrypted, save_encrypted
 from torch_modcache.errors import (
@@ -17,6 +19,8 @@ from torch_modcache.errors import (
     ModcacheError,
     ModcacheWarning,
     NoDeviceError,
+    OverwriteError,
+    ServerError,
     SignatureError,
     UnsupportedFileError,
     WeightsMismatchError,
@@ -25,6 +29,7 @@ from torch_modcache.errors import (
 from torch_modcache.packing.reader import PackedModel, load
 from torch_modcache.packing.writer import pack
 from torch_modcache.reporting.report import Report
+from torch_modcache.serving.client import ServedModel, connect
 from torch_modcache.version import __version__
 
 __all__ = [
@@ -33,16 +38,20 @@ __all__ = [
     "CompileError",
     "DamagedFileError",
     "ExpiredError",
+    "Folder",
     "InputMismatchError",
     "Key",
     "ModcacheError",
     "ModcacheWarning",
     "NoDeviceError",
+    "OverwriteError",
     "PackedModel",
     "Passphrase",
     "PrivateKey",
     "PublicKey",
     "Report",
+    "ServedModel",
+    "ServerError",
     "SignatureError",
     "SigningKey",
     "UnsupportedFileError",
@@ -50,13 +59,16 @@ __all__ = [
     "WeightsMismatchError",
     "WrongKeyError",
     "__version__",
+    "connect",
     "disable",
     "enable",
     "explain",
     "generate_key",
     "inspect_encrypted",
+    "issue_license",
     "load",
     "load_encrypted",
+    "load_folder",
     "pack",
     "register_backend",
     "register_device",

@@ -52,6 +52,7 @@ def wrap(
     dynamic: bool = False,
     cached_only: bool = False,
     precision: Precision = None,
+    license: Readable | None = None,
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
@@ -66,7 +67,8 @@ def wrap(
         freeze: A promise that weights change only through `load_state_dict`.
         background: Answer eagerly while tracing and compiling. False: the call that misses waits for both.
         strict: Raise where a failed capture or compile would otherwise make the call run eagerly.
-        weights: An encrypted state_dict to load into the model first. `key` and `trusted` are as for `load_encrypted`.
+        weights: An encrypted state_dict to load into the model first. `key`, `trusted` and `license` are as for
+            `load_encrypted`.
         key: Also lets code that holds weights be kept in the disk cache, encrypted.
         memory: How many bytes of weights each device may hold, as in {"cuda:0": "4GB"}.
         check: For test suites. Compare every compiled call, gradients included, with the plain model, and raise
@@ -80,7 +82,9 @@ def wrap(
     )
     require_known_targets(options)  # before any weight is loaded
     if model is _AS_DECORATOR:
-        return cast(Model, functools.partial(wrap, weights=weights, key=key, trusted=trusted, **vars(options)))
+        return cast(
+            Model, functools.partial(wrap, weights=weights, key=key, trusted=trusted, license=license, **vars(options))
+        )
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"wrap takes a torch.nn.Module, a function or a pipeline of diffusers, not {given}")
@@ -91,11 +95,11 @@ def wrap(
     if weights is not None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError("weights can only be loaded into a torch.nn.Module")
-        with container.opening(weights, key, trusted, WEIGHTS) as opened:
+        with container.opening(weights, key, trusted, WEIGHTS, license) as opened:
             load_into(model, views_of(*opened.decrypt()))
         secret = opened.file_key
-    elif trusted is not None:
-        raise ValueError("trusted says who may have signed `weights`, and none were given")
+    elif trusted is not None or license is not None:
+        raise ValueError("trusted and license say who may have signed and who may open `weights`, and none were given")
     if isinstance(model, torch.nn.Module):
         return cast(Model, make_wrapper(model, options, secret))
     return cast(Model, (wrap_pipeline if huggingface.is_pipeline(model) else WrappedFunction)(model, options, secret))

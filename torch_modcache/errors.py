@@ -55,7 +55,15 @@ class WrongKeyError(ModcacheError):
 
 
 class ExpiredError(ModcacheError):
-    """The file's time is over."""
+    """The time of the file, or of its licence, is over."""
+
+
+class OverwriteError(ModcacheError, FileExistsError):
+    """Writing would have destroyed a file that cannot be made again."""
+
+
+class ServerError(ModcacheError, ConnectionError):
+    """A served model cannot be reached, or has refused a call for a reason of the server's own."""
 
 
 class DamagedFileError(ModcacheError):
@@ -79,7 +87,7 @@ class InputMismatchError(ModcacheError, ValueError):
 
 
 class ModcacheWarning(UserWarning):
-    """Something costs speed. The answer is still right."""
+    """Something costs speed, or has been left out. The answer is still right."""
 
 
 @contextmanager

@@ -141,3 +141,8 @@ _BANS: dict[str, Any] = {
 def state_of_ban(processor_class: type) -> Any:
     is_theirs = processor_class.__module__ == "transformers.generation.logits_process"
     return _BANS.get(processor_class.__name__) if is_theirs else None
+
+
+def initialiser_in(innermost_first: list[Any]) -> Any:
+    """The function by which the nearest model of transformers' fills one of its modules, buffers included."""
+    return next((one._init_weights for one in innermost_first if hasattr(type(one), "_init_weights")), None)

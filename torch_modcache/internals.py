@@ -83,6 +83,7 @@ NAMES = {
     "decompositions": "torch._inductor.decomposition:decompositions",
     "decompositions_in_use": "torch._inductor.decomposition:fast_random_decomps",
     "lowerings": "torch._inductor.lowering:lowerings",
+    "export_tracing": "torch.export._trace",
     "CppKernel": "torch._inductor.codegen.cpp:CppKernel",
     "layout_constraints": "torch._inductor.lowering:_maybe_layout_constraints",
     "fallback_handler": "torch._inductor.lowering:fallback_handler",
@@ -104,6 +105,7 @@ PRUNED_NAME = "_tensor_name"  # where a pruning hook keeps the name of its weigh
 # What torch.compile leaves on the module that it is given. The second is there once Lightning has been imported.
 COMPILE_MARKS = frozenset({"_is_torch_compile", "_compile_kwargs"})
 COMPILING_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")  # in torch.compiler
+LIBRARIES_SWITCHED_OFF = "_ignore_backend_decomps"  # in export_tracing
 # In torch.nn.modules.transformer: a function, and a method of its layers.
 DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
 

@@ -44,6 +44,7 @@ Json load(const Json& request) {
   options.devices = request.value("devices", options.devices);
   options.allow_graphs = request.value("allow_graphs", false);
   options.allow_temporary_file = request.value("allow_temporary_file", false);
+  if (request.contains("license")) options.license = request["license"].get<std::string>();
   const std::string path = request["load"];
   const auto key =
       request["key"].is_null() ? modcache::Key::from_environment() : modcache::Key::from_file(request["key"]);

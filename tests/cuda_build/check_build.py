@@ -1,4 +1,4 @@
-"""Builds real CUDA code over a pretend GPU. `make test-cuda-build` runs this, since it needs Triton and CUDA's headers."""
+"""Builds real CUDA code over a pretend GPU. It needs Triton and CUDA's headers: run `make test-cuda-build`."""
 
 import ctypes
 import os

@@ -62,7 +62,7 @@ def install(patch, runtime):
     patch.setattr(fakes.FakeTensor, "__invert__", torch.bitwise_not, raising=False)
     # These time or trace real tensors on the GPU.
     for option in ("shape_padding", "pattern_matcher", "use_joint_graph_passes"):
-        patch.setattr(torch._inductor.config, option, False)
+        setattr(torch._inductor.config, option, False)
     patch.setattr(torch._inductor.runtime.triton_heuristics.CachingAutotuner, "bench", _answering(1.0))
     patch.setattr(torch._inductor.codegen.wrapper, "exec", _with_tensors_on_the_host, raising=False)
     # As for a user who has only the driver.

@@ -88,8 +88,17 @@ class _WithWeights(torch.nn.Module):
 def _build_engine(
     graph: Graph, device: str, weights: Mapping[int, torch.Tensor], sizes: Mapping[str, int], saved: bytes | None
 ) -> Function:
-    with _on(device), _compiling_flags_left_alone():
-        return _reload(saved, device) if saved else _build(graph, device, weights, sizes)
+    if saved:
+        with _on(device):
+            return _reload(saved, device)
+    with _on(device), _compiling_flags_left_alone(), _libraries_left_on():
+        return _build(graph, device, weights, sizes)
+
+
+def _libraries_left_on() -> Any:
+    """Export switches cuDNN off for the whole process, and in doing so fails on torch's new precision settings. Our
+    graph has been traced already, so that would change nothing in it."""
+    return attribute_replaced(internals.export_tracing, internals.LIBRARIES_SWITCHED_OFF, contextlib.nullcontext)
 
 
 def _on(device: str) -> Any:

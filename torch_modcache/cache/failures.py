@@ -7,7 +7,6 @@ import time
 from torch_modcache.cache import memory
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.digests import Parts, digest_json
-from torch_modcache.kernels.toolchain import cxx_compiler
 
 # Not every cause can be seen from here, so the build is tried again after this long.
 _SECONDS_REMEMBERED = 24 * 3600
@@ -33,6 +32,6 @@ def keep(store: DiskStore | None, parts: Parts, reason: str) -> None:
 
 
 def _name(parts: Parts) -> str:
-    compiler = shutil.which(cxx_compiler())
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
     tools = [compiler, compiler and os.stat(compiler).st_mtime_ns, *map(os.environ.get, _SETTINGS)]
     return f"plan-2-{digest_json([parts, tools])}"

@@ -1,12 +1,12 @@
-"""`keygen`, `encrypt`, `inspect`, `verify` and `rekey`. Keys come from files, the environment or a prompt."""
+"""The commands that make keys, encrypted files and licences, and that look into them."""
 
 import argparse
 import contextlib
-import getpass
 import json
 import os
 import threading
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,16 @@ import humanfriendly
 from tabulate import tabulate
 from tqdm import tqdm
 
-from torch_modcache.encryption import container
-from torch_modcache.encryption.checkpoints import read_checkpoint, without_prefixes
-from torch_modcache.encryption.header import MAGIC, WEIGHTS
-from torch_modcache.encryption.keys import KEY_VARIABLE, Passphrase, PrivateKey, SigningKey, generate_key
+from torch_modcache.cli import arguments
+from torch_modcache.encryption import container, times
+from torch_modcache.encryption.checkpoints import read_checkpoint
+from torch_modcache.encryption.files import reading
+from torch_modcache.encryption.folder_contents import read_folder
+from torch_modcache.encryption.header import WEIGHTS
+from torch_modcache.encryption.issuing import issue_license
+from torch_modcache.encryption.keys import KEY_VARIABLE, PrivateKey, SigningKey, generate_key
+from torch_modcache.encryption.licenses import MARK, License
+from torch_modcache.encryption.names import without_prefixes
 from torch_modcache.encryption.segments import Progress
 from torch_modcache.encryption.tensors import as_member
 from torch_modcache.errors import ModcacheError
@@ -37,41 +43,39 @@ def add_commands(commands: Any) -> None:
         "encrypt", _encrypt, "encrypt weights", "CHECKPOINT", ".safetensors, .pt, .bin or a model's folder"
     )
     encrypt.add_argument("output", type=Path, metavar="OUTPUT")
-    _add_keys(encrypt, "", "a key or a customer's public key; may be repeated")
-    encrypt.add_argument("--expires-in", metavar="TIME", help="such as 3600, 12h or 30d")
+    arguments.add_keys(encrypt, "", "a key or a customer's public key; may be repeated")
+    arguments.add_expiry(encrypt, required=False)
     encrypt.add_argument("--sign", type=Path, metavar="FILE", help="a signing key")
     encrypt.add_argument("--entry", help="which of a checkpoint's state_dicts to take")
     encrypt.add_argument("--keep-prefixes", action="store_true", help="keep `module.` and `_orig_mod.` in names")
+    encrypt.add_argument(
+        "--remove-prefix", action="append", default=[], metavar="PREFIX", help="such as Lightning's `model.`"
+    )
 
-    inspect = command("inspect", _inspect, "show what a file tells without a key", "FILE", "an encrypted file")
+    issue = command("license", _license, "let one customer open a file until a date", "FILE", "an encrypted file")
+    arguments.add_keys(issue, "", "a key that opens it")
+    issue.add_argument("--to", type=Path, required=True, metavar="FILE", help="the customer's public key")
+    issue.add_argument("--name", default="", help="the customer's name")
+    arguments.add_expiry(issue, required=True)
+    issue.add_argument("--sign", type=Path, required=True, metavar="FILE", help="a signing key")
+    issue.add_argument("--output", type=Path, required=True, metavar="FILE")
+
+    inspect = command(
+        "inspect", _inspect, "show what a file tells without a key", "FILE", "an encrypted file or a licence"
+    )
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
     verify = command("verify", _verify, "check every byte of a file", "FILE", "an encrypted file")
-    _add_keys(verify, "", "a key that opens it")
+    arguments.add_keys(verify, "", "a key that opens it")
     verify.add_argument("--trusted", type=Path, action="append", metavar="FILE", help="a vendor's public key")
+    verify.add_argument("--license", type=Path, metavar="FILE", help="a licence, which goes with the customer's key")
 
     rekey = command("rekey", _rekey, "change who can open a file", "FILE", "an encrypted file")
-    _add_keys(rekey, "", "a key that opens it now")
-    _add_keys(rekey, "new-", "a new recipient; may be repeated")
+    arguments.add_keys(rekey, "", "a key that opens it now")
+    arguments.add_keys(rekey, "new-", "a new recipient; may be repeated")
     rekey.add_argument("--keep", action="store_true", help="keep the present recipients too")
     rekey.add_argument("--remove", type=int, action="append", metavar="N", help="keep all but recipient N of `inspect`")
     rekey.add_argument("--output", type=Path, help="default: in place")
-
-
-def _add_keys(parser: argparse.ArgumentParser, prefix: str, about: str) -> None:
-    default = "" if prefix else f" (default: ${KEY_VARIABLE})"
-    parser.add_argument(f"--{prefix}key-file", type=Path, action="append", metavar="FILE", help=about + default)
-    parser.add_argument(f"--{prefix}passphrase", action="store_true", help="ask for a passphrase")
-
-
-def _keys(files: list[Path] | None, asks: bool, new: bool) -> list[Any] | None:
-    keys: list[Any] = list(files or ())
-    if asks:
-        text = getpass.getpass("New passphrase: " if new else "Passphrase: ")
-        if new and getpass.getpass("Once more: ") != text:
-            raise ModcacheError("the passphrases differ")
-        keys.append(Passphrase(text))
-    return keys or None
 
 
 @contextlib.contextmanager
@@ -86,74 +90,109 @@ def _bar(action: str, total: int) -> Iterator[Progress]:
         yield advance
 
 
-def _require_replaceable(output: Path) -> None:
-    if output.is_file() and output.stat().st_size:
-        with output.open("rb") as file:
-            if file.read(len(MAGIC)) != MAGIC:
-                raise ModcacheError(f"{output} exists and is not an encrypted file, so it is not overwritten")
-
-
 def _keygen(options: argparse.Namespace) -> None:
-    files: dict[Path, Any] = {options.path: generate_key()}
+    if options.path == arguments.STANDARD or options.path.is_fifo() or options.path.is_char_device():
+        raise ModcacheError("a key is written only to a new file of its own, and not to a pipe or the terminal")
+    path = options.path.expanduser()
+    files: dict[Path, Any] = {path: generate_key()}
     if options.kind != "key":
         private = (PrivateKey if options.kind == "recipient" else SigningKey).generate()
-        files = {options.path: private, Path(f"{options.path}.pub"): private.public_key()}
+        files = {path: private, Path(f"{path}.pub"): private.public_key()}
     if taken := next(filter(os.path.lexists, files), None):
         raise ModcacheError(f"{taken} exists, and a key file is never overwritten")
+    with contextlib.ExitStack() as undo:  # half a pair would block the next try
+        for path, key in files.items():
+            key.save(path)
+            undo.callback(path.unlink)
+        undo.pop_all()
     for path, key in files.items():
-        key.save(path)
         print(f"Wrote {path}{', to be kept secret' if key.secret else ', to be handed out'}.")
 
 
 def _encrypt(options: argparse.Namespace) -> None:
-    _require_replaceable(options.output)
-    keys = _keys(options.key_file, options.passphrase, new=True)
+    container.require_replaceable_by_encrypted(options.output)
+    source, end = arguments.source_of(options), arguments.expiry(options)
+    keys = arguments.keys(options.key_file, options.passphrase, new=True)
     if keys is None and not os.environ.get(KEY_VARIABLE):
         raise ModcacheError(f"give --key-file or --passphrase, or set ${KEY_VARIABLE}; `keygen` makes a key")
-    try:
-        lifetime = None if options.expires_in is None else humanfriendly.parse_timespan(options.expires_in)
-    except humanfriendly.InvalidTimespan:
-        raise ModcacheError(f"{options.expires_in!r} is not a time; write one like 3600, 12h or 30d") from None
-    sealing = container.Sealing.of(keys, lifetime, options.sign)
-    state, entry = read_checkpoint(options.path, options.entry)
-    renamed = state if options.keep_prefixes else without_prefixes(state)
-    member = as_member(renamed)
-    with _bar("encrypting", member.length) as progress:
-        container.write(options.output, WEIGHTS, [member], sealing, progress)
+    sealing = container.Sealing.of(keys, None, options.sign, end)
+    if isinstance(source, Path) and source.is_dir():
+        if options.remove_prefix:
+            raise ModcacheError("a folder keeps its names; --remove-prefix is for a single checkpoint")
+        state, entry, extras, left_out = read_folder(source, options.entry)
+    else:
+        (state, entry), extras, left_out = read_checkpoint(source, options.entry), {}, []
+    renamed = state if options.keep_prefixes else without_prefixes(state, options.remove_prefix)
+    member = as_member(renamed | extras, extras)
     notes = [f" from the entry {entry}"] * bool(entry) + [", with prefixes removed"] * (list(renamed) != list(state))
-    print(f"Wrote {options.output}: {len(state)} tensors{''.join(notes)}, {humanfriendly.format_size(member.length)}.")
+    notes += [f", and the folder's {len(extras)} files"] * bool(extras)
+    with arguments.destination(options.output) as output:
+        with _bar("encrypting", member.length) as progress:
+            container.write(output, WEIGHTS, [member], sealing, progress)
+        print(
+            f"Wrote {options.output}: {len(state)} tensors{''.join(notes)}, {humanfriendly.format_size(member.length)}."
+        )
+        if sealing.end:
+            print(f"It expires at {times.shown(sealing.end)}.")
+        if left_out:
+            print(f"Left out, as keys or encrypted files: {', '.join(left_out)}.")
+        if renamed and not (extras or options.keep_prefixes) and all(name.startswith("model.") for name in renamed):
+            print("Every name starts with `model.`. If that is Lightning's doing, pass --remove-prefix model.")
+
+
+def _license(options: argparse.Namespace) -> None:
+    source, end = arguments.source_of(options), arguments.expiry(options)
+    keys = arguments.keys(options.key_file, options.passphrase, new=False)
+    with arguments.destination(options.output) as output:
+        facts = issue_license(
+            source, keys, to=options.to, expires=end, sign=options.sign, output=output, name=options.name
+        )
+        print(
+            f"Wrote {options.output}. It expires at {datetime.fromisoformat(facts['expires']):%Y-%m-%d %H:%M:%S} UTC."
+        )
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    facts = container.inspect_encrypted(options.path)
+    source = arguments.source_of(options)
+    with reading(source) as file:
+        is_license = MARK.encode() in file.read(0, min(file.size, 64))
+    facts = License.read(source).facts() if is_license else container.inspect_encrypted(source)
     shown = {
         "holds": facts["kind"],
-        "size": humanfriendly.format_size(facts["size"]),
+        **({"name": repr(facts["name"])} if is_license else {"size": humanfriendly.format_size(facts["size"])}),
         "created": facts["created"],
         "expired" if facts["expired"] else "expires": facts["expires"] or "never",
-        **{f"recipient {number}": kind for number, kind in enumerate(facts["recipients"])},
+        **{f"recipient {number}": kind for number, kind in enumerate(facts.get("recipients", ()))},
         "signed by": facts["signer"] or "nobody",
     }
     print(json.dumps(facts) if options.json else tabulate(shown.items(), tablefmt="plain"))
 
 
 def _verify(options: argparse.Namespace) -> None:
-    keys = _keys(options.key_file, options.passphrase, new=False)
-    with container.opening(options.path, keys, options.trusted) as opened, _bar("checking", opened.source.size) as bar:
+    source, keys = arguments.source_of(options), arguments.keys(options.key_file, options.passphrase, new=False)
+    with (
+        container.opening(source, keys, options.trusted, license=options.license, gives_contents=False) as opened,
+        _bar("checking", opened.source.size) as bar,
+    ):
         opened.check(bar)
     unchecked = " Its signature was not checked: pass --trusted." if opened.header.signature else ""
     print(f"{options.path} is whole.{' A trusted key has signed it.' if options.trusted else unchecked}")
+    if (end := opened.header.terms.expires) is not None and end < times.now():
+        print(f"It expired at {times.shown(end)}, so no loader opens it.")
 
 
 def _rekey(options: argparse.Namespace) -> None:
-    if options.output:
-        _require_replaceable(options.output)
-    count = len(container.inspect_encrypted(options.path)["recipients"])
+    source: Any = arguments.source_of(options)
+    if isinstance(source, bytes) and not options.output:
+        raise ModcacheError("a pipe cannot be changed in place; give --output")
+    facts = container.inspect_encrypted(source)
+    count = len(facts["recipients"])
     if not set(options.remove or ()) <= set(range(count)):
         raise ModcacheError(f"the file's recipients are numbered from 0 to {count - 1}")
     keep = [number for number in range(count) if number not in options.remove] if options.remove else options.keep
-    key = _keys(options.key_file, options.passphrase, new=False)
-    recipients = _keys(options.new_key_file, options.new_passphrase, new=True)
-    with _bar("copying", options.path.stat().st_size) as progress:
-        container.rekey(options.path, key, recipients, keep=keep, output=options.output, progress=progress)
-    print(f"Wrote {options.output or options.path}.")
+    key = arguments.keys(options.key_file, options.passphrase, new=False)
+    recipients = arguments.keys(options.new_key_file, options.new_passphrase, new=True)
+    with arguments.destination(options.output or options.path) as output:
+        with _bar("copying", facts["size"]) as progress:
+            container.rekey(source, key, recipients, keep=keep, output=output, progress=progress)
+        print(f"Wrote {options.output or options.path}.")

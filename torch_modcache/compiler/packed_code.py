@@ -1,12 +1,14 @@
 """The code inside a packed model, and which of it fits this host."""
 
+import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch_modcache.backends import BaseBackend, host, resolve_backend
 from torch_modcache.cache.disk import Entry
+from torch_modcache.cache.verdict import Verdict
 from torch_modcache.compiler.request import CodeRequest
 from torch_modcache.digests import changed_parts
 
@@ -21,6 +23,7 @@ _LOOSE_PARTS = (
     "frozen weights",
     "graph",
 )
+_OF_TORCH = ("torch version", "torch build")
 
 
 class Candidate(NamedTuple):
@@ -45,7 +48,11 @@ class PackedCode:
                 except ValueError:
                     yield Candidate(None, entry, f"the back end {name}")
                 else:
-                    yield Candidate(backend, entry, ", ".join(_differences(item, request.key_for(backend).parts)))
+                    ours = request.key_for(backend).parts
+                    if any(entry.header["parts"].get(name) != ours.get(name) for name in _OF_TORCH):
+                        # On another build of torch, its first call is compared again.
+                        entry = replace(Verdict.of(entry), agreed_in_a_call=False).attached_to(entry)
+                    yield Candidate(backend, entry, ", ".join(_differences(item, ours)))
 
 
 def _is_for(item: dict[str, Any], request: CodeRequest) -> bool:
@@ -60,9 +67,18 @@ def _is_for(item: dict[str, Any], request: CodeRequest) -> bool:
     )
 
 
+def _release(version: str) -> str:
+    """Such as 2.13 for 2.13.1+cpu. A nightly build is a release of its own."""
+    found = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
+    return found[1] if found else version
+
+
 def _differences(item: dict[str, Any], ours: dict[str, str]) -> list[str]:
     parts = item["header"]["parts"]
     differences = [name for name in changed_parts(parts, ours) if name not in _LOOSE_PARTS]
+    # Code for the CPU calls torch only through its C interface, which patch releases and builds of one release share.
+    if item["target"] == "cpu" and _release(parts["torch version"]) == _release(ours["torch version"]):
+        differences = [name for name in differences if name not in _OF_TORCH]
     if "CPU features" in parts:
         # Elsewhere a library cannot be loaded without writing it to a file.
         if item["platform"] != sys.platform or sys.platform != "linux":

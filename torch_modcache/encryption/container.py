@@ -2,21 +2,29 @@
 
 import contextlib
 import hashlib
-import math
+import os
 import secrets
-import time
+import shutil
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from torch_modcache.encryption import segments
-from torch_modcache.encryption.files import MappedOutput, PathLike, Readable, Source, reading, replacing
-from torch_modcache.encryption.header import LATEST_TIME, MODEL, Header, Terms, blank_signature, moment, to_json
+from torch_modcache.encryption import segments, times
+from torch_modcache.encryption.files import (
+    MappedOutput,
+    PathLike,
+    Readable,
+    Source,
+    reading,
+    replacing,
+    require_replaceable,
+)
+from torch_modcache.encryption.header import MAGIC, MODEL, Header, Terms, blank_signature, to_json
 from torch_modcache.encryption.keys import (
     KEY_BYTES,
     Key,
@@ -32,6 +40,7 @@ from torch_modcache.encryption.keys import (
     keys_from,
     opening_keys,
 )
+from torch_modcache.encryption.licenses import License
 from torch_modcache.encryption.memory import private_buffer
 from torch_modcache.encryption.recipients import (
     MOST_PASSPHRASES,
@@ -41,9 +50,9 @@ from torch_modcache.encryption.recipients import (
     wrap_file_key,
 )
 from torch_modcache.encryption.segments import Gather, Progress
+from torch_modcache.encryption.times import Duration, End, moment
 from torch_modcache.errors import ExpiredError, SignatureError, UnsupportedFileError
 
-Duration = float | timedelta | None
 _COPY_BYTES = 2**22
 
 
@@ -63,29 +72,24 @@ class Sealing:
     keys: Any  # one key, or a list: whichever the caller gave
     lifetime: int | None  # milliseconds
     signer: SigningKey | None
+    end: int | None = None  # in place of a lifetime
+    has_new_key: bool = False  # which only the caller will know
 
     @classmethod
-    def of(cls, key: Keys | None, expires_in: Duration, sign: KeyLike | None) -> "Sealing":
-        given = (from_environment() or generate_key()) if key is None else key
+    def of(cls, key: Keys | None, expires_in: Duration, sign: KeyLike | None, expires: End = None) -> "Sealing":
+        if expires is not None and expires_in is not None:
+            raise ValueError("give expires or expires_in, and not both")
+        known = from_environment() if key is None else key
+        given = generate_key() if known is None else known
         keys = keys_from(given, Key, Passphrase, PublicKey, PrivateKey)
         _require_few_enough([{"type": "passphrase" if isinstance(one, Passphrase) else ""} for one in keys])
         signer = None if sign is None else keys_from(sign, SigningKey)[0]
-        return cls(keys if isinstance(given, list | tuple) else keys[0], _milliseconds(expires_in), signer)
+        lifetime, end = times.milliseconds_of(expires_in), None if expires is None else times.time_of(expires)
+        return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end, known is None)
 
     def stanzas(self, file_key: bytes) -> list[Stanza]:
         keys = self.keys if isinstance(self.keys, list) else [self.keys]
         return [wrap_file_key(file_key, key.public_key() if isinstance(key, PrivateKey) else key) for key in keys]
-
-
-def _milliseconds(duration: Duration) -> int | None:
-    if duration is None:
-        return None
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"expires_in is a number of seconds or a timedelta, not a {type(duration).__name__}")
-    if not 0 < seconds < LATEST_TIME / 1000 - time.time() - 86400:
-        raise ValueError("expires_in must be above zero, and end before the year 10000")
-    return math.ceil(seconds * 1000)
 
 
 def _require_few_enough(stanzas: Sequence[Stanza]) -> None:
@@ -98,11 +102,31 @@ def _require_few_enough(stanzas: Sequence[Stanza]) -> None:
         )
 
 
+def require_replaceable_by_encrypted(path: PathLike) -> None:
+    require_replaceable(path, MAGIC, "an encrypted file")
+
+
+class _Replaced:
+    """Keeps a file open while another takes its name."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self._file = os.path.abspath(path), open(path, "rb")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def put_back(self) -> str:
+        with replacing(self._path) as descriptor, open(descriptor, "wb", closefd=False) as file:
+            shutil.copyfileobj(self._file, file)
+        return f"{self._path} has been put back as it was. To replace it, pass its key"
+
+
 def write(
     path: PathLike, kind: str, members: Sequence[Member], sealing: Sealing, progress: Progress | None = None
 ) -> None:
-    file_key, created = secrets.token_bytes(KEY_BYTES), int(time.time() * 1000)
-    expires = None if sealing.lifetime is None else created + sealing.lifetime
+    require_replaceable_by_encrypted(path)
+    if sealing.has_new_key and os.path.isfile(path) and os.path.getsize(path):
+        sealing.keys.undo_write = _Replaced(path).put_back
+    file_key, created = secrets.token_bytes(KEY_BYTES), times.now()
+    expires = sealing.end if sealing.lifetime is None else created + sealing.lifetime
     lengths = [member.length for member in members]
     terms = Terms.parse(to_json({"kind": kind, "created": created, "expires": expires, "lengths": lengths}))
     header = Header(terms, sealing.stanzas(file_key), blank_signature() if sealing.signer else None)
@@ -147,10 +171,25 @@ def _statement(terms: Terms, file_key: bytes, body_digest: bytes) -> bytes:
     return b"modcache 1 signature" + terms.digest + terms.subkey(file_key, "commitment") + body_digest
 
 
+def require_unexpired(terms: Terms) -> None:
+    if terms.expires is not None and times.now() > terms.expires:
+        created, expired, present = map(times.shown, (terms.created, terms.expires, times.now()))
+        raise ExpiredError(f"the file was encrypted at {created} and expired at {expired}; it is now {present}")
+
+
 class Opened:
     """A file whose expiry, key, header and signer have been checked. None of its body has been read yet."""
 
-    def __init__(self, source: Source, key: Keys | None, trusted: Keys | None, kind: str | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        key: Keys | None,
+        trusted: Keys | None,
+        kind: str | None,
+        license: Readable | None = None,
+        gives_contents: bool = True,
+    ) -> None:
+        """Only what `gives_contents` is refused after the expiry."""
         self.source = source
         self.header = header = Header.read(source)
         terms = header.terms
@@ -159,23 +198,37 @@ class Opened:
                 "a packed model; open it with load" if terms.kind == MODEL else "weights; open it with load_encrypted"
             )
             raise UnsupportedFileError(f"the file holds {held}")
-        now = int(time.time() * 1000)
-        if terms.expires is not None and now > terms.expires:
-            created, expired, present = (
-                f"{moment(t):%Y-%m-%d %H:%M:%S} UTC" for t in (terms.created, terms.expires, now)
-            )
-            raise ExpiredError(f"the file was encrypted at {created} and expired at {expired}; it is now {present}")
-        self._signed_body = None if trusted is None else self._trusted_body(keys_from(trusted, VerifyKey))
-        self.file_key = unwrap_file_key(header.recipients, opening_keys(key))
+        if gives_contents:
+            require_unexpired(terms)
+        signers = None if trusted is None else keys_from(trusted, VerifyKey)
+        self.license = None if license is None else License.read(license)
+        if self.license:
+            # A trusted licence vouches for the contents, whether or not the file has a signature of its own.
+            self.license.require_valid_for(terms, signers)
+            self._signed_body = None if signers is None else self.license.body
+            self.file_key = self.license.file_key(opening_keys(key))
+        else:
+            self._signed_body = None if signers is None else self._trusted_body(signers)
+            self.file_key = unwrap_file_key(header.recipients, opening_keys(key))
         header.require_intact(self.file_key)
-        if self._signed_body and header.signature:
-            signer, signature = (bytes.fromhex(header.signature[name]) for name in ("signer", "signature"))
-            try:
-                Ed25519PublicKey.from_public_bytes(signer).verify(
-                    signature, _statement(terms, self.file_key, self._signed_body)
-                )
-            except InvalidSignature:
-                raise SignatureError("the file's signature is not valid") from None
+        if self._signed_body and not self.license:
+            self._require_valid_signature(self._signed_body)
+
+    def body_digest(self, own: VerifyKey) -> bytes:
+        """Unless that key has signed it already, this reads the whole file."""
+        if self.header.signature and self.header.signature["signer"] == own.raw.hex():
+            self._require_valid_signature(body := self._trusted_body([own]))
+            return body
+        return self._digest_of_body([None] * len(self.header.terms.lengths), None, hashed=True)
+
+    def _require_valid_signature(self, body: bytes) -> None:
+        assert self.header.signature
+        signer, signature = (bytes.fromhex(self.header.signature[name]) for name in ("signer", "signature"))
+        try:
+            statement = _statement(self.header.terms, self.file_key, body)
+            Ed25519PublicKey.from_public_bytes(signer).verify(signature, statement)
+        except InvalidSignature:
+            raise SignatureError("the file's signature is not valid") from None
 
     def _trusted_body(self, trusted: list[VerifyKey]) -> bytes:
         signature = self.header.signature
@@ -194,21 +247,32 @@ class Opened:
         self._read_body([None] * len(self.header.terms.lengths), progress)
 
     def _read_body(self, outputs: Sequence[memoryview | None], progress: Progress | None) -> None:
+        digest = self._digest_of_body(outputs, progress, hashed=bool(self._signed_body))
+        if self._signed_body and digest != self._signed_body:
+            raise SignatureError("the file's contents are not those that were signed")
+
+    def _digest_of_body(self, outputs: Sequence[memoryview | None], progress: Progress | None, hashed: bool) -> bytes:
         terms, start, hashes = self.header.terms, len(self.header.data), b""
-        key, hashed = terms.subkey(self.file_key, "body"), bool(self._signed_body)
+        key = terms.subkey(self.file_key, "body")
         for number, (length, output) in enumerate(zip(terms.lengths, outputs, strict=True)):
             hashes += segments.decrypt(
                 key, _context(number), length, self.source.after(start), output, hashed, progress
             )
             start += segments.sealed_length(length)
-        if hashed and hashlib.sha256(hashes).digest() != self._signed_body:
-            raise SignatureError("the file's contents are not those that were signed")
+        return hashlib.sha256(hashes).digest()
 
 
 @contextlib.contextmanager
-def opening(file: Readable, key: Keys | None, trusted: Keys | None = None, kind: str | None = None) -> Iterator[Opened]:
+def opening(
+    file: Readable,
+    key: Keys | None,
+    trusted: Keys | None = None,
+    kind: str | None = None,
+    license: Readable | None = None,
+    gives_contents: bool = True,
+) -> Iterator[Opened]:
     with reading(file) as source:
-        yield Opened(source, key, trusted, kind)
+        yield Opened(source, key, trusted, kind, license, gives_contents)
 
 
 def rekey(
@@ -228,7 +292,9 @@ def rekey(
         keep: True keeps the present recipients too. A list keeps those at its positions.
         output: Where to write. None: in place.
     """
-    with opening(path, key) as opened:
+    if output:
+        require_replaceable_by_encrypted(output)
+    with opening(path, key, gives_contents=False) as opened:
         header = opened.header
         positions = range(len(header.recipients)) if keep is True else keep or ()
         if not all(0 <= position < len(header.recipients) for position in positions):
@@ -254,7 +320,7 @@ def inspect_encrypted(file: Readable) -> dict[str, Any]:
         "size": sum(terms.lengths),
         "created": moment(terms.created).isoformat(),
         "expires": None if terms.expires is None else moment(terms.expires).isoformat(),
-        "expired": terms.expires is not None and time.time() * 1000 > terms.expires,
+        "expired": terms.expires is not None and times.now() > terms.expires,
         "recipients": [stanza["type"] for stanza in header.recipients],
         "signer": VerifyKey(bytes.fromhex(header.signature["signer"])).to_text() if header.signature else None,
     }

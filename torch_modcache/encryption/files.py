@@ -5,7 +5,6 @@ import ctypes
 import io
 import mmap
 import os
-import secrets
 import stat
 import sys
 import threading
@@ -13,10 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from torch_modcache.encryption.atomic import appearing
 from torch_modcache.encryption.keys import looks_like_a_key
 from torch_modcache.encryption.memory import advise
 from torch_modcache.encryption.segments import ReadInto
-from torch_modcache.errors import DamagedFileError
+from torch_modcache.errors import DamagedFileError, OverwriteError
 
 PathLike = str | os.PathLike[str]
 Readable = PathLike | bytes | bytearray | memoryview | IO[bytes]
@@ -95,26 +95,22 @@ def _require_path(path: PathLike) -> None:
         raise ValueError("a key was given where the file's path belongs")
 
 
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[int]:
+def replacing(path: PathLike) -> contextlib.AbstractContextManager[int]:
     """A descriptor of a new file, which takes the path's place once it is on disk."""
     _require_path(path)
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise IsADirectoryError(f"{path} is not a regular file")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {target.parent} to write {target.name} in")
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        if target.exists():
-            os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
-        yield descriptor
-        os.fsync(descriptor)
-        os.replace(partial, target)
-    finally:
-        os.close(descriptor)
-        partial.unlink(missing_ok=True)
+    if os.path.exists(path) and not os.path.isfile(path):
+        kind = "a folder" if os.path.isdir(path) else "a pipe or a device"
+        raise IsADirectoryError(f"{path} is {kind}, and not a regular file")
+    return appearing(Path(os.path.realpath(path)), 0o666, may_replace=True)
+
+
+def require_replaceable(path: PathLike, start: bytes, kind: str) -> None:
+    """Only an empty file is, or one of the same `kind`, which begins with `start`."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            found = file.read(64)
+        if found and start not in found:
+            raise OverwriteError(f"{path} exists and is not {kind}, so it is not overwritten")
 
 
 class MappedOutput:

@@ -5,7 +5,6 @@ import hmac
 import json
 import struct
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch_modcache.encryption import fields
 from torch_modcache.encryption.files import Source
 from torch_modcache.encryption.recipients import Stanza, checked_stanzas, derive
 from torch_modcache.encryption.segments import sealed_length
+from torch_modcache.encryption.times import LATEST_TIME
 from torch_modcache.errors import DamagedFileError, UnsupportedFileError
 
 MAGIC = b"MODCACHE"
@@ -21,7 +21,6 @@ WEIGHTS, MODEL = "weights", "model"
 MEMBER_COUNTS = {WEIGHTS: 1, MODEL: 4}
 MOST_HEADER_BYTES = 2**20
 MOST_MEMBER_BYTES = 2**44
-LATEST_TIME = 253_402_300_799_000  # the end of the year 9999, in milliseconds
 
 _PREFIX = struct.Struct("<8sIII")  # magic, version, and the lengths of the two parts
 _MAC_BYTES = 32
@@ -30,10 +29,6 @@ _SIGNATURE_FIELDS = {"signer": 32, "body": 32, "signature": 64}
 
 def to_json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
-
-
-def moment(milliseconds: int) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=milliseconds)
 
 
 @dataclass(frozen=True)

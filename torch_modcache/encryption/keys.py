@@ -6,18 +6,20 @@ import os
 import re
 import secrets
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from torch_modcache.errors import WrongKeyError
+from torch_modcache.encryption.atomic import appearing
+from torch_modcache.errors import OverwriteError, WrongKeyError
 
 KEY_VARIABLE = "TORCH_MODCACHE_KEY"
 KEY_BYTES = 32
 _LONGEST_KEY_FILE = 4096
+_NOT_UTF8 = "is not text in UTF-8; if it holds a key, save it again with that encoding"
 _TEXT = re.compile(r"modcache-([a-z]+)-([0-9a-f]{64})([0-9a-f]{8})")
 # Enough of a key that a message must not repeat it.
 _LOOKS_LIKE_A_KEY = re.compile(r"modcache-(key|private|signing|public|verify)-[0-9a-f]{16}", re.IGNORECASE)
@@ -45,10 +47,17 @@ class BaseKey:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Never overwrites. Only its owner can read a secret key's file."""
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if self.secret else 0o644)
-        with open(descriptor, "w") as file:
-            print(self.to_text(), file=file, flush=True)
-            os.fsync(descriptor)
+        target = Path(path).expanduser()
+        if os.path.lexists(target):
+            raise OverwriteError(f"{target} exists, and a key file is never overwritten{self._after_refusal()}")
+        with (
+            appearing(target, 0o600 if self.secret else 0o644, may_replace=False) as descriptor,
+            open(descriptor, "w", closefd=False) as file,
+        ):
+            print(self.to_text(), file=file)
+
+    def _after_refusal(self) -> str:
+        return ""
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and hmac.compare_digest(self.raw, other.raw)
@@ -64,6 +73,20 @@ class Key(BaseKey):
     """A random key, shared by whoever encrypts and whoever decrypts."""
 
     label = "key"
+    # Set if the key was made for a file that has replaced another. It puts that one back, and says so.
+    undo_write: Callable[[], str] | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        super().save(path)
+        self.undo_write = None
+
+    def _after_refusal(self) -> str:
+        """Or else the key in that file would open nothing, and this one would end with the process."""
+        undo, self.undo_write = self.undo_write, None
+        return f"; {undo()}" if undo else ""
+
+    def __reduce__(self) -> Any:
+        return Key, (self.raw,)
 
 
 class PublicKey(BaseKey):
@@ -152,15 +175,28 @@ def looks_like_a_key(text: str) -> bool:
     return bool(_LOOKS_LIKE_A_KEY.search(text))
 
 
+def key_file_at(given: str | os.PathLike[str]) -> str | None:
+    """An environment file keeps the quotes around a value, and nothing there expands `~`."""
+    return next(filter(os.path.exists, (os.fspath(given), os.path.expanduser(_unquoted(os.fspath(given))))), None)
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip("\ufeff").strip()
+    return text[1:-1].strip() if text[:1] == text[-1:] and text.startswith(("'", '"')) else text
+
+
 def _resolve(given: Any, origin: str = "the key") -> AnyKey:
     if isinstance(given, AnyKey):
         return given
     if not isinstance(given, str | os.PathLike):
         raise TypeError(f"a key is a Key, its text or the path of a key file, not a {type(given).__name__}")
-    if os.path.exists(given):
-        with open(given, "rb") as file:
+    if path := key_file_at(given):
+        with open(path, "rb") as file:
             data = file.read(_LONGEST_KEY_FILE)
-        return _parse(data.decode("utf-8-sig", errors="replace"), f"the file {given}")
+        try:
+            return _parse(data.decode("utf-8-sig"), f"the file {path}")
+        except UnicodeDecodeError:
+            _refuse(f"the file {path}", _NOT_UTF8)
     if isinstance(given, os.PathLike) and not looks_like_a_key(str(given)):
         raise WrongKeyError(f"there is no key file {Path(given)}")
     if not looks_like_a_key(str(given)):  # it may be a passphrase, so it is not repeated either
@@ -171,7 +207,9 @@ def _resolve(given: Any, origin: str = "the key") -> AnyKey:
 
 
 def _parse(text: str, origin: str) -> BaseKey:
-    text = text.strip("\ufeff").strip()
+    if "\0" in text:  # UTF-16 without its mark
+        _refuse(origin, _NOT_UTF8)
+    text = _unquoted(text)
     match = _TEXT.fullmatch(text)
     if not match or match[1] not in _KINDS:
         _refuse(origin, "should be one line of UTF-8 that starts with modcache- and ends in 72 hex digits")
@@ -182,7 +220,7 @@ def _parse(text: str, origin: str) -> BaseKey:
 
 
 def _refuse(origin: str, fault: str) -> NoReturn:
-    raise WrongKeyError(f"{origin} is no key: it {fault}")
+    raise WrongKeyError(f"{origin} is no key: it {fault}") from None
 
 
 def _require(key: AnyKey, kinds: tuple[type[Kind], ...]) -> Kind:

@@ -6,10 +6,18 @@ import mmap
 from functools import cache
 
 _HUGE_PAGE = 2**21
+_has_decrypted = False
+
+
+def holds_secrets() -> bool:
+    """Whether this process has decrypted anything."""
+    return _has_decrypted
 
 
 def private_buffer(length: int) -> memoryview:
     """A page-aligned view of an `io.BytesIO`, which core dumps leave out."""
+    global _has_decrypted
+    _has_decrypted = True
     page = _HUGE_PAGE if length >= 4 * _HUGE_PAGE else mmap.PAGESIZE
     padded = -(-length // page) * page
     # bytes(n) touches no page, and BytesIO takes it over without a copy.

@@ -26,7 +26,7 @@ _WRAPPED_BYTES = {"key": KEY_BYTES + 16, "passphrase": KEY_BYTES + 16, "public":
 _TYPES = {Key: "key", Passphrase: "passphrase", PrivateKey: "public"}
 _PURPOSE = b"modcache 1 recipient"
 _NONCE = bytes(12)  # each wrapping key comes from a fresh salt, and is used once
-_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 Stanza = dict[str, Any]
 
@@ -37,7 +37,7 @@ def derive(secret: bytes, info: bytes, salt: bytes | None = None) -> bytes:
 
 def wrap_file_key(file_key: bytes, recipient: Key | Passphrase | PublicKey) -> Stanza:
     if isinstance(recipient, PublicKey):
-        wrapped = _HPKE.encrypt(file_key, X25519PublicKey.from_public_bytes(recipient.raw), _PURPOSE)
+        wrapped = HPKE.encrypt(file_key, X25519PublicKey.from_public_bytes(recipient.raw), _PURPOSE)
         return {"type": "public", "wrapped": wrapped.hex()}
     stanza: Stanza = {"type": _TYPES[type(recipient)], "salt": secrets.token_hex(_SALT_BYTES)}
     if isinstance(recipient, Passphrase):
@@ -50,7 +50,7 @@ def unwrap_file_key(stanzas: Sequence[Stanza], keys: Sequence[Key | Passphrase |
         wrapped = bytes.fromhex(stanza["wrapped"])
         try:
             if isinstance(key, PrivateKey):
-                return _HPKE.decrypt(wrapped, X25519PrivateKey.from_private_bytes(key.raw), _PURPOSE)
+                return HPKE.decrypt(wrapped, X25519PrivateKey.from_private_bytes(key.raw), _PURPOSE)
             return _cipher(stanza, key).decrypt(_NONCE, wrapped, None)
         except (InvalidTag, ValueError):
             continue

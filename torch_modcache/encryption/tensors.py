@@ -44,6 +44,8 @@ _ALIGNMENT = 64
 MOST_INDEX_BYTES = 100_000_000
 _MOST_DIMENSIONS = 64
 _LARGEST_ROW_BYTES = 2**20
+# Among the extras of a folder, these go before a file's name: for all its bytes, and for those before its tensors.
+FILE, HEAD = "file:", "head:"
 
 
 class Tensors(NamedTuple):

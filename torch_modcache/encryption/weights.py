@@ -7,13 +7,16 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.encryption import container
-from torch_modcache.encryption.container import Duration, Sealing
+from torch_modcache.encryption.container import Sealing
 from torch_modcache.encryption.files import PathLike, Readable
 from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.keys import KeyLike, Keys
+from torch_modcache.encryption.left_out_buffers import made_afresh
+from torch_modcache.encryption.names import plain_name
 from torch_modcache.encryption.segments import Progress
-from torch_modcache.encryption.tensors import Tensors, as_member, obstacle, views_of
-from torch_modcache.errors import WeightsMismatchError
+from torch_modcache.encryption.tensors import FILE, Tensors, as_member, obstacle, views_of
+from torch_modcache.encryption.times import Duration, End
+from torch_modcache.errors import UnsupportedFileError, WeightsMismatchError
 
 _MOST_NAMED = 5
 
@@ -26,6 +29,7 @@ def save_encrypted(
     *,
     sign: KeyLike | None = None,
     progress: Progress | None = None,
+    expires: End = None,
 ) -> Any:
     """Writes the weights as one encrypted file, and returns the key.
 
@@ -33,15 +37,17 @@ def save_encrypted(
         key: A `Key`, `Passphrase` or `PublicKey`, a key's text or file, or a list of these.
             None: $TORCH_MODCACHE_KEY, else a new random key.
         expires_in: Seconds or a timedelta, after which loading is refused.
+        expires: In its place, a date, which lasts to its end in UTC; a datetime; or either as ISO text.
         sign: A `SigningKey`.
         progress: Called with each number of bytes written, from several threads.
     """
-    sealing, given = Sealing.of(key, expires_in, sign), model_or_state_dict
+    sealing, given = Sealing.of(key, expires_in, sign, expires), model_or_state_dict
     extras: dict[str, torch.Tensor] = {}
     if isinstance(given, torch.nn.Module):
         state = given.state_dict()
         extras = {name: buffer for name, buffer in given.named_buffers(remove_duplicate=False) if name not in state}
         extras = {name: buffer for name, buffer in extras.items() if not obstacle(name, buffer)}
+        state, extras = ({plain_name(given, name): one for name, one in part.items()} for part in (state, extras))
     elif isinstance(given, Mapping):
         state = dict(given)
     else:
@@ -51,29 +57,46 @@ def save_encrypted(
 
 
 def load_encrypted(
-    path_or_bytes_or_file: Readable, key: Keys | None = None, *, trusted: Keys | None = None
+    path_or_bytes_or_file: Readable,
+    key: Keys | None = None,
+    *,
+    trusted: Keys | None = None,
+    license: Readable | None = None,
 ) -> dict[str, torch.Tensor]:
     """Decrypts a state_dict into memory. Its tensors are on the CPU, and are views of one buffer.
 
     Args:
         key: A `Key`, `Passphrase` or `PrivateKey`, a key's text or file, or a list to try. None: $TORCH_MODCACHE_KEY.
         trusted: One or more `VerifyKey`s. With these, a file that none of them has signed is refused.
+        license: What `issue_license` has written. The key is then the customer's `PrivateKey`.
     """
-    with container.opening(path_or_bytes_or_file, key, trusted, WEIGHTS) as opened:
-        return views_of(*opened.decrypt()).state
+    with container.opening(path_or_bytes_or_file, key, trusted, WEIGHTS, license) as opened:
+        loaded = views_of(*opened.decrypt())
+    if loaded.extras and not loaded.state and any(name.startswith(FILE) for name in loaded.extras):
+        raise UnsupportedFileError(
+            "the file holds a folder whose weights are all in sub-folders; open it with load_folder"
+        )
+    return loaded.state
 
 
 def load_into(model: torch.nn.Module, loaded: Tensors) -> None:
     """Gives the model the decrypted tensors themselves where it can. Parameters keep their identity and ties."""
     wanted = model.state_dict(keep_vars=True)
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    # A file has the names of a wrapped model if an earlier release wrote it, and else those of the plain one.
+    own_names = {plain_name(model, name): name for name in (*wanted, *buffers)}
+    state, extras = ({own_names.get(name, name): tensor for name, tensor in part.items()} for part in loaded)
+    # Older checkpoints have buffers that the model has since stopped saving.
+    extras |= {name: state.pop(name) for name in list(state) if name in buffers and name not in wanted}
     # Tied weights are often stored under one of their names only.
-    sources = {id(wanted[name]): tensor for name, tensor in loaded.state.items() if name in wanted}
+    sources = {id(wanted[name]): tensor for name, tensor in state.items() if name in wanted}
     for name, buffer in model.named_buffers():
         if buffer.is_meta and name not in wanted:
             wanted[name] = buffer
-            sources |= {id(buffer): loaded.extras[name]} if name in loaded.extras else {}
-    _require_match(wanted, loaded.state, sources)
+            if (value := extras[name] if name in extras else made_afresh(model, name)) is not None:
+                sources[id(buffer)] = value
+    _require_match(wanted, state, sources, set(model.state_dict()))
 
     lazy = any(map(torch.nn.parameter.is_lazy, wanted.values()))
     if lazy or any(id(tensor) not in own for tensor in wanted.values()):  # only the model knows where these go
@@ -100,10 +123,15 @@ def load_into(model: torch.nn.Module, loaded: Tensors) -> None:
             table.update({name: replacements[id(old)] for name, old in table.items() if id(old) in replacements})
 
 
-def _require_match(wanted: dict[str, Any], state: dict[str, torch.Tensor], sources: dict[int, torch.Tensor]) -> None:
+def _require_match(
+    wanted: dict[str, Any], state: dict[str, torch.Tensor], sources: dict[int, torch.Tensor], saved: set[str]
+) -> None:
     found = {name: sources[id(tensor)] for name, tensor in wanted.items() if id(tensor) in sources}
     faults = {
-        "missing from the file": [name for name in wanted if name not in found],
+        "missing from the file": [name for name in wanted if name not in found and name in saved],
+        "that only __init__ can make, so build the model with its buffers off the meta device": [
+            name for name in wanted if name not in found and name not in saved
+        ],
         "not in the model": [name for name in state if name not in wanted],
         "of another shape": [
             f"{name} ({list(tensor.shape)} in the file, {list(wanted[name].shape)} in the model)"

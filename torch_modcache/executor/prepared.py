@@ -1,15 +1,21 @@
 """What frozen code needs of its weights, worked out on its first call and again after they have changed."""
 
+import ctypes
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 
+from torch_modcache.encryption.memory import holds_secrets, private_buffer
 from torch_modcache.executor.staleness import Watch, stamps
 from torch_modcache.guards import generating
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.preparation import Preparation
+from torch_modcache.plan.spans import span_of
+
+_ALIGNMENT = 64
 
 
 class PreparedWeights:
@@ -19,7 +25,7 @@ class PreparedWeights:
 
     def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
         self.watch = Watch(weights)
-        self.tensors = preparation.prepare(weights)
+        self.tensors = _out_of_core_dumps(preparation, weights) if holds_secrets() else preparation.prepare(weights)
 
     @classmethod
     def of(cls, preparation: Preparation, weights: list[torch.Tensor]) -> "PreparedWeights":
@@ -27,6 +33,28 @@ class PreparedWeights:
         if (prepared := cls._shared.get(key)) is None:
             prepared = cls._shared[key] = cls(preparation, weights)
         return prepared
+
+
+def _out_of_core_dumps(preparation: Preparation, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """What is made on the way is wiped, since freed memory is dumped too."""
+    made: list[Any] = []
+
+    def call(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        made.append(operator(*args, **kwargs))
+        return made[-1]
+
+    tensors = preparation.prepare(weights, call)
+    given = {weight.untyped_storage() for weight in weights}
+    own = [n for n, one in enumerate(tensors) if one.is_cpu and one.numel() and one.untyped_storage() not in given]
+    starts = list(accumulate((-(-span_of(tensors[n]).nbytes // _ALIGNMENT) * _ALIGNMENT for n in own), initial=0))
+    buffer, hidden = private_buffer(starts[-1]), list(tensors)
+    for n, start in zip(own, starts, strict=False):
+        span = span_of(tensors[n])
+        copy = torch.frombuffer(buffer[start : start + span.nbytes], dtype=span.dtype).copy_(span)
+        hidden[n] = copy.as_strided(tensors[n].shape, tensors[n].stride())
+    for storage in {one.untyped_storage() for one in (*made, *tensors) if torch.is_tensor(one) and one.is_cpu} - given:
+        ctypes.memset(storage.data_ptr(), 0, storage.nbytes())
+    return hidden
 
 
 class Frozen:

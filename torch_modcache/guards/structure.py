@@ -133,6 +133,14 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return Flattened(value).tensors
 
 
+def leaf_count(outline: Outline) -> int:
+    if outline[0] == SEQUENCE:
+        return sum(map(leaf_count, outline[2]))
+    if outline[0] in (MAPPING, OBJECT):
+        return sum(leaf_count(part) for _, part in (*outline[2], *outline[3]))
+    return int(outline[0] == LEAF)
+
+
 def leaf_key(value: Any) -> Any:
     """Tells apart what `==` does not (1, 1.0 and True; 0.0 and -0.0), and makes NaN equal itself."""
     return (type(value), struct.pack("d", value) if isinstance(value, float) else value)

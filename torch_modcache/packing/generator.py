@@ -1,6 +1,7 @@
 """The `generate` of a packed model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.packing.generation_steps import ENCODE, PROMPT, TOKEN
+from torch_modcache.packing.matching import signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.sampling import Sampling
 from torch_modcache.plan.graph import TensorSpec, size_carrier
@@ -29,7 +31,7 @@ class Generator:
         ]
         self._steps.sort(key=lambda step: len(step.feeds))  # one that needs no mask is the faster
         self._sampling = Sampling(**{name: data[name] for name in Sampling._fields})
-        self._end_tokens, self._pad_token, self._start = data["end_tokens"], data["pad_token"], data["start_token"]
+        self._end_tokens, self._pad_token, self.start_token = data["end_tokens"], data["pad_token"], data["start_token"]
         self._device = self._steps[0].plan.router.plan.subgraphs[0].home
 
     def generate(self, input_ids: torch.Tensor, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
@@ -37,17 +39,7 @@ class Generator:
 
         The settings are those of `stream`. A `streamer` gets `put` and `end`, as from transformers.
         """
-        tokens = self.stream(input_ids, **settings)
-        columns = [self._prompt_for(input_ids)]
-        if streamer is not None:
-            streamer.put(columns[0].cpu())
-        for token in tokens:
-            columns.append(token[:, None])
-            if streamer is not None:
-                streamer.put(token.cpu())
-        if streamer is not None:
-            streamer.end()
-        return torch.cat(columns, 1)
+        return collected(self.stream(input_ids, **settings), self.prompt_for(input_ids), streamer)
 
     def stream(
         self,
@@ -62,8 +54,12 @@ class Generator:
         top_p: float | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         pad_token_id: int | None = None,
+        seed: int | None = None,
     ) -> Iterator[torch.Tensor]:
-        """Yields each new token, one for each row. A setting that is None takes the value that the model had."""
+        """Yields each new token, one for each row. A setting that is None takes the value that the model had.
+
+        Without a `seed`, it draws from torch's default generator.
+        """
         given = zip((do_sample, temperature, top_k, top_p), self._sampling, strict=True)
         sampling = Sampling(*(default if value is None else value for value, default in given))  # type: ignore[arg-type]
         sampling.require_valid()
@@ -74,21 +70,39 @@ class Generator:
         ends = torch.tensor(self._end_tokens if eos_token_id is None else eos_token_id, dtype=torch.long).flatten()
         pad = next(one for one in (pad_token_id, self._pad_token, *ends.tolist(), 0) if one is not None)
         limits = range(min_new_tokens, max_new_tokens)
-        return self._tokens(input_ids, attention_mask, sampling, limits, ends.to(self._device), pad)
+        generator = None if seed is None else torch.Generator(self._device).manual_seed(seed)
+        return self._tokens(
+            input_ids, attention_mask, partial(sampling.choose, generator=generator), limits, ends.to(self._device), pad
+        )
 
-    def _prompt_for(self, given: torch.Tensor) -> torch.Tensor:
-        if self._start is None:
+    def signatures(self) -> list[str]:
+        """Those of the first step."""
+        first = (step for step in self._steps if step.stage == (PROMPT if self.start_token is None else ENCODE))
+        given = ("tokens", "mask", "source", "source mask")
+        trees = (
+            (step.plan, {name: tree for name, tree in step.plan.arguments.items() if name in given}) for step in first
+        )
+        return [f"generate: {signature_of(plan.router.plan, arguments)}" for plan, arguments in trees]
+
+    def prompt_for(self, given: torch.Tensor) -> torch.Tensor:
+        if self.start_token is None:
             return given.to(self._device)
-        return torch.full((len(given), 1), self._start, device=self._device)
+        return torch.full((len(given), 1), self.start_token, device=self._device)
 
     def _tokens(
-        self, given: torch.Tensor, given_mask: Any, sampling: Sampling, limits: range, ends: torch.Tensor, pad: int
+        self,
+        given: torch.Tensor,
+        given_mask: Any,
+        choose: Callable[[torch.Tensor], torch.Tensor],
+        limits: range,
+        ends: torch.Tensor,
+        pad: int,
     ) -> Iterator[torch.Tensor]:
-        caches, tokens, past = GrowingCaches(), self._prompt_for(given).contiguous(), 0
+        caches, tokens, past = GrowingCaches(), self.prompt_for(given).contiguous(), 0
         mask = torch.ones(given.shape[:2]) if given_mask is None else given_mask
         mask, values = mask.to(self._device, torch.long).contiguous(), dict[str, torch.Tensor]()
-        needed = [] if mask.all() else ["mask" if self._start is None else "source mask"]
-        if self._start is not None:
+        needed = [] if mask.all() else ["mask" if self.start_token is None else "source mask"]
+        if self.start_token is not None:
             values = {"source": given.to(self._device).contiguous(), "source mask": mask}
             self._run(ENCODE, values, needed, caches)
             mask = torch.ones_like(tokens)
@@ -101,7 +115,7 @@ class Generator:
             scores = values.pop("logits")[:, -1].float()
             if count < limits.start:
                 scores = scores.index_fill(1, ends, -torch.inf)
-            chosen = sampling.choose(scores).masked_fill(has_ended, pad)
+            chosen = choose(scores).masked_fill(has_ended, pad)
             has_ended = has_ended | torch.isin(chosen, ends)
             past, tokens, positions = past + tokens.shape[1], chosen[:, None].clone(), positions[:, -1:] + 1
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
@@ -133,3 +147,16 @@ class Generator:
 
 def _is_of_its_kind(tensor: torch.Tensor | None, spec: TensorSpec) -> bool:
     return tensor is not None and tensor.ndim == len(spec.shape) and tensor.dtype is getattr(torch, spec.dtype)
+
+
+def collected(tokens: Iterator[torch.Tensor], prompt: torch.Tensor, streamer: Any) -> torch.Tensor:
+    columns = [prompt]
+    if streamer is not None:
+        streamer.put(prompt.cpu())
+    for token in tokens:
+        columns.append(token[:, None])
+        if streamer is not None:
+            streamer.put(token.cpu())
+    if streamer is not None:
+        streamer.end()
+    return torch.cat(columns, 1)

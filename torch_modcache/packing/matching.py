@@ -1,13 +1,15 @@
 """Checks a call against what was packed, and says how it differs."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from torch_modcache.errors import InputMismatchError
 from torch_modcache.guards.call import ORDINARY_TENSORS
-from torch_modcache.packing.trees import Tree, same_value, value_of
+from torch_modcache.packing.packed_plan import PackedPlan
+from torch_modcache.packing.trees import Tree, leaves_of, same_value, value_of
 from torch_modcache.plan.expressions import Expression, evaluate, shown, symbols_in
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, hold
@@ -109,6 +111,35 @@ class Match:
         if "value" in tree:
             return repr(value_of(tree["value"]))
         return f"a {tree['class']}" + (f" of {len(tree['items'])}" if "items" in tree else "")
+
+
+def closest_match(
+    tries: Iterable[tuple[PackedPlan, Mapping[str, Tree], Mapping[str, Any]]], autocast: str
+) -> tuple[PackedPlan, Match]:
+    """Each try is a plan, what it takes and what it is given. The first that fits wins."""
+    mismatches = []
+    for entry, trees, arguments in tries:
+        try:
+            match = Match(entry.router.plan, trees, arguments)
+        except Mismatch as mismatch:
+            mismatches.append(mismatch.with_traceback(None))
+            continue
+        if entry.autocast == autocast:
+            return entry, match
+        mismatches.append(Mismatch("autocast", entry.autocast, autocast, 4))
+    closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
+    alike = (one for one in mismatches if (one.argument, one.closeness) == (closest.argument, closest.closeness))
+    expected = ", or ".join(dict.fromkeys(one.expected for one in alike))
+    raise InputMismatchError(f"{closest.argument}: expected {expected}; got {closest.came}")
+
+
+def signature_of(plan: Plan, trees: Mapping[str, Tree]) -> str:
+    parts = [
+        f"{path}: {_describe_spec(plan.inputs[leaf['tensor']]) if 'tensor' in leaf else repr(value_of(leaf['value']))}"
+        for name, tree in trees.items()
+        for path, leaf in leaves_of(tree, name)
+    ]
+    return ", ".join(parts) + (f"; {' and '.join(map(shown, plan.conditions))}" if plan.conditions else "")
 
 
 def _laid_out_for(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """One plan of a packed model, with its weights."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
 from torch_modcache.packing.trees import builder_of
-from torch_modcache.plan.graph import find_operator
+from torch_modcache.plan.graph import TensorSpec, find_operator
+from torch_modcache.plan.operators import is_dense
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.wrapper.session import Session
@@ -37,6 +39,8 @@ class PackedPlan:
             except AttributeError:
                 raise ModcacheError(f"the model needs the operator {name}; import what registers it first") from None
         self.state = [weights[name] for name in data["state"]]
+        self._storages = {tensor.untyped_storage() for tensor in self.state}
+        self.result_tree = data["result"]
         self.arguments, self.autocast = dict(data["arguments"]), data["autocast"]
         self._build, self._session = builder_of(data["result"]), session
         self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
@@ -53,11 +57,29 @@ class PackedPlan:
             with contextlib.suppress(InputRefused):
                 run = sized.compute(schedule, inputs, self.state, True, caches)
             run = run or sized.compute(None, inputs, self.state, True, caches)  # for the error of the plain model
-            result = self._build(sized.finish(run.values, caches), sized.numbers)
+            results = sized.finish(run.values, caches)
+            result = self._build(results if caches else self._on_their_own(results, inputs), sized.numbers)
         if run.failures:
             session.announce_failures(sized.schedule)
         session.conclude(answer := Answer(result, run.ran_code, sized))
         return session.journal.count(answer)
+
+    def output_specs(self) -> list[TensorSpec]:
+        plan = self.router.plan
+        specs = [*plan.inputs, *map(TensorSpec.of, self.state)]
+        specs += [spec for subgraph in plan.subgraphs for spec in plan.written_specs(subgraph)]
+        return [specs[value]._replace(shape=view[0]) if view else specs[value] for value, view in plan.outputs]
+
+    def _on_their_own(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A view leads to all of its base, which may be a weight or something made of one."""
+        callers = {tensor.untyped_storage() for tensor in inputs}
+        shown: Counter[Any] = Counter()
+        for tensor in results:
+            shown[tensor.untyped_storage()] = max(
+                shown[tensor.untyped_storage()], tensor.nbytes if is_dense(tensor) else 0
+            )
+        exposing = {one for one, size in shown.items() if one in self._storages or one.nbytes() > size} - callers
+        return [tensor.clone() if tensor.untyped_storage() in exposing else tensor for tensor in results]
 
     def _at_sizes(self, sizes: dict[str, int]) -> SizedPlan:
         if (sized := self._sized_plans.get(tuple(sizes.values()))) is None:

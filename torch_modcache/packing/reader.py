@@ -21,7 +21,7 @@ from torch_modcache.guards.structure import describe
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing.devices import usable_home
 from torch_modcache.packing.generator import Generator
-from torch_modcache.packing.matching import Match, Mismatch
+from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.trees import by_name, decode_signature
 from torch_modcache.packing.writer import MANIFEST_VERSION, VERSION_WITH_GENERATION
@@ -39,11 +39,12 @@ def load(
     backend: str | Mapping[str, str] = "auto",
     allow_compile: bool = False,
     cache: Cache = None,
+    license: Readable | None = None,
 ) -> "PackedModel":
     """Opens what `pack` wrote. A packed model is native code, so load only what you trust.
 
     Args:
-        key: As for `load_encrypted`, and so is `trusted`.
+        key: As for `load_encrypted`, and so are `trusted` and `license`.
         devices: In order of preference. None: those that it was packed with.
         memory: As for `wrap`, and so is `backend`, which serves the subgraphs that have no fitting code.
         allow_compile: Compile such subgraphs on this machine, which writes their graphs and code to disk in the clear,
@@ -51,7 +52,7 @@ def load(
     """
     options = Options(backend, cache if allow_compile else False, freeze=True, devices=devices, memory=memory)
     require_known_targets(options)  # before the file is opened
-    with container.opening(path_or_bytes_or_file, key, trusted, MODEL) as opened:
+    with container.opening(path_or_bytes_or_file, key, trusted, MODEL, license) as opened:
         return unpack(opened.decrypt(), options, allow_compile, opened.file_key)
 
 
@@ -112,8 +113,16 @@ class PackedModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._entries:
             raise InputMismatchError("this model was packed only for generate")
-        entry, match = self._match(by_name(self._signature, args, kwargs), describe(current_autocast()))
+        arguments = by_name(self._signature, args, kwargs)
+        entry, match = closest_match(
+            ((one, one.arguments, arguments) for one in self._entries), describe(current_autocast())
+        )
         return entry.run(match.tensors, match.sizes)
+
+    def signatures(self) -> list[str]:
+        """The arguments that each plan takes, as text."""
+        texts = [signature_of(entry.router.plan, entry.arguments) for entry in self._entries]
+        return texts + (self._generator.signatures() if self._generator else [])
 
     def __getattr__(self, name: str) -> Any:
         """`generate` and `stream` exist only if the model had generated before it was packed."""
@@ -122,19 +131,3 @@ class PackedModel:
         if self._generator is None:
             raise AttributeError(f"this model has no {name}, because it had not generated when it was packed")
         return getattr(self._generator, name)
-
-    def _match(self, arguments: dict[str, Any], autocast: str) -> tuple[PackedPlan, Match]:
-        mismatches = []
-        for entry in self._entries:
-            try:
-                match = Match(entry.router.plan, entry.arguments, arguments)
-            except Mismatch as mismatch:
-                mismatches.append(mismatch.with_traceback(None))
-                continue
-            if entry.autocast == autocast:
-                return entry, match
-            mismatches.append(Mismatch("autocast", entry.autocast, autocast, 4))
-        closest = max(mismatches, key=lambda mismatch: mismatch.closeness)
-        alike = (one for one in mismatches if (one.argument, one.closeness) == (closest.argument, closest.closeness))
-        expected = ", or ".join(dict.fromkeys(one.expected for one in alike))
-        raise InputMismatchError(f"{closest.argument}: expected {expected}; got {closest.came}")

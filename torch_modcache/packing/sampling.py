@@ -15,7 +15,7 @@ class Sampling(NamedTuple):
         if self.do_sample and not (self.temperature > 0 and self.top_k >= 0 and 0 <= self.top_p <= 1):
             raise ValueError("sampling needs a temperature above 0, a top_k of 0 or more, and a top_p from 0 to 1")
 
-    def choose(self, scores: torch.Tensor) -> torch.Tensor:
+    def choose(self, scores: torch.Tensor, generator: torch.Generator | None) -> torch.Tensor:
         if not self.do_sample:
             return scores.argmax(1)
         scores = scores / self.temperature
@@ -26,4 +26,4 @@ class Sampling(NamedTuple):
             is_unlikely = rising.softmax(1).cumsum(1) <= 1 - self.top_p
             is_unlikely[:, -1] = False
             scores = scores.masked_fill(is_unlikely.scatter(1, order, is_unlikely), -torch.inf)
-        return torch.multinomial(scores.softmax(1), 1)[:, 0]
+        return torch.multinomial(scores.softmax(1), 1, generator=generator)[:, 0]

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 
 from torch_modcache.errors import CaptureError
-from torch_modcache.guards.structure import KNOWN, LEAF, MAPPING, SEQUENCE, TENSOR, Outline, leaf_key
+from torch_modcache.guards.structure import (
+    KNOWN,
+    LEAF,
+    MAPPING,
+    OBJECT,
+    SEQUENCE,
+    TENSOR,
+    Outline,
+    leaf_count,
+    leaf_key,
+)
 from torch_modcache.plan.graph import decode_argument, encode_argument
 
 Tree = dict[str, Any]
@@ -55,6 +65,9 @@ def tree_of(outline: Outline, leaves: Sequence[Any], varying: Container[str] = (
                 "one list, dict or object appears twice among the arguments and the result, which cannot be packed"
             )
         kind = outline[1]
+        if outline[0] == OBJECT and issubclass(kind, collections.UserDict):  # as a tokenizer's output is
+            found = {name: convert(part) if name == "data" else skip(part) for name, part in outline[3]}
+            return {**found["data"], "class": kind.__name__}
         if outline[0] == SEQUENCE:
             names = list(getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ()))
             return {"class": kind.__name__, "names": names, "items": list(map(convert, outline[2]))}
@@ -65,7 +78,30 @@ def tree_of(outline: Outline, leaves: Sequence[Any], varying: Container[str] = (
             **({"entries": entries} if outline[0] == MAPPING else {}),
         }
 
+    def skip(outline: Outline) -> Tree:
+        for _ in range(leaf_count(outline)):
+            next(numbered)
+        return {}
+
     return convert(outline)
+
+
+def leaves_of(tree: Tree, path: str, with_names: bool = False) -> Iterator[tuple[str, Tree]]:
+    """Under paths such as "states[0]" and "batch.ids". `with_names` uses a named tuple's names for its items."""
+    if "items" in tree:
+        named = with_names and len(tree["names"]) == len(tree["items"])
+        parts: Any = zip(tree["names"], tree["items"], strict=True) if named else enumerate(tree["items"])
+    elif "attributes" in tree:
+        parts = tree.get("entries", tree["attributes"])  # a mapping's attributes repeat its entries
+    else:
+        yield path, tree
+        return
+    for key, part in parts:
+        yield from leaves_of(part, path_to(path, key), with_names)
+
+
+def path_to(path: str, key: Any) -> str:
+    return f"{path}.{key}".removeprefix(".") if isinstance(key, str) else f"{path}[{key}]"
 
 
 Build = Callable[[Sequence[torch.Tensor], Mapping[int, Any]], Any]

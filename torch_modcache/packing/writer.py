@@ -17,17 +17,19 @@ from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.compiler.targets import backends_for
 from torch_modcache.devices import Device
 from torch_modcache.encryption import container
-from torch_modcache.encryption.container import Duration, Member, Sealing
+from torch_modcache.encryption.container import Member, Sealing
 from torch_modcache.encryption.files import PathLike
 from torch_modcache.encryption.header import MODEL, to_json
 from torch_modcache.encryption.keys import KeyLike, Keys
 from torch_modcache.encryption.tensors import as_member
+from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
 from torch_modcache.packing.generation_steps import TOKEN, NoStep, Step, step_of
+from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
-from torch_modcache.packing.trees import by_name, encode_signature, tree_of, value_of
+from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
 from torch_modcache.plan.channels import carry_layouts
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
@@ -54,21 +56,31 @@ def pack(
     *,
     sign: KeyLike | None = None,
     isa: Literal["native", "avx2"] = "native",
+    expires: End = None,
 ) -> Any:
     """Writes every plan that the wrapper holds, with its code and weights, as one encrypted file. Returns the key.
 
-    `key`, `expires_in` and `sign` are as for `save_encrypted`. `isa="avx2"` builds CPU code that runs on any x86-64
-    processor with AVX2, in place of code for this one.
+    `key`, `expires_in`, `expires` and `sign` are as for `save_encrypted`. `isa="avx2"` builds CPU code that runs on
+    any x86-64 processor with AVX2, in place of code for this one.
     """
-    dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign)
+    dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign, expires)
+    container.require_replaceable_by_encrypted(path)
     if isa not in ("native", "avx2"):
         raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
     if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or hooked_modules(dispatcher.model):
         raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
     dispatcher.session.wait_for_traces()
     small_weights = SmallWeights()
-    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one, small_weights)]
-    steps = list(_generation_steps(fast, small_weights))
+    left_out: list[str] = []  # why
+    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one, small_weights, left_out)]
+    steps = list(_generation_steps(fast, small_weights, left_out))
+    if left_out and not held and not steps:
+        raise ModcacheError(f"there is no plan to pack, because {'; and '.join(dict.fromkeys(left_out))}")
+    for reason in left_out:
+        dispatcher.session.journal.warn_once(("pack", reason), f"a plan is left out, because {reason}")
+    if _lacks_a_batch_of_one([one.plan for one in held]):
+        advice = "no packed plan takes a batch of 1, since a dynamic size starts at 2; warm up with such a batch too"
+        dispatcher.session.journal.warn_once("pack batch", advice)
     if not held and not steps:
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
@@ -104,15 +116,33 @@ class _Packable(NamedTuple):
     leaves: list[Any]  # of the arguments
     state: list[torch.Tensor]
     run_at: list[dict[str, int]]
+    result: Tree | None = None  # if it is not the binding's own
 
 
-def _packable(held: HeldPlan, small_weights: SmallWeights) -> Iterator[_Packable]:
+def _lacks_a_batch_of_one(plans: list[Plan]) -> bool:
+    batches = [spec.shape[0] for plan in plans for spec in [one for one in plan.inputs if one.shape][:1]]
+    return 1 not in batches and any(isinstance(batch, str) for batch in batches)
+
+
+def _packable(held: HeldPlan, small_weights: SmallWeights, left_out: list[str]) -> Iterator[_Packable]:
     """A plan that takes ints as sizes is packed once for each set of values that it has been called with."""
     bindings, binding, state = held
     plan, count = binding.router.plan, len(bindings.counters)
-    # A loader would have to read a packed sequence's batch size from its values.
-    takes_packed_sequence = bool(list(positions_of_batch_sizes(bindings.outline)))
-    if plan.training or binding.changes_arguments or _keeps_a_cache(held) or takes_packed_sequence:
+    if _keeps_a_cache(held):
+        return
+    result = None
+    if binding.changes_arguments and not (plan.training or count) and (plain := as_a_plain_result(held, plan)):
+        plan, result = plain
+    obstacles = {
+        "it was called with gradients on; call warmup(fast, ...) under torch.no_grad()": plan.training,
+        "forward changes a list or an object that it is given; pack a key/value cache by way of generate": (
+            binding.changes_arguments and not result
+        ),
+        # A loader would have to read its batch size from its values.
+        "forward takes a PackedSequence; pass the padded tensor": list(positions_of_batch_sizes(bindings.outline)),
+    }
+    if reason := next(filter(obstacles.get, obstacles), None):
+        left_out.append(reason)
         return
     plan, state = small_weights.stored_in(plan, state)
     runs: dict[tuple[int, ...], list[dict[str, int]]] = {} if count else {(): []}
@@ -124,7 +154,7 @@ def _packable(held: HeldPlan, small_weights: SmallWeights) -> Iterator[_Packable
         leaves = [values.get(position, leaf) for position, leaf in enumerate(bindings.leaves)]
         carriers = [torch.zeros((), dtype=torch.uint8, device="cpu").expand(number) for number in numbers]
         fixed = with_fixed_numbers(plan, count, run_at[0]) if count else plan
-        yield _Packable(held, carry_layouts(fixed), leaves, carriers + state, run_at)
+        yield _Packable(held, carry_layouts(fixed), leaves, carriers + state, run_at, result)
 
 
 def _keeps_a_cache(held: HeldPlan) -> bool:
@@ -132,7 +162,7 @@ def _keeps_a_cache(held: HeldPlan) -> bool:
     return held.bindings.is_generating and bool(held.binding.changes_arguments or plan.appends or plan.updates)
 
 
-def _generation_steps(fast: Any, small_weights: SmallWeights) -> Iterator[tuple[_Packable, Step]]:
+def _generation_steps(fast: Any, small_weights: SmallWeights, left_out: list[str]) -> Iterator[tuple[_Packable, Step]]:
     top = dispatcher_of(fast)
     encoder, journal, stages = huggingface.encoder_of(top.model), top.session.journal, set()
     for dispatcher in (top, *(fast._modcache_methods.dispatchers_of_parts() if isinstance(fast, Wrapper) else ())):
@@ -143,7 +173,7 @@ def _generation_steps(fast: Any, small_weights: SmallWeights) -> Iterator[tuple[
             try:
                 step = step_of(held, encoder is not None, is_encoder)
             except NoStep as reason:
-                journal.warn_once(("pack", str(reason)), f"a plan of generate is left out, because {reason}")
+                left_out.append(str(reason))
                 continue
             stages.add(step.stage)
             plan, state = small_weights.stored_in(held.binding.router.plan, held.state)
@@ -158,7 +188,7 @@ def _generation_steps(fast: Any, small_weights: SmallWeights) -> Iterator[tuple[
 def _entry(
     signature: inspect.Signature, packable: _Packable, weights: dict[int, tuple[str, torch.Tensor]]
 ) -> dict[str, Any]:
-    (bindings, binding, _), plan, leaves, _, _ = packable
+    (bindings, binding, _), plan, leaves, *_ = packable
     args, kwargs = tree_of(bindings.outline, leaves)["items"]
 
     def leaf(tree: Any) -> Any:
@@ -166,7 +196,7 @@ def _entry(
 
     return {
         "arguments": list(by_name(signature, args["items"], dict(kwargs["entries"]), leaf).items()),
-        "result": tree_of(binding.outline, binding.leaves, plan.numbers),
+        "result": packable.result or tree_of(binding.outline, binding.leaves, plan.numbers),
         **_stored_plan(packable, weights),
     }
 
@@ -232,7 +262,7 @@ def _compile_all(session: Session, needs: list[_Need], isa: str) -> list[Subgrap
 
 
 def _needs(packables: list[_Packable]) -> Iterator[_Need]:
-    for held, plan, _, _, run_at in packables:
+    for held, plan, _, _, run_at, _ in packables:
         for subgraph, routes in zip(plan.subgraphs, held.binding.router.routes, strict=True):
             for route in routes:
                 if not route.device.health.absence:

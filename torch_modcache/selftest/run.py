@@ -43,7 +43,7 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
                 speeds[name] = outcome["detail"]
             else:
                 checks.append({"model": name, "check": "speed", **outcome})
-    instructions = host.best_instructions()
+    processor = instructions.name if (instructions := host.best_instructions()) else platform.machine()
     return {
         "passed": all(check["passed"] for check in checks),
         "system": {
@@ -51,7 +51,7 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
             "torch": str(torch.__version__),
             "Python": platform.python_version(),
             "platform": platform.platform(),
-            "processor": f"{instructions.name if instructions else platform.machine()}, {torch.get_num_threads()} threads",
+            "processor": f"{processor}, {torch.get_num_threads()} threads",
             "device": f"{device.name} {device.description()}".strip(),
         },
         "checks": checks,

@@ -28,7 +28,7 @@ def is_for(device: str) -> bool:
 
 @contextlib.contextmanager
 def toolkit_not_needed(folder: Path) -> Iterator[None]:
-    """Inductor refuses to write its commands without a toolkit. An empty folder will do, as `build` adds the headers."""
+    """Inductor refuses to write its commands without a toolkit. Any folder will do, as `build` adds the headers."""
     from torch.utils import cpp_extension
 
     with attribute_replaced(cpp_extension, "CUDA_HOME", str(folder)):

@@ -10,7 +10,7 @@ namespace modcache {
 
 using KeyBytes = std::array<std::uint8_t, 32>;
 
-// A random key. Its bytes are wiped when it goes.
+// A random key, or a customer's private key. Its bytes are wiped when it goes.
 struct Key {
   static Key from_text(std::string_view text);
   static Key from_file(const std::filesystem::path& path);
@@ -20,6 +20,7 @@ struct Key {
   ~Key();
 
   KeyBytes bytes{};
+  bool is_private = false;
 };
 
 // A vendor's public key.

@@ -25,6 +25,8 @@ struct Options {
   bool allow_graphs = false;
   // Where there are no memory files, load native code (never weights) from a temporary file that has no name.
   bool allow_temporary_file = false;
+  // The path of a licence. The key is then the customer's private key.
+  std::optional<std::filesystem::path> license = std::nullopt;
 };
 
 // By name. What is nested in Python is spelled as a path: "states[0]", "batch.ids".

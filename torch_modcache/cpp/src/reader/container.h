@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "modcache/keys.h"
@@ -17,10 +18,13 @@ struct Member {
   std::size_t size;
 };
 
+Member private_memory(std::size_t size);
+
 struct Members {
   Member manifest, graphs, code, weights;
 };
 
-Members decrypt_model(const Source& source, const Key& key, const std::vector<VerifyKey>& trusted);
+Members decrypt_model(const Source& source, const Key& key, const std::vector<VerifyKey>& trusted,
+                      const std::optional<std::filesystem::path>& license = {});
 
 }  // namespace modcache::detail

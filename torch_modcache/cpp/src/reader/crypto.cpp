@@ -6,6 +6,7 @@
 #include <openssl/kdf.h>
 
 #include "modcache/errors.h"
+#include "reader/bytes.h"
 
 namespace modcache::detail {
 namespace {
@@ -26,7 +27,67 @@ std::unique_ptr<T, void (*)(T*)> owned(T* object, void (*release)(T*)) {
   return {object, release};
 }
 
+// HPKE's labelled HKDF. Each result is one block at most.
+struct Labelled {
+  std::string suite;
+
+  Key extract(std::string_view salt, const std::string& label, std::string_view secret) const {
+    return hmac(salt, "HPKE-v1" + suite + label + std::string(secret));
+  }
+  Key expand(const Key& key, const std::string& label, const std::string& info, char length) const {
+    return hmac(view_of(key.bytes), std::string{'\0', length} + "HPKE-v1" + suite + label + info + '\1');
+  }
+
+  static Key hmac(std::string_view key, std::string data) {
+    Key result;
+    const bool succeeded = HMAC(EVP_sha256(), key.empty() ? "" : key.data(), length_of(key), unsigned_data(data),
+                                data.size(), result.bytes.data(), nullptr);
+    OPENSSL_cleanse(data.data(), data.size());
+    require_success(succeeded);
+    return result;
+  }
+};
+
+auto x25519_key(const Key& key) {
+  return owned(EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, key.bytes.data(), sizeof(KeyBytes)),
+               EVP_PKEY_free);
+}
+
 }  // namespace
+
+std::string public_key_of(const Key& private_key) {
+  KeyBytes bytes;
+  std::size_t length = bytes.size();
+  require_success(EVP_PKEY_get_raw_public_key(x25519_key(private_key).get(), bytes.data(), &length) == 1);
+  return std::string(view_of(bytes));
+}
+
+std::optional<Key> unwrap_with_hpke(const Key& private_key, std::string_view wrapped, std::string_view info) {
+  constexpr std::size_t kSize = sizeof(KeyBytes);
+  constexpr char kNonceBytes = 12;
+  const auto own = x25519_key(private_key);
+  const auto sender =
+      owned(EVP_PKEY_new_raw_public_key(EVP_PKEY_X25519, nullptr, unsigned_data(wrapped), kSize), EVP_PKEY_free);
+  const auto context = owned(EVP_PKEY_CTX_new(own.get(), nullptr), EVP_PKEY_CTX_free);
+  Key agreed, unwrapped;
+  std::size_t length = kSize;
+  if (EVP_PKEY_derive_init(context.get()) <= 0 || EVP_PKEY_derive_set_peer(context.get(), sender.get()) <= 0 ||
+      EVP_PKEY_derive(context.get(), agreed.bytes.data(), &length) <= 0)
+    return std::nullopt;
+
+  // The numbers stand for X25519, HKDF-SHA256 and AES-256-GCM.
+  const Labelled kem{{"KEM\x00\x20", 5}}, hpke{{"HPKE\x00\x20\x00\x01\x00\x02", 10}};
+  const std::string both_keys = std::string(wrapped.substr(0, kSize)) + public_key_of(private_key);
+  const Key shared = kem.expand(kem.extract("", "eae_prk", view_of(agreed.bytes)), "shared_secret", both_keys, kSize);
+  std::string schedule(1, '\0');
+  schedule += view_of(hpke.extract("", "psk_id_hash", "").bytes);
+  schedule += view_of(hpke.extract("", "info_hash", info).bytes);
+  const Key secret = hpke.extract(view_of(shared.bytes), "secret", "");
+  Decryptor cipher(hpke.expand(secret, "key", schedule, kSize));
+  cipher.start(view_of(hpke.expand(secret, "base_nonce", schedule, kNonceBytes).bytes));
+  cipher.update(wrapped.substr(kSize, kSize), unwrapped.bytes.data());
+  return cipher.finish(wrapped.substr(2 * kSize)) ? std::optional(unwrapped) : std::nullopt;
+}
 
 std::string sha256(std::string_view data) {
   unsigned char digest[32];

@@ -68,7 +68,8 @@ struct Model::State {
 };
 
 Model Model::load(const std::filesystem::path& path, const Key& key, const Options& options) {
-  return Model(std::make_shared<State>(decrypt_model(Source::of_file(path), key, options.trusted), options));
+  return Model(
+      std::make_shared<State>(decrypt_model(Source::of_file(path), key, options.trusted, options.license), options));
 }
 
 Model Model::load(const std::vector<std::uint8_t>& bytes, const Key& key, const Options& options) {
@@ -77,7 +78,7 @@ Model Model::load(const std::vector<std::uint8_t>& bytes, const Key& key, const 
 
 Model Model::load(const void* bytes, std::size_t size, const Key& key, const Options& options) {
   const Source source = Source::of_bytes({static_cast<const char*>(bytes), size});
-  return Model(std::make_shared<State>(decrypt_model(source, key, options.trusted), options));
+  return Model(std::make_shared<State>(decrypt_model(source, key, options.trusted, options.license), options));
 }
 
 Outputs Model::run(const std::vector<at::Tensor>& inputs) const { return state_->run(inputs); }

@@ -83,8 +83,13 @@ Outputs Program::run(const Tensors& inputs, const Sizes& sizes) const {
     outputs.push_back(view ? base.as_strided(integers(view->shape, sizes), integers(view->strides, sizes),
                                              base.storage_offset() + view->offset.integer(sizes))
                            : base);
-    // A view of a weight would lead to all of it, and could change it.
-    if (unchanging_.count(value)) outputs.back() = outputs.back().clone();
+    // A view leads to all of its base, which may be a weight or something made of one.
+    const bool is_state = value >= plan_.inputs.size() && value < plan_.inputs.size() + state_.size();
+    const bool hides_more = value >= plan_.inputs.size() && base.storage().nbytes() > base.nbytes();
+    const auto is_whole = [&](const Output& other) { return other.value == value && !other.view; };
+    const bool is_a_part =
+        value >= plan_.inputs.size() && std::none_of(plan_.outputs.begin(), plan_.outputs.end(), is_whole);
+    if (is_state || hides_more || is_a_part) outputs.back() = outputs.back().clone();
   }
   return outputs;
 }

@@ -1,10 +1,26 @@
 #include "runner/routes.h"
 
 #include <algorithm>
+#include <cstring>
 
+#include "reader/container.h"
 #include "runner/interpreter.h"
 
 namespace modcache::detail {
+
+namespace {
+
+// All views of the tensor move with it.
+void keep_out_of_core_dumps(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  auto* const memory = new Member(private_memory(storage.nbytes()));
+  std::memcpy(memory->data.get(), storage.data(), storage.nbytes());
+  explicit_bzero(storage.mutable_data(), storage.nbytes());
+  storage.set_data_ptr_noswap(
+      {memory->data.get(), memory, [](void* one) { delete static_cast<Member*>(one); }, c10::kCPU});
+}
+
+}  // namespace
 
 void DeviceState::rest() {
   rests_until_ = Clock::now() + std::chrono::seconds(5);
@@ -29,6 +45,9 @@ Tensors DeviceState::prepared(const Preparation& preparation, const Tensors& wei
     Tensors made = interpreter_for(preparation.graph, device.str(), device)(weights);
     for (std::size_t n = 0; n < made.size(); ++n) {
       made[n] = with_strides(made[n], integers(preparation.graph.output_specs[n].strides, {}));
+      const auto is_its_source = [&](const at::Tensor& weight) { return weight.is_alias_of(made[n]); };
+      if (made[n].is_cpu() && std::none_of(weights.begin(), weights.end(), is_its_source))
+        keep_out_of_core_dumps(made[n]);
     }
     known = std::move(made);
   }

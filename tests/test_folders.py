@@ -1,0 +1,132 @@
+"""A published folder goes in, and a working model comes out."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import huggingface_hub
+import peft
+import pytest
+import sentence_transformers
+import torch
+import transformers
+from helpers import mlp, wrap
+from language_models import language_model
+from test_cli_encryption import run  # noqa: F401
+from torch import nn
+
+import torch_modcache as modcache
+
+IDS, MINILM = torch.tensor([[5, 6, 7]]), "sentence-transformers/all-MiniLM-L6-v2"
+PUBLISHED = {
+    MINILM: {"input_ids": IDS},
+    "google-bert/bert-base-uncased": {"input_ids": IDS},
+    "distilbert/distilgpt2": {"input_ids": IDS},
+    "google-t5/t5-small": {"input_ids": IDS, "decoder_input_ids": IDS},
+    "google/vit-base-patch16-224": {"pixel_values": torch.ones(1, 3, 224, 224)},
+}
+
+
+@pytest.fixture
+def encrypted(run, tmp_path, monkeypatch):  # noqa: F811
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+
+    def encrypt(folder):
+        encrypt.printed = run(f"encrypt {folder} folder.enc --key-file key")
+        return modcache.load_folder("folder.enc", "key")
+
+    yield encrypt
+    assert not list(temporary.glob("modcache-folder*"))
+
+
+def downloaded(name):
+    return Path(
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+    )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_folders(encrypted, name):
+    folder = encrypted(path := downloaded(name))
+    assert (
+        all(folder.read(one) == (path / one).read_bytes() for one in folder.names()) and "config.json" in folder.names()
+    )
+    model = folder.model()
+    plain = type(model).from_pretrained(path)
+    assert type(model).__name__ == plain.config.architectures[0] and not model.training
+    torch.testing.assert_close(model(**PUBLISHED[name])[0], plain(**PUBLISHED[name])[0], rtol=0, atol=0)
+    if "vit" not in name:
+        assert folder.tokenizer()("Hello, Zoë!") == transformers.AutoTokenizer.from_pretrained(path)("Hello, Zoë!")
+
+
+@pytest.mark.hub
+def test_a_sentence_transformer_with_a_head_and_packed(encrypted):
+    plain = sentence_transformers.SentenceTransformer(MINILM)
+    plain.append(sentence_transformers.sentence_transformer.modules.Dense(384, 16))
+    plain.save("saved")
+    folder, texts = encrypted("saved"), ["One short text", "and another that is longer"]
+    model = folder.model(sentence_transformers.SentenceTransformer)
+    torch.testing.assert_close(model.encode(texts), plain.encode(texts))
+    with pytest.warns(modcache.ModcacheWarning, match="only the transformer"):
+        folder.model()
+    modcache.warmup((fast := wrap(model, dynamic=True)).encode, texts)
+    with pytest.warns(modcache.ModcacheWarning, match="batch of 1"):
+        modcache.pack(fast, "model.enc", "key")
+    features = plain.preprocess(texts := [*texts, "A third"])
+    result = modcache.load("model.enc", "key", backend="eager")(features)["sentence_embedding"]
+    torch.testing.assert_close(result, plain.encode(texts, convert_to_tensor=True))
+
+
+def test_shards_an_adapter_and_what_must_not_ship(encrypted):
+    (base := language_model("llama")).save_pretrained("saved", max_shard_size="100KB")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained("saved/adapter")
+    shutil.copy("key", "saved/vendor.key")
+    Path("saved/empty").touch()
+    folder = encrypted("saved")
+    assert "Left out, as keys or encrypted files: vendor.key" in encrypted.printed and folder.read("empty") == b""
+    assert (
+        all(folder.read(one) == Path("saved", one).read_bytes() for one in folder.names()) and len(folder.names()) > 9
+    )
+    model = folder.model()
+    assert modcache.load_encrypted("folder.enc", "key").keys() == model.state_dict().keys()
+    torch.testing.assert_close(folder.with_adapter(model, "adapter")(IDS).logits, adapted(IDS).logits)
+    with pytest.raises(modcache.WeightsMismatchError, match=r"lacks: score\.weight"):
+        folder.model(transformers.AutoModelForSequenceClassification)
+    with pytest.raises(FileNotFoundError, match="it has adapter/"):
+        folder.read("vendor.key")
+
+
+def test_a_pickled_checkpoint_and_no_plaintext_on_disk(encrypted):
+    (plain := language_model("gpt2")).config.save_pretrained("saved")
+    torch.save(plain.state_dict(), "saved/pytorch_model.bin")
+    folder = encrypted("saved")
+    torch.testing.assert_close(folder.model(transformers.AutoModelForCausalLM)(IDS).logits, plain(IDS).logits)
+    targets = folder.model(lambda path, **_: [os.path.realpath(one) for one in Path(path).iterdir()])
+    assert len(targets) == 2 and all(target.startswith("/memfd:") for target in targets)
+    modcache.save_encrypted(plain, "weights.enc", "key")
+    with pytest.raises(modcache.UnsupportedFileError, match="only weights"):
+        modcache.load_folder("weights.enc", "key")
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_meta_model_gets_the_buffers_that_a_checkpoint_leaves_out(tmp_path, kind):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=8)
+    plain = transformers.AutoModel.from_config(config).eval()
+    key = modcache.save_encrypted(plain.state_dict(), tmp_path / "a.enc")
+    with torch.device("meta"):
+        empty = transformers.AutoModel.from_config(config).eval()
+    torch.testing.assert_close(wrap(empty, weights=tmp_path / "a.enc", key=key)(IDS)[0], plain(IDS)[0])
+
+
+def test_a_buffer_that_nothing_can_make_again_is_named(tmp_path):
+    key = modcache.save_encrypted(mlp().state_dict(), tmp_path / "a.enc")
+    with torch.device("meta"):
+        (empty := mlp())[0].table = nn.Buffer(torch.arange(4.0), persistent=False)
+    with pytest.raises(modcache.WeightsMismatchError, match=r"only __init__ can make.*0\.table"):
+        wrap(empty, weights=tmp_path / "a.enc", key=key)
+    assert empty[0].weight.is_meta

@@ -1,0 +1,1 @@
+"""The sealed process that serves a packed model, and its client."""

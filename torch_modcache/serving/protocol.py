@@ -1,0 +1,126 @@
+"""Messages of the Open Inference Protocol (KServe v2), with its extension for binary tensors."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+# Parameters between our own client and server. Other clients need neither.
+CALL, RESULT = "modcache_call", "modcache_result"
+DATATYPES = {
+    "BOOL": torch.bool,
+    **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    **{"COMPLEX64": torch.complex64, "COMPLEX128": torch.complex128},  # which the protocol itself lacks
+}
+NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+MOST_TENSORS, _MOST_DIMENSIONS, _LARGEST_SIZE = 1024, 16, 2**31
+
+
+class BadMessage(ValueError):
+    pass
+
+
+class Message(NamedTuple):
+    fields: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return parameters_of(self.fields)
+
+
+def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = holder.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise BadMessage("parameters must be an object")
+    return parameters
+
+
+def encode(message: Message, role: str, as_text: Collection[str] = ()) -> tuple[bytes, dict[str, str]]:
+    """`role` is "inputs" or "outputs". Returns the body and its headers."""
+    listed, blobs = [], []
+    for name, tensor in message.tensors.items():
+        if tensor.dtype not in NAMES:
+            raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        item: dict[str, Any] = {"name": name, "datatype": NAMES[tensor.dtype], "shape": list(tensor.shape)}
+        if name in as_text:
+            if flat.is_complex():
+                raise BadMessage(f"{name} is complex, so ask for it as binary data")
+            item["data"] = flat.tolist()
+        else:
+            dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+            blobs.append(dense.view(torch.uint8).numpy())
+            item["parameters"] = {"binary_data_size": flat.nbytes}
+        listed.append(item)
+    head = json.dumps({**message.fields, role: listed}).encode()
+    if not blobs:
+        return head, {"Content-Type": "application/json"}
+    return b"".join([head, *blobs]), {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(head))}
+
+
+def decode(body: bytes, header_length: str | None, role: str) -> Message:
+    if header_length is not None and not (
+        header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= len(body)
+    ):
+        raise BadMessage(f"{HEADER_LENGTH} must be a number of bytes within the body")
+    start = len(body) if header_length is None else int(header_length)
+    try:
+        fields = json.loads(body[:start])
+    except (ValueError, RecursionError):
+        raise BadMessage(f"the body must be JSON, or start with as much of it as {HEADER_LENGTH} says") from None
+    listed = fields.pop(role, None) if isinstance(fields, dict) else None
+    if not isinstance(listed, list) or len(listed) > MOST_TENSORS:
+        raise BadMessage(f"{role} must be a list of at most {MOST_TENSORS} tensors")
+    tensors: dict[str, torch.Tensor] = {}
+    for item in listed:
+        name = item.get("name") if isinstance(item, dict) else None
+        if not isinstance(name, str) or name in tensors or len(name) > 256:
+            raise BadMessage("each tensor needs a name of its own")
+        dtype, shape = _dtype_and_shape(name, item)
+        if (size := parameters_of(item).get("binary_data_size")) is None:
+            tensors[name] = _from_text(name, item.get("data"), dtype, shape)
+            continue
+        needed = math.prod(shape) * dtype.itemsize
+        if size != needed or start + needed > len(body):
+            raise BadMessage(f"{name} needs {needed} bytes of binary data")
+        tensors[name], start = _from_bytes(memoryview(body)[start : start + needed], dtype, shape), start + needed
+    if start != len(body):
+        raise BadMessage("the body has more binary data than its tensors take")
+    return Message(fields, tensors)
+
+
+def _dtype_and_shape(name: str, item: dict[str, Any]) -> tuple[torch.dtype, list[int]]:
+    datatype, shape = item.get("datatype"), item.get("shape")
+    if not isinstance(datatype, str) or datatype not in DATATYPES:
+        raise BadMessage(f"the datatype of {name} must be one of {', '.join(DATATYPES)}")
+    is_list = (
+        isinstance(shape, list) and len(shape) <= _MOST_DIMENSIONS and all(type(n) is int and n >= 0 for n in shape)
+    )
+    if not (is_list and isinstance(shape, list) and math.prod(filter(None, shape)) < _LARGEST_SIZE):
+        raise BadMessage(f"the shape of {name} must be at most {_MOST_DIMENSIONS} sizes, with a product under 2^31")
+    return DATATYPES[datatype], shape
+
+
+def _from_bytes(data: memoryview, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if len(data):
+        memoryview(tensor.view(-1).view(torch.uint8).numpy())[:] = data  # type: ignore[arg-type]
+    return tensor.view(torch.uint8) != 0 if dtype is torch.bool else tensor  # code trusts a bool to be 0 or 1
+
+
+def _from_text(name: str, data: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    try:
+        tensor = torch.tensor(data, dtype=dtype, device="cpu")
+        # Torch would round 1.5 down, and wrap a number that does not fit.
+        if isinstance(data, list) and (dtype.is_floating_point or tensor.tolist() == data):
+            return tensor.reshape(shape)
+    except (TypeError, ValueError, RuntimeError, OverflowError, RecursionError):
+        pass
+    raise BadMessage(f"the data of {name} must be {math.prod(shape)} values that fit {NAMES[dtype]}")
