@@ -47,8 +47,9 @@ def pytest_collection_modifyitems(items):
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section(f"figures: torch {torch.__version__}, {torch.get_num_threads()} threads")
     starts, steady = (FIGURES.get(title, {}) for title in ("Warm start", "Steady speed, frozen"))
-    if len(starts) == len(steady) == len(MODELS) and device() == "cpu":
-        chart.draw(starts, steady)
+    decoding = FIGURES.get("Decoding, SmolLM2-135M, 1 x 256, tokens a second")
+    if len(starts) == len(steady) == len(MODELS) and decoding and device() == "cpu":
+        chart.draw(starts, steady, decoding)
     for title, rows in FIGURES.items():
         table = [{"": name, **row} for name, row in rows.items()]
         ratios = [column for column in table[0] if column.startswith("vs ")]

@@ -37,10 +37,11 @@ def apply_changes(outcome: Outcome) -> Any:
     """Returns the result."""
     result, changes = outcome
     for container, (items, attributes) in changes:
-        if type(container) is list:
+        kind: Any = type(container)
+        if kind is list:
             container[:] = items
             continue
-        if is_simple_class(type(container)) and tuple(held := container.__dict__) == attributes[::2]:
+        if is_simple_class(kind) and tuple(held := container.__dict__) == attributes[::2]:
             held.update(zip(attributes[::2], attributes[1::2], strict=True))
             continue
         if isinstance(container, dict):

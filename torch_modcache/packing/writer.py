@@ -165,7 +165,8 @@ def _keeps_a_cache(held: HeldPlan) -> bool:
 def _generation_steps(fast: Any, small_weights: SmallWeights, left_out: list[str]) -> Iterator[tuple[_Packable, Step]]:
     top = dispatcher_of(fast)
     encoder, journal, stages = huggingface.encoder_of(top.model), top.session.journal, set()
-    for dispatcher in (top, *(fast._modcache_methods.dispatchers_of_parts() if isinstance(fast, Wrapper) else ())):
+    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
+    for dispatcher in (top, *(methods.dispatchers_of_parts() if methods else ())):
         is_encoder = dispatcher.model is encoder
         for held in dispatcher.learner.current_plans():
             if not (_keeps_a_cache(held) or (is_encoder and held.bindings.is_generating)):

@@ -77,9 +77,9 @@ def _tail_behind(node: fx.Node, view: Any, tails: list[fx.Node]) -> torch.Tensor
 
 
 def _copy_of_rows(traced: Traced, joined: Any) -> fx.Node:
-    rows, dense = joined.args[0][1], {"memory_format": torch.contiguous_format}
+    rows = joined.args[0][1]
     with traced.graph.inserting_before(joined):
-        copy = traced.graph.call_function(aten.clone.default, (rows,), dense)
+        copy = traced.graph.call_function(aten.clone.default, (rows,), {"memory_format": torch.contiguous_format})
     with traced.world.mode:
         copy.meta = {**joined.meta, VALUE: rows.meta[VALUE].new_empty(rows.meta[VALUE].shape)}
     joined.replace_input_with(rows, copy)

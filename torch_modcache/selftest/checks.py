@@ -41,7 +41,7 @@ class Subject:
     def checks(self) -> dict[str, Callable[[], str]]:
         lowered = {precision: partial(self.inference, precision) for precision in ("bf16", "int8", "int4")}
         # A device with a runtime of its own neither trains nor lowers precision.
-        of_torch = {"gradients": self.gradients, **lowered} if self._device.runs_torch else {}
+        of_torch: dict[str, Any] = {"gradients": self.gradients, **lowered} if self._device.runs_torch else {}
         return {"inference": self.inference, **of_torch, "warm start": self.warm_start, "failover": self.failover}
 
     def wrap(self, model: torch.nn.Module, **options: Any) -> Any:

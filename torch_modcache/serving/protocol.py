@@ -44,7 +44,8 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
 
 def encode(message: Message, role: str, as_text: Collection[str] = ()) -> tuple[bytes, dict[str, str]]:
     """`role` is "inputs" or "outputs". Returns the body and its headers."""
-    listed, blobs = [], []
+    listed = []
+    blobs: list[Any] = []
     for name, tensor in message.tensors.items():
         if tensor.dtype not in NAMES:
             raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")

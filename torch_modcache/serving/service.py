@@ -99,7 +99,8 @@ class Service:
         self._require_few_rows(request)
         settings.setdefault("max_new_tokens", min(20, self._most_new_tokens))
         try:
-            return self._generator.stream(**request.tensors, **settings)
+            ids, mask = request.tensors["input_ids"], request.tensors.get("attention_mask")
+            return self._generator.stream(ids, attention_mask=mask, **settings)
         except ValueError as error:  # nothing has run yet, so it tells only of the settings
             raise (error if isinstance(error, InputMismatchError) else BadMessage(str(error))) from None
 

@@ -39,8 +39,8 @@ def lowered_plan(
 ) -> Plan:
     """`prefix` is the name of the plan's module in the wrapped model. `sources` and `sizes` are those of one call."""
     by_tensor = defaultdict(list)
-    for name, weight in model.named_parameters(prefix, remove_duplicate=False):
-        by_tensor[id(weight)].append(name)
+    for name, parameter in model.named_parameters(prefix, remove_duplicate=False):
+        by_tensor[id(parameter)].append(name)
     names = {}  # several for a tied weight
     for path, weight in zip(plan.weights, sources[len(plan.inputs) :], strict=False):
         found = by_tensor[id(weight)] or [f"{prefix}.{path.removeprefix('model.')}".lstrip(".")]

@@ -22,9 +22,10 @@ def with_quicker_bans(make_processors: Any) -> Any:
 
 
 def _quicker(processor: Any) -> Any:
-    if huggingface.state_of_ban(type(processor)) is None:
+    kind: Any = type(processor)
+    if huggingface.state_of_ban(kind) is None:
         return processor
-    quick = object.__new__(_quicker_class(type(processor)))
+    quick: Any = object.__new__(_quicker_class(kind))
     quick.__dict__, quick._banned = vars(processor), {}  # shared, since Whisper goes on changing its own
     return quick
 
