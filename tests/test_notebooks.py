@@ -1,18 +1,40 @@
+import functools
 import json
 from pathlib import Path
 
 import pytest
+import tokenizers
+import transformers
+from language_models import language_model
 
 import torch_modcache as modcache
 
-NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+FOLDER = Path(__file__).parent.parent / "notebooks"
+CHAT = FOLDER / "chat.ipynb"
 
 
-@pytest.mark.native
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_cells_run_compiled(path):
+def report_after(path):
     namespace = {"__name__": "__main__"}
     for cell in json.loads(path.read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), namespace)
-    assert modcache.report(namespace["fast"]).compiled_calls > 0
+    return modcache.report(namespace["fast"])
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("path", sorted(set(FOLDER.glob("*.ipynb")) - {CHAT}), ids=lambda path: path.stem)
+def test_cells_run_compiled(path):
+    assert report_after(path).compiled_calls > 0
+
+
+def test_the_chat_runs_compiled(monkeypatch):
+    """On a small model with random weights, so that nothing is downloaded and no native code is built."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(50)}, "w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tokenizer)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: language_model("llama"))
+    monkeypatch.setattr(modcache, "wrap", functools.partial(modcache.wrap, backend="eager", strict=True))
+    report = report_after(CHAT)
+    assert report.compiled_calls > 0 and report.eager_calls == 0
