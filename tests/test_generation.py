@@ -52,7 +52,16 @@ def test_one_warmup_covers_every_length_and_batch_size():
     modcache.warmup((fast := wrap(model := language_model("llama"), strict=True)).generate, **prompt(1, 4), **GREEDY)
     work = counts(fast)
     forget_process_state()
-    for rows, length, padding in [(1, 2, 0), (1, 40, 0), (2, 2, 0), (5, 9, 3), (16, 16, 1)]:
+    for rows, length, padding in [
+        (1, 1, 0),
+        (4, 1, 0),
+        (1, 5, 2),
+        (1, 2, 0),
+        (1, 40, 0),
+        (2, 2, 0),
+        (5, 9, 3),
+        (16, 16, 1),
+    ]:
         assert_same(fast, model, **prompt(rows, length, padding))
     assert counts(fast) == work and modcache.report(fast).eager_calls == 0
 

@@ -59,6 +59,18 @@ def test_native_code_in_int8(tmp_path):
     } == {"inductor"}
 
 
+@pytest.mark.cpp
+def test_defaults_are_those_of_the_model(tmp_path):
+    model = language_model("llama")
+    model.generation_config.update(max_new_tokens=5, pad_token_id=0, eos_token_id=[1])
+    _, run = packed(model, path := tmp_path / "model.enc")
+    with Driver() as driver:
+        driver.load(path, KEY)
+        for ids in map(torch.tensor, ([[0, 0, 0, 7, 8], [3, 4, 5, 6, 9]], [[5]], [[5], [6]])):
+            expected = model.generate(ids).tolist()
+            assert run.generate(ids).tolist() == driver.ask(generate=ids)["tokens"].tolist() == expected
+
+
 class Collector(list):
     def put(self, tokens):
         self.append(tokens.tolist())

@@ -42,6 +42,19 @@ def test_a_new_key_that_cannot_be_saved_leaves_the_old_file():
     assert len(modcache.load_encrypted("weights.enc", "next.key")) == 4
 
 
+def test_every_file_under_the_unsaved_key_is_put_back():
+    def script(state):
+        key = modcache.save_encrypted(state, "first.enc")
+        modcache.save_encrypted(state, "second.enc", key)
+        key.save("customer.key")
+
+    script(STATE)
+    with pytest.raises(FileExistsError, match=r"second\.enc has been put back"):
+        script(mlp())
+    for name in ("first.enc", "second.enc"):
+        torch.testing.assert_close(modcache.load_encrypted(name, "customer.key"), STATE)
+
+
 def test_no_writer_overwrites_a_plain_file(cli):
     modcache.save_encrypted(STATE, "a.enc", "key")
     modcache.warmup(fast := wrap(mlp()), torch.ones(1, 8))

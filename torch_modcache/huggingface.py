@@ -88,7 +88,10 @@ _SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_
 _OTHER_SETTINGS = {
     **{"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_p": 0, "typical_p": 1},
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "forced_decoder_ids"), ()),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **{"max_length": 20, "min_new_tokens": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "encoder_no_repeat_ngram_size": 0},
+    **{"encoder_repetition_penalty": 1, "num_return_sequences": 1, "guidance_scale": 1, "penalty_alpha": 0},
+    **dict.fromkeys(("exponential_decay_length_penalty", "top_h", "watermarking_config", "dola_layers")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "stop_strings")),
 }
 LOGITS, ENCODED = "logits", "last_hidden_state"
 
@@ -115,6 +118,7 @@ def generation_settings(model: Any) -> dict[str, Any]:
     return {
         **{name: type(default)(setting(name, default)) for name, default in _SAMPLING_DEFAULTS.items()},
         "end_tokens": [ends] if isinstance(ends, int) else list(ends),
+        "max_new_tokens": setting("max_new_tokens", 20),
         "pad_token": setting("pad_token_id"),
         "start_token": setting("decoder_start_token_id", setting("bos_token_id")) if encoder_of(model) else None,
     }

@@ -79,7 +79,7 @@ Json run(const Json& call) {
 
 Json generate(const Json& request) {
   modcache::GenerateOptions options;
-  options.max_new_tokens = request.value("max_new_tokens", options.max_new_tokens);
+  if (request.contains("max_new_tokens")) options.max_new_tokens = request["max_new_tokens"].get<std::int64_t>();
   options.min_new_tokens = request.value("min_new_tokens", options.min_new_tokens);
   if (request.contains("attention_mask")) options.attention_mask = decode(request["attention_mask"]).toTensor();
   if (request.contains("eos_token_id")) options.end_tokens = request["eos_token_id"].get<std::vector<std::int64_t>>();

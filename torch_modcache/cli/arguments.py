@@ -50,7 +50,10 @@ def keys(files: list[Path] | None, asks: bool, new: bool) -> list[Any] | None:
 
 def _line(prompt: str) -> str | None:
     if _is_piped():
-        line = sys.stdin.buffer.readline().decode()
+        try:
+            line = sys.stdin.buffer.readline().decode()
+        except UnicodeDecodeError:
+            raise ModcacheError("the piped passphrase is not UTF-8") from None
         return line.removesuffix("\n") if line else None
     try:
         with warnings.catch_warnings(action="ignore", category=getpass.GetPassWarning):
@@ -83,7 +86,7 @@ def expiry(options: argparse.Namespace) -> Any:
     if re.fullmatch(r"[\d.]+\s*M", text.strip()):
         raise ModcacheError(f"{text!r} could mean minutes or months; write 6m for minutes, or give days or --expires")
     if re.fullmatch(r"20\d\d-?[01]\d-?[0-3]\d", text.strip()):
-        raise ModcacheError(f"{text!r} looks like a date; give that to --expires, or write the seconds as {text}s")
+        raise ModcacheError(f"{text!r} looks like a date; give that to --expires, or end a number of seconds with s")
     try:
         if years := re.fullmatch(r"([\d.]+)\s*(y|years?)", text.strip().lower()):
             start, whole = datetime.now(UTC), int(float(years[1]))

@@ -73,19 +73,21 @@ class Sealing:
     lifetime: int | None  # milliseconds
     signer: SigningKey | None
     end: int | None = None  # in place of a lifetime
-    has_new_key: bool = False  # which only the caller will know
 
     @classmethod
     def of(cls, key: Keys | None, expires_in: Duration, sign: KeyLike | None, expires: End = None) -> "Sealing":
         if expires is not None and expires_in is not None:
             raise ValueError("give expires or expires_in, and not both")
         known = from_environment() if key is None else key
-        given = generate_key() if known is None else known
+        given: Any = known
+        if known is None:
+            given = generate_key()
+            given.undo_writes = {}
         keys = keys_from(given, Key, Passphrase, PublicKey, PrivateKey)
         _require_few_enough([{"type": "passphrase" if isinstance(one, Passphrase) else ""} for one in keys])
         signer = None if sign is None else keys_from(sign, SigningKey)[0]
         lifetime, end = times.milliseconds_of(expires_in), None if expires is None else times.time_of(expires)
-        return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end, known is None)
+        return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end)
 
     def stanzas(self, file_key: bytes) -> list[Stanza]:
         keys = self.keys if isinstance(self.keys, list) else [self.keys]
@@ -116,15 +118,17 @@ class _Replaced:
     def put_back(self) -> str:
         with replacing(self._path) as descriptor, open(descriptor, "wb", closefd=False) as file:
             shutil.copyfileobj(self._file, file)
-        return f"{self._path} has been put back as it was. To replace it, pass its key"
+        return f"{self._path} has been put back as it was (to replace it, pass its key)"
 
 
 def write(
     path: PathLike, kind: str, members: Sequence[Member], sealing: Sealing, progress: Progress | None = None
 ) -> None:
     require_replaceable_by_encrypted(path)
-    if sealing.has_new_key and os.path.isfile(path) and os.path.getsize(path):
-        sealing.keys.undo_write = _Replaced(path).put_back
+    for key in sealing.keys if isinstance(sealing.keys, list) else [sealing.keys]:
+        if isinstance(key, Key) and key.undo_writes is not None and os.path.abspath(path) not in key.undo_writes:
+            replaces = os.path.isfile(path) and os.path.getsize(path)
+            key.undo_writes[os.path.abspath(path)] = _Replaced(path).put_back if replaces else None
     file_key, created = secrets.token_bytes(KEY_BYTES), times.now()
     expires = sealing.end if sealing.lifetime is None else created + sealing.lifetime
     lengths = [member.length for member in members]

@@ -38,7 +38,7 @@ class FolderContents(NamedTuple):
 
 def read_folder(folder: Path, entry: str | None) -> FolderContents:
     files = _files_in(folder)
-    if not any(Path(name).name in MAIN_WEIGHTS for name in files):
+    if not any(Path(name).name in MAIN_WEIGHTS or name.endswith(".safetensors") for name in files):
         raise ModcacheError(f"{folder} holds none of {', '.join(MAIN_WEIGHTS[:4])}; name the file itself")
     main = next((folder / name for name in MAIN_WEIGHTS if name in files), None)
     state, entry = read_checkpoint(main, entry) if main else ({}, None)
@@ -52,8 +52,8 @@ def read_folder(folder: Path, entry: str | None) -> FolderContents:
                 file.seek(0)
                 head = file.read(8 + int.from_bytes(start[:8], "little")) if start[8:9] == b"{" else b""
                 extras[HEAD + name] = _as_tensor(bytearray(head))
-            elif start.startswith(MAGIC) or _is_a_key(start):  # such as the last output, and the vendor's signing key
-                left_out.append(name)
+            elif start.startswith(MAGIC) or _is_a_key(start) or path.name == ".env":
+                left_out.append(name)  # such as the last output, and the vendor's signing key
             elif start.startswith(b"version https://git-lfs") and path.suffix in (".safetensors", ".json", ".model"):
                 raise ModcacheError(f"{path} is a Git LFS pointer; run `git lfs pull`")
             else:

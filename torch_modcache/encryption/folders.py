@@ -78,7 +78,9 @@ class Folder:
 
         if kind is None:
             config = json.loads(self.read(PurePosixPath(options.get("subfolder", ""), "config.json")))
-            kind = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], transformers.AutoModel)
+            named = (config.get("architectures") or ["AutoModel"])[0]
+            if (kind := getattr(transformers, named, None)) is None:
+                raise ModcacheError(f"transformers has no class {named}; pass the model's own class, or AutoModel")
             if "modules.json" in self._files and any(
                 "/" in name and name.endswith(".safetensors") for name in self._files
             ):

@@ -73,17 +73,17 @@ class Key(BaseKey):
     """A random key, shared by whoever encrypts and whoever decrypts."""
 
     label = "key"
-    # Set if the key was made for a file that has replaced another. It puts that one back, and says so.
-    undo_write: Callable[[], str] | None = None
+    # Set until it is saved, if the key was made by a writer: for each path written, what puts the earlier file back.
+    undo_writes: dict[str, Callable[[], str] | None] | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         super().save(path)
-        self.undo_write = None
+        self.undo_writes = None
 
     def _after_refusal(self) -> str:
         """Or else the key in that file would open nothing, and this one would end with the process."""
-        undo, self.undo_write = self.undo_write, None
-        return f"; {undo()}" if undo else ""
+        undos, self.undo_writes = self.undo_writes or {}, None
+        return "".join(f"; {undo()}" for undo in undos.values() if undo)
 
     def __reduce__(self) -> Any:
         return Key, (self.raw,)

@@ -2,10 +2,15 @@
 
 import ctypes
 import io
+import itertools
 import mmap
+import sys
+import time
 from functools import cache
 
 _HUGE_PAGE = 2**21
+_POPULATE_WRITE = 23  # Linux 5.14
+_PARTS_BETWEEN_TRIALS = 16
 _has_decrypted = False
 
 
@@ -22,13 +27,42 @@ def private_buffer(length: int) -> memoryview:
     padded = -(-length // page) * page
     # bytes(n) touches no page, and BytesIO takes it over without a copy.
     whole = io.BytesIO(bytes(padded + page)).getbuffer()
-    address = ctypes.addressof(ctypes.c_char.from_buffer(whole))
+    address = _address(whole)
     offset = -address % page
     # Page faults cost more than the cipher does, and huge pages need 512 times fewer.
     for advice in ("MADV_DONTDUMP", "MADV_HUGEPAGE"):
         if hasattr(mmap, advice):
             advise(address + offset, padded, getattr(mmap, advice))
     return whole[offset : offset + length]
+
+
+class PageMapper:
+    """Maps the parts of a private buffer ahead of their use, with the size of page that has lately been quicker.
+
+    That is usually the huge one. But a virtual machine may give idle huge pages to its host, and they return slowly.
+    """
+
+    def __init__(self) -> None:
+        self._parts = itertools.count(1)
+        self._seconds_for_huge = self._seconds_for_small = 0.0
+
+    def map(self, part: memoryview) -> None:
+        if sys.platform != "linux" or len(part) < _HUGE_PAGE:
+            return
+        is_trial = next(self._parts) % _PARTS_BETWEEN_TRIALS == 0
+        is_huge = (self._seconds_for_huge <= self._seconds_for_small) != is_trial
+        address, start = _address(part), time.perf_counter()
+        if is_huge:
+            advise(address, len(part), _POPULATE_WRITE)
+            self._seconds_for_huge = time.perf_counter() - start
+        else:
+            for advice in (mmap.MADV_NOHUGEPAGE, _POPULATE_WRITE, mmap.MADV_HUGEPAGE):
+                advise(address, len(part), advice)
+            self._seconds_for_small = time.perf_counter() - start
+
+
+def _address(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def advise(address: int, length: int, advice: int) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from torch_modcache.encryption.memory import PageMapper
 from torch_modcache.encryption.recipients import derive
 from torch_modcache.errors import DamagedFileError
 
@@ -97,10 +98,12 @@ def decrypt(
     head = bytes(head_view)
     if head[0] != _HEAD_BYTES:
         raise DamagedFileError("the file's contents are damaged at their start")
-    cipher = _cipher(key, context, head)
+    cipher, pages = _cipher(key, context, head), PageMapper()
 
     def work(numbers: range, scratch: memoryview) -> bytes:
         hashes = b""
+        if output is not None:
+            pages.map(output[numbers.start * SEGMENT_BYTES : numbers.stop * SEGMENT_BYTES])
         discard = memoryview(bytearray(0 if output is not None else min(length, _PLAIN_BYTES)))
         for number in numbers:
             nonce, plain, sealed = _segment(number, length, head)

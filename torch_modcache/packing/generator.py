@@ -14,7 +14,7 @@ from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.sampling import Sampling
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 
-_TO_WARM_UP = "call warmup(fast.generate, ...) before packing, which covers every length and batch size"
+_TO_WARM_UP = "call warmup(fast.generate, ...) before packing, and also generate past any sliding window"
 
 
 class _Step(NamedTuple):
@@ -32,6 +32,7 @@ class Generator:
         self._steps.sort(key=lambda step: len(step.feeds))  # one that needs no mask is the faster
         self._sampling = Sampling(**{name: data[name] for name in Sampling._fields})
         self._end_tokens, self._pad_token, self.start_token = data["end_tokens"], data["pad_token"], data["start_token"]
+        self.max_new_tokens, self.samples = data.get("max_new_tokens", 20), self._sampling.do_sample
         self._device = self._steps[0].plan.router.plan.subgraphs[0].home
 
     def generate(self, input_ids: torch.Tensor, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
@@ -46,7 +47,7 @@ class Generator:
         input_ids: torch.Tensor,
         *,
         attention_mask: torch.Tensor | None = None,
-        max_new_tokens: int = 20,
+        max_new_tokens: int | None = None,
         min_new_tokens: int = 0,
         do_sample: bool | None = None,
         temperature: float | None = None,
@@ -63,13 +64,15 @@ class Generator:
         given = zip((do_sample, temperature, top_k, top_p), self._sampling, strict=True)
         sampling = Sampling(*(default if value is None else value for value, default in given))  # type: ignore[arg-type]
         sampling.require_valid()
-        if not isinstance(input_ids, torch.Tensor) or input_ids.ndim < 2 or not input_ids.numel():
-            raise InputMismatchError("input_ids: expected a tensor with a row for each prompt, which is not empty")
+        require_prompts(input_ids)
         if attention_mask is not None and input_ids.ndim == 2 and attention_mask.shape != input_ids.shape:
             raise InputMismatchError("attention_mask: expected the shape of input_ids")
         ends = torch.tensor(self._end_tokens if eos_token_id is None else eos_token_id, dtype=torch.long).flatten()
         pad = next(one for one in (pad_token_id, self._pad_token, *ends.tolist(), 0) if one is not None)
-        limits = range(min_new_tokens, max_new_tokens)
+        has_own_pad = (pad_token_id is not None or self._pad_token is not None) and pad not in ends.tolist()
+        if attention_mask is None and has_own_pad and input_ids.ndim == 2 and not input_ids.is_floating_point():
+            attention_mask = input_ids != pad  # as transformers infers it
+        limits = range(min_new_tokens, self.max_new_tokens if max_new_tokens is None else max_new_tokens)
         generator = None if seed is None else torch.Generator(self._device).manual_seed(seed)
         return self._tokens(
             input_ids, attention_mask, partial(sampling.choose, generator=generator), limits, ends.to(self._device), pad
@@ -114,7 +117,7 @@ class Generator:
             self._run(TOKEN if count else PROMPT, values, needed, caches)
             scores = values.pop("logits")[:, -1].float()
             if count < limits.start:
-                scores = scores.index_fill(1, ends, -torch.inf)
+                scores = scores.index_fill(1, ends[ends < scores.shape[1]], -torch.inf)
             chosen = choose(scores).masked_fill(has_ended, pad)
             has_ended = has_ended | torch.isin(chosen, ends)
             past, tokens, positions = past + tokens.shape[1], chosen[:, None].clone(), positions[:, -1:] + 1
@@ -143,6 +146,11 @@ class Generator:
         if stage == TOKEN:
             call += f" after {len(values['past'])} tokens"
         raise InputMismatchError(f"no packed plan takes {call}; {_TO_WARM_UP}")
+
+
+def require_prompts(input_ids: Any) -> None:
+    if not isinstance(input_ids, torch.Tensor) or input_ids.ndim < 2 or not input_ids.numel():
+        raise InputMismatchError("input_ids: expected a tensor with a row for each prompt, which is not empty")
 
 
 def _is_of_its_kind(tensor: torch.Tensor | None, spec: TensorSpec) -> bool:

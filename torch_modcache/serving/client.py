@@ -16,7 +16,7 @@ import torch
 
 from torch_modcache.errors import ExpiredError, InputMismatchError, NoDeviceError, ServerError
 from torch_modcache.guards.structure import attributes_of
-from torch_modcache.packing.generator import collected
+from torch_modcache.packing.generator import collected, require_prompts
 from torch_modcache.packing.trees import Build, builder_of, by_name, decode_signature, literal, path_to
 from torch_modcache.serving import protocol
 from torch_modcache.serving.addresses import DEFAULT, Address, token_from
@@ -153,6 +153,7 @@ class ServedModel:
         return getattr(self, f"_{name}")
 
     def _generate(self, input_ids: torch.Tensor, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
+        require_prompts(input_ids)
         start = self._about["start_token"]
         prompt = input_ids.cpu() if start is None else torch.full((len(input_ids), 1), start, device="cpu")
         return collected(self._stream(input_ids, **settings), prompt, streamer)
@@ -160,10 +161,11 @@ class ServedModel:
     def _stream(
         self, input_ids: torch.Tensor, *, attention_mask: Any = None, **settings: Any
     ) -> Iterator[torch.Tensor]:
+        require_prompts(input_ids)
         tensors = {"input_ids": input_ids, **({} if attention_mask is None else {"attention_mask": attention_mask})}
-        values = {name: literal(value) for name, value in settings.items() if value is not None}
-        if settings.get("do_sample") is not False and "seed" not in values:  # so that torch.manual_seed has its effect
-            values["seed"] = int(torch.randint(2**62, (), device="cpu"))
+        values = {name: _plain(name, value) for name, value in settings.items() if value is not None}
+        if values.get("do_sample", self._about["samples"]) and "seed" not in values:
+            values["seed"] = int(torch.randint(2**62, (), device="cpu"))  # so that torch.manual_seed has its effect
         with self._connections.response(f"{self._path}/generate_stream", *_request(tensors, values)) as response:
             event: dict[str, Any] = {}
             for line in filter(bytes.strip, response):
@@ -176,6 +178,13 @@ class ServedModel:
 def _request(tensors: dict[str, torch.Tensor], values: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
     parameters = {"binary_data_output": True, protocol.CALL: json.dumps(values)}
     return protocol.encode(Message({"parameters": parameters}, tensors), "inputs")
+
+
+def _plain(name: str, value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        if not isinstance(value, torch.Tensor):
+            return literal(value)
+    raise InputMismatchError(f"{name}: the served model takes no {type(value).__name__} there")
 
 
 def _flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -199,7 +208,7 @@ def _flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], d
             for key, item in items:
                 visit(path_to(path, key), item)
         else:
-            values[path] = literal(value)
+            values[path] = _plain(path, value)
 
     for name, value in arguments.items():
         visit(name, value)

@@ -132,6 +132,8 @@ class Server:
                 async for token in self._tokens(request, message):
                     await response.prepare(request)
                     await response.write(_event({"tokens": token.tolist()}))
+            except ConnectionError:  # the caller has read enough
+                return response
             except Exception as error:
                 if not response.prepared:
                     raise

@@ -44,9 +44,10 @@ class Service:
         if not self._plans:
             tokens = TensorSpec("int64", "cpu", [-1, -1], [])
             inputs, outputs = [("input_ids", tokens), ("attention_mask", tokens)], [("sequences", tokens)]
-        own = {"class": self._model._name, "signature": encode_signature(self._model.__signature__)}
-        own |= {"signatures": self._model.signatures(), "generates": bool(self._generator)}  # type: ignore[dict-item]
-        own |= {"start_token": self._generator and self._generator.start_token}  # type: ignore[dict-item]
+        own: dict[str, Any] = {"class": self._model._name, "signature": encode_signature(self._model.__signature__)}
+        own |= {"signatures": self._model.signatures(), "generates": bool(self._generator)}
+        if self._generator:
+            own |= {"start_token": self._generator.start_token, "samples": self._generator.samples}
         tensors = {"inputs": _described(inputs), "outputs": _described(outputs)}
         return {
             "name": self.name,
@@ -97,7 +98,7 @@ class Service:
         if "input_ids" not in request.tensors or not request.tensors.keys() <= {"input_ids", "attention_mask"}:
             raise BadMessage("generate takes the inputs input_ids and, for padded rows, attention_mask")
         self._require_few_rows(request)
-        settings.setdefault("max_new_tokens", min(20, self._most_new_tokens))
+        settings.setdefault("max_new_tokens", min(self._generator.max_new_tokens, self._most_new_tokens))
         try:
             ids, mask = request.tensors["input_ids"], request.tensors.get("attention_mask")
             return self._generator.stream(ids, attention_mask=mask, **settings)

@@ -26,7 +26,8 @@ def other_calls(generate: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         if not has_tokens:
             yield partial(short, **{name: rows})
             continue
-        for padding in (0, 2) if batch > 1 else (0,):
+        yield partial(short, **{name: rows[:, -1:].repeat(1, 1), huggingface.MASK: torch.ones_like(rows[:, -1:])})
+        for padding in (0, 2):
             tokens = rows[:, -1:].repeat(1, _LENGTH)
             mask = torch.ones_like(tokens)
             mask[0, :padding] = 0

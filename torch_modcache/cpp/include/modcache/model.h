@@ -51,7 +51,8 @@ struct Subgraph {
 
 // What is left out takes the value that the model had when it was packed.
 struct GenerateOptions {
-  std::int64_t max_new_tokens = 20, min_new_tokens = 0;
+  std::optional<std::int64_t> max_new_tokens;
+  std::int64_t min_new_tokens = 0;
   std::optional<at::Tensor> attention_mask;
   std::optional<bool> do_sample;
   std::optional<double> temperature, top_p;

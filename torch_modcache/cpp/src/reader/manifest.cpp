@@ -119,7 +119,8 @@ Generation parse_generation(const Json& data) {
           do_sample.get<bool>(),
           temperature.get<double>(),
           top_p.get<double>(),
-          token(field(data, "top_k"))};
+          token(field(data, "top_k")),
+          token(data.value("max_new_tokens", Json(20)))};
 }
 
 std::optional<Preparation> parse_preparation(const Json& header) {

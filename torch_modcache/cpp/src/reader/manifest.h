@@ -80,7 +80,7 @@ struct Generation {
   std::optional<std::int64_t> pad_token, start_token;
   bool do_sample = false;
   double temperature = 1, top_p = 1;
-  std::int64_t top_k = 0;
+  std::int64_t top_k = 0, max_new_tokens = 0;
 };
 
 struct Manifest {

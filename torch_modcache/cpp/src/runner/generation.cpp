@@ -178,6 +178,10 @@ at::Tensor generate(const Generation& generation, const std::vector<Program>& pr
   auto& values = steps.values;
   at::Tensor tokens = given.to(whole.device());
   at::Tensor mask = options.attention_mask.value_or(at::full(given.sizes().slice(0, 2), 1, whole)).to(whole);
+  const bool has_own_pad =
+      (options.pad_token || generation.pad_token) && !std::count(end_tokens.begin(), end_tokens.end(), pad);
+  if (!options.attention_mask && has_own_pad && given.dim() == 2 && !given.is_floating_point())
+    mask = (given != pad).to(whole);  // as transformers infers it
   const std::string needed_mask = mask.all().item<bool>() ? "" : generation.start_token ? "source mask" : "mask";
   const at::Tensor ones = at::full({given.size(0), 1}, 1, whole);
   if (generation.start_token) {
@@ -187,13 +191,14 @@ at::Tensor generate(const Generation& generation, const std::vector<Program>& pr
   }
   at::Tensor positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0), has_ended = ones.select(1, 0) == 0;
   Tensors columns{tokens};
-  for (std::int64_t count = 0, past = 0; count < options.max_new_tokens; ++count) {
+  for (std::int64_t count = 0, past = 0; count < options.max_new_tokens.value_or(generation.max_new_tokens); ++count) {
     values["tokens"] = tokens, values["positions"] = positions, values["mask"] = mask;
     values["steps"] = at::arange(past, past + tokens.size(1), whole);
     values["past"] = at::zeros({}, at::kByte).expand({past});
     steps.run(count ? "token" : "prompt", needed_mask);
     at::Tensor scores = values.at("logits").select(1, -1).to(at::kFloat);
-    if (count < options.min_new_tokens) scores = scores.index_fill(1, ends, kNever);
+    if (count < options.min_new_tokens)
+      scores = scores.index_fill(1, ends.masked_select(ends < scores.size(1)), kNever);
     const at::Tensor chosen = sampler.choose(scores).masked_fill(has_ended, pad);
     has_ended = has_ended | at::isin(chosen, ends);
     past += tokens.size(1);
