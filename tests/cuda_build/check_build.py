@@ -77,6 +77,13 @@ def test_code_runs_on_its_own_device_and_stream_and_never_waits(build, runtime, 
     assert calls == {"allocate on 1", "load on 1", "launch on 1 in stream 101"}
     runtime[1].cudaGetDevice(ctypes.byref(current := ctypes.c_int(-1)))
     assert current.value == 0
+    assert not library.AOTInductorModelContainerDelete(container)
+
+
+def test_an_optional_device_loses_its_number_too():
+    body = "auto var_1 = cached_torch_device_type_cuda; hann_window(8, &var_1, 0, &var_10, 0);"
+    code = cuda_build.with_our_host(f"void AOTInductorModel::run_impl() {{ {body} }}", uses_one_gpu=True)
+    assert "hann_window(8, &var_1, this->device_idx_, &var_10, 0);" in code
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

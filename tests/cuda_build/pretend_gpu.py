@@ -28,9 +28,10 @@ def build_runtime(folder):
     """One library stands for the driver, the runtime and torch's CUDA library. Returns its path."""
     library, source = folder / "libcuda.so.1", Path(__file__).with_name("runtime.cpp")
     torch_folder = Path(torch.__file__).parent
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{torch_folder / 'include'}"]
+    flags = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{torch_folder / 'include'}"]
     torch_library = f'-DTORCH_LIBRARY="{torch_folder / "lib" / "libtorch_cpu.so"}"'
-    subprocess.run(["g++", *flags, torch_library, source, "-o", library], check=True)
+    c10 = torch_folder / "lib" / "libc10.so"
+    subprocess.run(["g++", *flags, torch_library, source, c10, "-o", library], check=True)
     (folder / "libtorch_cuda.so").symlink_to(library)
     return library
 
@@ -49,17 +50,24 @@ def install(patch, runtime):
     import torch._inductor.codegen.wrapper
     import torch._inductor.runtime.triton_heuristics
     import torch._subclasses.fake_tensor
+    from torch._dynamo.device_interface import CudaInterface
 
     for name, value in _ANSWERS.items():
         patch.setattr(torch.cuda, name, _answering(value))
     for name in ("device", "_DeviceGuard"):
         patch.setattr(torch.cuda, name, _DeviceGuard)
+    # Dynamo has kept the real ones since it was imported.
+    for name in ("current_device", "set_device", "device_count", "synchronize", "get_device_properties"):
+        patch.setattr(CudaInterface, name, staticmethod(_answering(_ANSWERS[name])))
+    for name in ("exchange_device", "maybe_exchange_device", "get_raw_stream"):
+        patch.setattr(CudaInterface, name, staticmethod(_answering(0)))
+    patch.setattr(CudaInterface, "is_bf16_supported", staticmethod(_answering(True)))
+    patch.setattr(CudaInterface, "device", _DeviceGuard)
     patch.setattr(torch.version, "cuda", "13.0")
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", _answering(0), raising=False)
     fakes = torch._subclasses.fake_tensor
     patch.setattr(fakes, "init_gpu_context", _answering(None))
     patch.setattr(fakes.FakeTensorMode, "avoid_device_init", True)
-    patch.setattr(fakes.FakeTensor, "__invert__", torch.bitwise_not, raising=False)
     # These time or trace real tensors on the GPU.
     for option in ("shape_padding", "pattern_matcher", "use_joint_graph_passes"):
         setattr(torch._inductor.config, option, False)

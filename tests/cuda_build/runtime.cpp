@@ -1,10 +1,16 @@
 // What generated code and Triton call of CUDA. It notes the calls that matter, and keeps tensors on the host.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <string>
 
 namespace {
+
+constexpr int most_threads = 0;  // CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+
+// Indexing a tensor, even a fake one, asks for a guard of its device, which torch's build for the CPU lacks.
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>)
 
 int current_device = 0;
 std::string calls, told;
@@ -33,14 +39,41 @@ int cudaSetDevice(int device) { return current_device = device, 0; }
 const char* cudaGetErrorString(int) { return "pretend"; }
 int cuModuleLoadData(void** module, const void*) { return *module = &calls, note("load on", current_device); }
 int cuModuleGetFunction(void** function, void*, const char*) { return *function = &calls, 0; }
+// Triton asks for limits, such as that on shared memory, and refuses a kernel that would break one.
+int cuDeviceGetAttribute(int* value, int, int) { return *value = 163 << 10, 0; }
+int cuFuncGetAttribute(int* value, int attribute, void*) { return *value = attribute == most_threads ? 1024 : 0, 0; }
 int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream) {
   return note("launch on " + std::to_string(current_device) + " in stream", reinterpret_cast<long>(stream));
 }
-NOTED(cudaEventSynchronize) NOTED(cudaEventQuery) NOTED(cudaStreamSynchronize) NOTED(cudaDeviceSynchronize)
-NOTED(cudaMalloc) NOTED(cudaMemcpy)
-SUCCEEDS(cudaEventCreate) SUCCEEDS(cudaEventRecord) SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaFree)
-SUCCEEDS(cuGetErrorString) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuModuleLoad) SUCCEEDS(cuModuleUnload)
-SUCCEEDS(aoti_torch_cuda_addmm_out) SUCCEEDS(aoti_torch_cuda_mm_out)
+
+NOTED(cudaEventSynchronize);
+NOTED(cudaEventQuery);
+NOTED(cudaStreamSynchronize);
+NOTED(cudaDeviceSynchronize);
+NOTED(cudaMalloc);
+NOTED(cudaMemcpy);
+SUCCEEDS(cudaGetLastError);
+SUCCEEDS(cudaEventCreate);
+SUCCEEDS(cudaEventRecord);
+SUCCEEDS(cudaEventDestroy);
+SUCCEEDS(cudaFree);
+SUCCEEDS(cuGetErrorString);
+SUCCEEDS(cuFuncSetAttribute);
+SUCCEEDS(cuModuleLoad);
+SUCCEEDS(cuModuleUnload);
+SUCCEEDS(aoti_torch_cuda_addmm_out);
+SUCCEEDS(aoti_torch_cuda_mm_out);
+// Only Triton calls these, as it tunes kernels.
+SUCCEEDS(cuLaunchKernelEx);
+SUCCEEDS(cuCtxGetCurrent);
+SUCCEEDS(cuCtxGetLimit);
+SUCCEEDS(cuCtxSetCurrent);
+SUCCEEDS(cuCtxSetLimit);
+SUCCEEDS(cuDeviceGet);
+SUCCEEDS(cuDevicePrimaryCtxRetain);
+SUCCEEDS(cuDriverGetVersion);
+SUCCEEDS(cuFuncSetCacheConfig);
+SUCCEEDS(cuPointerGetAttribute);
 }
 
 // Torch declares these only in a build for CUDA.

@@ -1,24 +1,29 @@
 """Runs the C++ compiler on what AOTInductor has generated for an NVIDIA GPU."""
 
 import contextlib
+import pkgutil
 import re
+import shlex
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.backends.inductor import cuda_headers
 from torch_modcache.errors import CompileError
 from torch_modcache.kernels.toolchain import Command, run
 from torch_modcache.patches import attribute_replaced
 
-# cuda_host.h defines these two afresh.
+# cuda_host.h defines these three afresh.
 _RENAMED = """\
 #define AOTInductorModelContainerCreateWithDevice torchs_create
+#define AOTInductorModelContainerDelete torchs_delete
 #define AOTInductorModelContainerRun torchs_run
 """
 _RUN = "void AOTInductorModel::run_impl("
-_NUMBERED_DEVICE = re.compile(r"(cached_torch_device_type_cuda, )\d+")
+_DEVICE_TYPE = "cached_torch_device_type_cuda"
 
 
 def is_for(device: str) -> bool:
@@ -31,8 +36,28 @@ def toolkit_not_needed(folder: Path) -> Iterator[None]:
     """Inductor refuses to write its commands without a toolkit. Any folder will do, as `build` adds the headers."""
     from torch.utils import cpp_extension
 
-    with attribute_replaced(cpp_extension, "CUDA_HOME", str(folder)):
+    with attribute_replaced(cpp_extension, "CUDA_HOME", str(folder)), _kernels_kept(folder):
         yield
+
+
+@contextlib.contextmanager
+def _kernels_kept(folder: Path) -> Iterator[None]:
+    """Inductor makes the objects that hold Triton's kernels at once, and removes them before `build` can link them."""
+    record = pkgutil.resolve_name(internals.NAMES["run_compile_command"])  # that of `commands_recorded`
+
+    def with_copies(line: str, cwd: str) -> None:
+        command = shlex.split(line)
+        for position, word in enumerate(command):
+            # An object whose own command has been held back is empty.
+            if "-c" not in command and word.endswith(".o") and Path(word).is_file() and Path(word).stat().st_size:
+                command[position] = shutil.copy(word, str(folder / f"kept.{position}.o"))
+        record(shlex.join(command), cwd)
+
+    internals.replace("run_compile_command", with_copies)
+    try:
+        yield
+    finally:
+        internals.replace("run_compile_command", record)
 
 
 def build(commands: list[Command], uses_one_gpu: bool) -> None:
@@ -52,8 +77,14 @@ def build(commands: list[Command], uses_one_gpu: bool) -> None:
 def with_our_host(code: str, uses_one_gpu: bool) -> str:
     """Code for one GPU then names none by its number, so it serves every GPU of its kind."""
     before, _, body = code.partition(_RUN)
-    body = _NUMBERED_DEVICE.sub(r"\1this->device_idx_", body) if uses_one_gpu else body
+    body = _without_device_numbers(body) if uses_one_gpu else body
     return "".join([_RENAMED, before, _RUN, body, "\n", Path(__file__).with_name("cuda_host.h").read_text()])
+
+
+def _without_device_numbers(body: str) -> str:
+    """A number follows the device's type, or its address where the device is optional, as for `hann_window`."""
+    addresses = [f"&{name}" for name in re.findall(rf"(\w+) = {_DEVICE_TYPE};", body)]
+    return re.sub(rf"({'|'.join([_DEVICE_TYPE, *addresses])}), \d+", r"\1, this->device_idx_", body)
 
 
 def _finds_the_driver(compiler: str) -> bool:
