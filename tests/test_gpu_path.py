@@ -77,7 +77,10 @@ class Failing(BaseBackend):
         raise AssertionError
 
 
-@pytest.mark.parametrize(("cause", "tries"), [("no such header", [1, 1, 2]), ("out of memory", [1, 2, 3])])
+@pytest.mark.parametrize(
+    ("cause", "tries"),
+    [("no such header as memory.h", [1, 1, 2]), ("out of memory", [1, 2, 3]), ("busy or unavailable", [1, 2, 3])],
+)
 def test_a_back_end_that_fails_hands_over_and_is_not_asked_again(npu, monkeypatch, cause, tries):
     modcache.register_backend(failing := Failing())
     failing.cause, npu.backends, model, seen = cause, ("failing", "torchscript"), mlp(), []
@@ -89,6 +92,9 @@ def test_a_back_end_that_fails_hands_over_and_is_not_asked_again(npu, monkeypatc
         assert [part.backend for part in modcache.report(fast).subgraphs] == ["torchscript"]
         seen.append(failing.tries)
     assert seen == tries
+    monkeypatch.setattr(failures, "_SECONDS_REMEMBERED", 3600)
+    with pytest.raises(modcache.ModcacheError, match=cause):
+        check(wrap(model, devices=[npu.name], backend="auto", strict=True), model, X)
 
 
 def test_a_gpu_tries_triton_alone_before_torchscript():
@@ -100,6 +106,13 @@ def test_checks_allow_for_tf32(set_precision, precision, tolerance):
     set_precision(torch.backends.cudnn.conv, precision)
     (graph,) = plan_of(nn.Conv2d(3, 4, 3), torch.ones(1, 3, 8, 8)).graphs.values()
     assert (tolerance_of([retarget(graph, "cpu", "cuda:0")]), tolerance_of([graph])) == (tolerance, 1e-4)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_checks_allow_for_tf32_in_recurrent_layers(set_precision, layer):
+    set_precision(torch.backends.cudnn.rnn, "tf32")
+    (graph,) = plan_of(layer(3, 4), torch.ones(2, 1, 3)).graphs.values()
+    assert tolerance_of([retarget(graph, "cpu", "cuda:0")]) == HALF_PRECISION
 
 
 def test_deterministic_mode_reaches_the_compiler_and_the_key():

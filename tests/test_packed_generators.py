@@ -26,7 +26,8 @@ def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
     _, run = packed(model := language_model(name), path := tmp_path / "model.enc")
     with Driver() as driver:
         driver.load(path, KEY)
-        for inputs in (prompt(1, 14), prompt(4, 8, 2)):
+        below_any_window = [] if name == "sliding window" else [prompt(1, 1)]
+        for inputs in (prompt(1, 14), *below_any_window, prompt(4, 8, 2)):
             for options in ({}, {"min_new_tokens": 2, "eos_token_id": list(range(3, 25))}, {"do_sample": True}):
                 options = {**GREEDY, **options, **({"top_p": 0.8} if options.get("do_sample") else {})}
                 results = []
@@ -105,7 +106,7 @@ def test_pack_says_what_it_leaves_out(tmp_path):
     (model := language_model("llama")).generation_config.repetition_penalty = 1.2
     with pytest.warns(modcache.ModcacheWarning, match="does not apply the model's repetition_penalty"):
         packed(model, tmp_path / "model.enc", prompt(1, 5))
-    with pytest.warns(modcache.ModcacheWarning, match="static cache"), pytest.raises(modcache.ModcacheError):
+    with pytest.raises(modcache.ModcacheError, match="static cache"):
         packed(language_model("llama"), tmp_path / "static.enc", {**prompt(1, 5), "cache_implementation": "static"})
 
 

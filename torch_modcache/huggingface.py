@@ -108,6 +108,10 @@ def feed_for(path: str, has_encoder: bool, is_encoder: bool) -> str | None:
     return (_ENCODER_FEEDS if is_encoder else _AFTER_AN_ENCODER if has_encoder else _DECODER_FEEDS).get(path)
 
 
+def is_window(feed: str | None) -> bool:
+    return bool(feed and feed.endswith("sliding_window"))
+
+
 def generation_settings(model: Any) -> dict[str, Any]:
     config = getattr(model, "generation_config", None)
 

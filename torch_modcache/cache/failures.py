@@ -11,7 +11,10 @@ from torch_modcache.digests import Parts, digest_json
 # Not every cause can be seen from here, so the build is tried again after this long.
 _SECONDS_REMEMBERED = 24 * 3600
 _SETTINGS = ("PATH", "CC", "CUDA_HOME", "CUDA_PATH", "LIBRARY_PATH", "CPATH")
-_PASSING_CAUSES = ("memory", "no space", "is full", "time limit", "killed", "ended with status -")
+_PASSING_CAUSES = (
+    *("out of memory", "allocate memory", "memory exhausted", "memoryerror", "bad_alloc", "busy or unavailable"),
+    *("no space", "is full", "time limit", "killed", "ended with status -"),
+)
 
 
 def recall(store: DiskStore | None, parts: Parts) -> str | None:

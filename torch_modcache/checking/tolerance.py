@@ -8,7 +8,7 @@ Lowered precisions move single elements too far for that. There the tolerance li
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,9 +80,11 @@ def _may_lower_float32(graph: Graph) -> bool:
     libraries = torch.backends
     on_gpu = any(spec.device.startswith("cuda") for spec in graph.output_specs)
     products = libraries.cuda.matmul if on_gpu else libraries.mkldnn.matmul  # type: ignore[attr-defined]
-    convolutions = libraries.cudnn.conv if on_gpu else libraries.mkldnn.conv  # type: ignore[attr-defined]
-    convolves = any("convolution" in node.operator or "rnn" in node.operator for node in graph.nodes)
-    settings = [products, convolutions] if convolves else [products]
+    layers: Any = libraries.cudnn if on_gpu else libraries.mkldnn
+    operators = " ".join(node.operator for node in graph.nodes)
+    settings = [products, *[layers.conv] * ("convolution" in operators)]
+    if any(name in operators for name in ("rnn", "lstm", "gru")):
+        settings.append(layers.rnn)
     return any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
 
 

@@ -81,7 +81,8 @@ class CodeSources:
                 cause = explain_code_miss(self._store, key.parts)
                 obstacles.append(f"cached_only is set, and the cache has no code of {backend.name} ({cause})")
                 continue
-            failure = has_a_successor and (self._failed.get(key.name) or failures.recall(self._store, key.parts))
+            may_hand_over = has_a_successor and not self.options.strict
+            failure = may_hand_over and (self._failed.get(key.name) or failures.recall(self._store, key.parts))
             if not (obstacle := failure or backend.unavailable(target)):
                 return Missing(key, obstacles, has_a_successor)
             if has_a_successor and (failure or target != "cpu"):

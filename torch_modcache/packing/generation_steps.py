@@ -61,7 +61,10 @@ def step_of(held: HeldPlan, has_encoder: bool, is_encoder: bool) -> Step:
         if leaves[leaf][0] != "past":
             raise NoStep("forward takes a number that varies")
         feeds[position] = "past"
-    if any(feed == "past" and value and n not in bindings.counters for n, (feed, value) in enumerate(leaves)):
+    # A size of 1 is fixed in a plan, so the shape of the cache tells that length apart, unless a window keeps one row.
+    keeps_one_row = any(huggingface.is_window(feed) and value == 2 for feed, value in leaves)
+    fixed = [value for n, (feed, value) in enumerate(leaves) if feed == "past" and n not in bindings.counters]
+    if any(value and (value > 1 or keeps_one_row) for value in fixed):
         raise NoStep("it serves only one length of the cache")
 
     result = dict(_by_path(apply_changes(binding.outcome_with(outputs, binding.leaves, containers))))
