@@ -94,7 +94,7 @@ def test_manifests_that_do_not_add_up(tmp_path):
         ("manifest", *plan, "updates", [[0, 99]]),
         ("graphs", graph, "outputs", [99]),
         ("graphs", graph, "nodes", 0, 1, 0, {"value": 99}),
-        ("manifest", "version", 2),
+        ("manifest", "version", 3),
     ]
 
     def setting(*path):
@@ -130,7 +130,7 @@ def test_key_files_and_what_their_errors_say(tmp_path):
             (MODEL, text, "WrongKeyError.*where a path belongs"),
             (text, KEY, "where a path belongs"),
             (tmp_path / "absent", KEY, "absent: No such file"),
-            (MODEL, FORMATS / "not-secret-customer.key", "WrongKeyError.*rekey"),
+            (MODEL, FORMATS / "not-secret-customer.key", "WrongKeyError.*does not open this file"),
             (tmp_path / "passphrase.enc", KEY, "WrongKeyError.*rekey"),
         ]:
             with pytest.raises(CppError, match=message) as caught:

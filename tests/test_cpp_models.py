@@ -16,7 +16,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.backends import find_backend
 
-pytestmark = pytest.mark.cpp
+pytestmark = [pytest.mark.cpp, pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")]
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 PORTABLE = ["eager"] + ["torchscript"] * (not find_backend("torchscript").unavailable("cpu"))
 
@@ -176,6 +176,22 @@ def test_code_for_another_cpu_or_libtorch(driver, native, tmp_path):
         reply = driver.run(torch.arange(4))
         torch.testing.assert_close(reply["outputs"][""], model(torch.arange(4)))
         assert backends(reply) == {"eager", "inductor"}
+
+
+@pytest.mark.native
+def test_code_from_another_patch_release_and_build_stays_native(driver, native, tmp_path):
+    def relabel(manifest, _):
+        for code in manifest["code"]:
+            version = ".".join([*torch.__version__.split(".")[:2], "9+cu130"])
+            code["header"]["parts"].update({"torch version": version, "torch build": "another"})
+
+    model, path = native
+    (other := tmp_path / "other.enc").write_bytes(repack(path, KEY, edit=relabel))
+    driver.load(other, KEY)
+    run, ids = modcache.load(other, KEY), torch.arange(4)
+    reply = driver.run(ids)
+    torch.testing.assert_close((reply["outputs"][""], run(ids)), (model(ids), model(ids)))
+    assert backends(reply) == {part.backend for part in modcache.report(run).subgraphs} == {"inductor"}
 
 
 @needs_strace

@@ -21,6 +21,7 @@ from torch_modcache.backends import openvino as adapter
 from torch_modcache.backends.inductor import AVX2_FLAGS
 from torch_modcache.encryption import container
 
+pytestmark = pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 Pair = collections.namedtuple("Pair", "left right")
 

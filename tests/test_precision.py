@@ -276,6 +276,7 @@ def test_a_timing_is_made_once_on_a_host(cache, monkeypatch):
 
 
 @pytest.mark.parametrize(("precision", "share"), [("bf16", 0.52), ("int8", 0.28), ("int4", 0.21)])
+@pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")
 def test_a_packed_model_holds_only_the_small_weights(tmp_path, precision, share):
     model, given, sizes = bert(), tokens(2, 9), []
     for asked in (None, precision):
