@@ -78,7 +78,7 @@ def test_runs_every_plan_with_the_models_signature(packed):
 
 def test_offers_no_weights(packed):
     run = packed(warmed(mlp(), X))
-    assert not [name for name in dir(run) if not name.startswith("_")]
+    assert [name for name in dir(run) if not name.startswith("_")] == ["signatures"]
     for duplicate in (pickle.dumps, copy.deepcopy):
         with pytest.raises(TypeError, match="cannot be pickled"):
             duplicate(run)

@@ -107,7 +107,7 @@ def test_a_layer_that_costs_too_much_accuracy_stays_wider():
     model = nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]).eval()
     model[1].bias[0], model[2].weight[:, 0] = 3000, 0  # an outlier, which the next layer ignores
     modcache.warmup(fast := wrap(model, precision="int8"), X)
-    assert layers(fast) == {"0": "int8", "1": "int8", "2": "int8 weights", "3": "int8"}
+    assert layers(fast) == {"0": "int8", "1": "int8", "2": "bf16", "3": "int8"}
     assert modcache.report(fast).precision.error < 0.03
     # Other weights are measured afresh, and the same ones are not.
     for other, traces in ((model, 0), (nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]).eval(), 1)):
