@@ -113,7 +113,7 @@ def test_a_layer_that_costs_too_much_accuracy_stays_wider():
     for other, traces in ((model, 0), (nn.Sequential(*[nn.Linear(64, 64) for _ in range(4)]).eval(), 1)):
         forget_process_state()
         modcache.warmup(fast := wrap(other, precision="int8"), X)
-        assert counts(fast)[0] == traces and layers(fast)["2"] == ("int8" if traces else "int8 weights")
+        assert counts(fast)[0] == traces and layers(fast)["2"] == ("int8" if traces else "bf16")
 
 
 def test_a_model_that_returns_classes_is_measured_at_its_last_layer():
