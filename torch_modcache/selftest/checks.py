@@ -63,6 +63,7 @@ class Subject:
         errors = [_require_near(fast(x), self._model(x), allowed) for x in (self._x, self._x.flip(-1))]
         return f"error {max(errors):.1e}, {_require_compiled(fast)}"
 
+    @torch.enable_grad()
     def gradients(self) -> str:
         plain, model = (copy.deepcopy(self._model).train() for _ in range(2))
         fast = self.wrap(model)
