@@ -120,4 +120,5 @@ def test_broken_compiler_costs_only_speed(monkeypatch):
     with pytest.warns(modcache.ModcacheWarning, match="inductor failed") as caught:
         for _ in range(2):
             torch.testing.assert_close(fast(x), model(x))
-    assert len(caught) == 1 and modcache.report(fast).compiled_calls == 0
+    assert len(caught) == 1 and "takes over" in str(caught[0].message)
+    assert [part.backend for part in modcache.report(fast).subgraphs] == ["torchscript"]
