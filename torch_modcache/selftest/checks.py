@@ -70,6 +70,7 @@ class Subject:
         for one in (fast, plain) * 3:  # the first step is eager, and the second is compared with eager
             one.zero_grad()
             one(self._x).sin().mean().backward()
+            api.wait(fast)
         gradients = [torch.cat([weight.grad.flatten() for weight in one.parameters()]) for one in (model, plain)]  # type: ignore[union-attr]
         return f"error {_require_near(gradients[0], gradients[1], 10 * self._allowed):.1e}, {_require_compiled(fast)}"
 
