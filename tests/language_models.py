@@ -15,7 +15,9 @@ _GPT2 = {"vocab_size": 50, "n_embd": 32, "n_layer": 3, "n_head": 2, "initializer
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0}
 _MAKERS = {
     "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES)),
-    "sliding window": lambda: transformers.MistralForCausalLM(transformers.MistralConfig(**_SIZES, sliding_window=6)),
+    "sliding window": lambda **settings: transformers.MistralForCausalLM(
+        transformers.MistralConfig(**{**_SIZES, "sliding_window": 6, **settings})
+    ),
     "gpt2": lambda: transformers.GPT2LMHeadModel(
         transformers.GPT2Config(**_GPT2, bos_token_id=1, eos_token_id=1, pad_token_id=0)
     ),
@@ -25,8 +27,8 @@ NAMES = list(_MAKERS)
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
 
-def language_model(name):
-    return _MAKERS[name]().eval()
+def language_model(name, **settings):
+    return _MAKERS[name](**settings).eval()
 
 
 def prompt(rows, length, padding=0):

@@ -85,9 +85,10 @@ def test_shards_an_adapter_and_what_must_not_ship(encrypted):
     adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
     adapted.save_pretrained("saved/adapter")
     shutil.copy("key", "saved/vendor.key")
+    Path("saved/.env").write_text("HF_TOKEN=secret")
     Path("saved/empty").touch()
     folder = encrypted("saved")
-    assert "Left out, as keys or encrypted files: vendor.key" in encrypted.printed and folder.read("empty") == b""
+    assert "Left out, as keys or encrypted files: .env, vendor.key" in encrypted.printed and folder.read("empty") == b""
     assert (
         all(folder.read(one) == Path("saved", one).read_bytes() for one in folder.names()) and len(folder.names()) > 9
     )
@@ -98,6 +99,17 @@ def test_shards_an_adapter_and_what_must_not_ship(encrypted):
         folder.model(transformers.AutoModelForSequenceClassification)
     with pytest.raises(FileNotFoundError, match="it has adapter/"):
         folder.read("vendor.key")
+
+
+def test_a_variant_of_the_weights_and_an_unknown_architecture(encrypted):
+    (plain := language_model("llama").half()).save_pretrained("saved", variant="fp16")
+    config = Path("saved/config.json")
+    config.write_text(config.read_text().replace("LlamaForCausalLM", "OurOwnModel"))
+    folder = encrypted("saved")
+    with pytest.raises(modcache.ModcacheError, match="transformers has no class OurOwnModel"):
+        folder.model()
+    model = folder.model(transformers.AutoModelForCausalLM, variant="fp16")
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_a_pickled_checkpoint_and_no_plaintext_on_disk(encrypted):

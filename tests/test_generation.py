@@ -63,6 +63,38 @@ def test_one_warmup_covers_every_length_and_batch_size():
         (16, 16, 1),
     ]:
         assert_same(fast, model, **prompt(rows, length, padding))
+    chat(fast, model, [6, 4, 9])
+    assert counts(fast) == work and modcache.report(fast).eager_calls == 0
+
+
+def test_one_warmup_covers_a_sliding_window_from_every_side():
+    model = language_model("sliding window", sliding_window=24, num_hidden_layers=1)
+    modcache.warmup((fast := wrap(model, strict=True)).generate, **prompt(1, 4), **GREEDY)
+    work = counts(fast)
+    for length in (3, 15, 22, 23, 24, 25, 60):
+        for rows, padding in [(1, 0), (1, 1), (4, 0), (2, 2)]:
+            assert_same(fast, model, **prompt(rows, length, padding), max_new_tokens=4, min_new_tokens=4)
+    chat(fast, model, [5, 2, 30, 4])
+    assert counts(fast) == work and modcache.report(fast).eager_calls == 0
+
+
+def chat(fast, model, turns, new_cache=lambda config: transformers.DynamicCache(config=config)):
+    ids, caches = torch.empty(1, 0, dtype=torch.long), [new_cache(model.config) for _ in range(2)]
+    for turn in turns:
+        ids = torch.cat([ids, prompt(1, turn)["input_ids"]], 1)
+        ours, ids = (one.generate(ids, cache=cache, **GREEDY) for one, cache in zip((fast, model), caches, strict=True))
+        assert torch.equal(ours, ids)
+
+
+def test_a_warmup_leaves_the_cache_and_the_streamer_alone():
+    fast, cache = wrap(model := language_model("llama"), strict=True), transformers.DynamicCache()
+    streamer, processors = transformers.TextIteratorStreamer(None), transformers.LogitsProcessorList()
+    modcache.warmup(
+        fast.generate, **prompt(1, 4), **GREEDY, cache=cache, streamer=streamer, logits_processor=processors
+    )
+    assert not cache.get_seq_length() and streamer.text_queue.empty()
+    work = counts(fast)
+    chat(fast, model, [9, 3, 6], lambda _: transformers.DynamicCache())
     assert counts(fast) == work and modcache.report(fast).eager_calls == 0
 
 

@@ -57,9 +57,8 @@ def test_every_loader_takes_a_licence(cli, model):
     torch.testing.assert_close(
         modcache.load_encrypted("weights.enc", "ada", license="w", trusted="vendor.pub"), model.state_dict()
     )
-    torch.testing.assert_close(
-        wrap(mlp(), weights="weights.enc", key="ada", license=Path("w").read_bytes())(X), model(X)
-    )
+    for contents in (Path("w").read_bytes(), Path("w").read_text()):
+        torch.testing.assert_close(wrap(mlp(), weights="weights.enc", key="ada", license=contents)(X), model(X))
 
 
 def bad_licences():

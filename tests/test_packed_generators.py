@@ -1,5 +1,7 @@
 """`generate` of a packed model, in Python and in C++."""
 
+import re
+
 import pytest
 import torch
 from cpp_driver import CppError, Driver
@@ -26,8 +28,7 @@ def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
     _, run = packed(model := language_model(name), path := tmp_path / "model.enc")
     with Driver() as driver:
         driver.load(path, KEY)
-        below_any_window = [] if name == "sliding window" else [prompt(1, 1)]
-        for inputs in (prompt(1, 14), *below_any_window, prompt(4, 8, 2)):
+        for inputs in (prompt(1, 14), prompt(1, 1), prompt(4, 8, 2)):
             for options in ({}, {"min_new_tokens": 2, "eos_token_id": list(range(3, 25))}, {"do_sample": True}):
                 options = {**GREEDY, **options, **({"top_p": 0.8} if options.get("do_sample") else {})}
                 results = []
@@ -99,6 +100,9 @@ def test_streaming_and_refusals(tmp_path):
         run.generate(**inputs, do_sample=True, temperature=0)
     with pytest.raises(IndexError):
         run.generate(torch.tensor([[1, 50]]))
+    (signature,) = run.signatures()
+    sizes, _, conditions = signature.partition(";")
+    assert set(re.findall(r"s\d+", conditions)) <= set(re.findall(r"s\d+", sizes)) != set()
     assert not hasattr(modcache.load(FORMATS / "1-model.enc", KEY), "generate")
 
 

@@ -28,7 +28,7 @@ from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
 from torch_modcache.wrapper.placement import require_matching_patterns
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.torch_compile import latest_session
-from torch_modcache.wrapper.warmup import Rehearsal, warm_up
+from torch_modcache.wrapper.warmup import rehearsal_of, warm_up
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 _AS_DECORATOR: Any = object()
@@ -113,7 +113,7 @@ def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """
     owner = _owner_of(fast)
     session = owner._modcache_session if isinstance(owner, WrappedPipeline) else dispatcher_of(owner).session
-    warm_up(session, fast, Rehearsal(_modules_behind(fast), args, kwargs))
+    warm_up(session, fast, rehearsal_of(fast, _modules_behind(fast), args, kwargs))
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -126,7 +126,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         is_method = isinstance(model, types.MethodType) and isinstance(owner, torch.nn.Module)
         fast = getattr(wrap(owner), model.__name__) if is_method else wrap(model)
     session, modules = _session_of(fast), _modules_behind(fast)
-    call = Rehearsal(modules, args, kwargs)
+    call = rehearsal_of(fast, modules, args, kwargs)
     with warnings.catch_warnings(action="ignore", category=ModcacheWarning):  # the text has their reasons
         warm_up(session, fast, call)
         print(explanation(session, fast, call, modules))

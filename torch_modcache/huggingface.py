@@ -12,7 +12,7 @@ GENERATE = "generate"
 MASK = "attention_mask"
 _PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
 _CACHES = ("cache", "past_key_values")  # the name has changed between versions
-_NOT_FOR_A_REHEARSAL = ("streamer", "max_length", "min_length", "stopping_criteria", "return_dict_in_generate")
+_NOT_FOR_A_REHEARSAL = ("max_length", "min_length", "stopping_criteria", "return_dict_in_generate")
 
 
 def is_model_code(hook: Any) -> bool:
@@ -62,14 +62,38 @@ def prompt_of(args: Any, kwargs: dict[str, Any]) -> tuple[str, torch.Tensor] | N
     """From the arguments of `generate`, with its name. None if it has others that must fit it, except for a mask."""
     given = {**dict(zip(("inputs", "other"), args, strict=False)), **kwargs}
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor) and name != MASK}
-    is_alone = len(tensors) == 1 and "other" not in given and all(given.get(name) is None for name in _CACHES)
+    is_alone = len(tensors) == 1 and "other" not in given and all(map(_is_empty, cache_in(given).values()))
     return next(((name, one) for name, one in tensors.items() if name in _PROMPTS and is_alone and one.numel()), None)
 
 
-def settings_for_a_rehearsal(kwargs: dict[str, Any], new_tokens: int) -> dict[str, Any]:
-    left_out = (*_PROMPTS, MASK, *_NOT_FOR_A_REHEARSAL)
-    settings = {name: value for name, value in kwargs.items() if name not in left_out}
-    return {**settings, "max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+def without_a_streamer(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """No plan depends on one, and whoever reads from it would take a rehearsal for the answer."""
+    return {name: value for name, value in kwargs.items() if name != "streamer"}
+
+
+def settings_for_a_rehearsal(kwargs: dict[str, Any]) -> dict[str, Any]:
+    left_out = (*_PROMPTS, MASK, *_CACHES, *_NOT_FOR_A_REHEARSAL)
+    return {name: value for name, value in kwargs.items() if name not in left_out}
+
+
+def cache_in(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in _CACHES if kwargs.get(name) is not None}
+
+
+def _is_empty(cache: Any) -> bool:
+    return hasattr(cache, "get_seq_length") and not cache.get_seq_length()
+
+
+def emptied(caches: dict[str, Any], model: Any) -> dict[str, Any]:
+    """As a chat starts with it. `generate` marks a cache that it is given, so that one has a plan of its own."""
+    return {name: type(cache)(config=model.config) for name, cache in caches.items()}
+
+
+def window_of(model: Any) -> int | None:
+    """How many tokens its layers with a sliding window see."""
+    config = getattr(model, "config", None)
+    window = getattr(getattr(config, "text_config", config), "sliding_window", None)
+    return window if isinstance(window, int) else None
 
 
 def cache_to_go_on_from(output: Any) -> dict[str, Any]:
@@ -94,6 +118,7 @@ _OTHER_SETTINGS = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "stop_strings")),
 }
 LOGITS, ENCODED = "logits", "last_hidden_state"
+DEFAULT_NEW_TOKENS = 20
 
 
 def encoder_of(model: Any) -> Any:
@@ -122,7 +147,7 @@ def generation_settings(model: Any) -> dict[str, Any]:
     return {
         **{name: type(default)(setting(name, default)) for name, default in _SAMPLING_DEFAULTS.items()},
         "end_tokens": [ends] if isinstance(ends, int) else list(ends),
-        "max_new_tokens": setting("max_new_tokens", 20),
+        "max_new_tokens": setting("max_new_tokens", DEFAULT_NEW_TOKENS),
         "pad_token": setting("pad_token_id"),
         "start_token": setting("decoder_start_token_id", setting("bos_token_id")) if encoder_of(model) else None,
     }

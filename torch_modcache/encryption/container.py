@@ -89,9 +89,13 @@ class Sealing:
         lifetime, end = times.milliseconds_of(expires_in), None if expires is None else times.time_of(expires)
         return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end)
 
-    def stanzas(self, file_key: bytes) -> list[Stanza]:
+    @property
+    def recipients(self) -> list[Any]:
         keys = self.keys if isinstance(self.keys, list) else [self.keys]
-        return [wrap_file_key(file_key, key.public_key() if isinstance(key, PrivateKey) else key) for key in keys]
+        return [key.public_key() if isinstance(key, PrivateKey) else key for key in keys]
+
+    def stanzas(self, file_key: bytes) -> list[Stanza]:
+        return [wrap_file_key(file_key, key) for key in self.recipients]
 
 
 def _require_few_enough(stanzas: Sequence[Stanza]) -> None:
@@ -125,7 +129,7 @@ def write(
     path: PathLike, kind: str, members: Sequence[Member], sealing: Sealing, progress: Progress | None = None
 ) -> None:
     require_replaceable_by_encrypted(path)
-    for key in sealing.keys if isinstance(sealing.keys, list) else [sealing.keys]:
+    for key in sealing.recipients:
         if isinstance(key, Key) and key.undo_writes is not None and os.path.abspath(path) not in key.undo_writes:
             replaces = os.path.isfile(path) and os.path.getsize(path)
             key.undo_writes[os.path.abspath(path)] = _Replaced(path).put_back if replaces else None

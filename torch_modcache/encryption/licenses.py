@@ -41,6 +41,8 @@ class License:
     @classmethod
     def read(cls, given: Readable) -> "License":
         """Its signature is checked, but not whose that is."""
+        if isinstance(given, str) and MARK in given and "{" in given:
+            given = given.encode()  # its own text, as from an environment variable
         with reading(os.path.expanduser(given) if isinstance(given, str | os.PathLike) else given) as source:
             data = source.read(0, min(source.size, _MOST_BYTES + 1))
         if MARK.encode() not in data or len(data) > _MOST_BYTES:

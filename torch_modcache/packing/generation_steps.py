@@ -35,7 +35,7 @@ def step_of(held: HeldPlan, has_encoder: bool, is_encoder: bool) -> Step:
     bindings, binding, _ = held
     plan = binding.router.plan
     if plan.updates:
-        raise NoStep("it writes into a static cache or a buffer; generate with the default cache")
+        raise NoStep("it overwrites a buffer or its cache, as a static cache and the layers of a hybrid model do")
     # The call is acted out on tensors that only stand for their positions.
     inputs, outputs = ([torch.empty(0, device="cpu") for _ in tensors] for tensors in (plan.inputs, plan.outputs))
     containers: list[Any] = []

@@ -8,13 +8,14 @@ import torch
 
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.huggingface import DEFAULT_NEW_TOKENS
 from torch_modcache.packing.generation_steps import ENCODE, PROMPT, TOKEN
 from torch_modcache.packing.matching import signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.sampling import Sampling
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 
-_TO_WARM_UP = "call warmup(fast.generate, ...) before packing, and also generate past any sliding window"
+_TO_WARM_UP = "call warmup(fast.generate, ...) before packing, with enough tokens to pass any sliding window"
 
 
 class _Step(NamedTuple):
@@ -32,7 +33,7 @@ class Generator:
         self._steps.sort(key=lambda step: len(step.feeds))  # one that needs no mask is the faster
         self._sampling = Sampling(**{name: data[name] for name in Sampling._fields})
         self._end_tokens, self._pad_token, self.start_token = data["end_tokens"], data["pad_token"], data["start_token"]
-        self.max_new_tokens, self.samples = data.get("max_new_tokens", 20), self._sampling.do_sample
+        self.max_new_tokens, self.samples = data.get("max_new_tokens", DEFAULT_NEW_TOKENS), self._sampling.do_sample
         self._device = self._steps[0].plan.router.plan.subgraphs[0].home
 
     def generate(self, input_ids: torch.Tensor, *, streamer: Any = None, **settings: Any) -> torch.Tensor:

@@ -139,7 +139,12 @@ def signature_of(plan: Plan, trees: Mapping[str, Tree]) -> str:
         for name, tree in trees.items()
         for path, leaf in leaves_of(tree, name)
     ]
-    return ", ".join(parts) + (f"; {' and '.join(map(shown, plan.conditions))}" if plan.conditions else "")
+    positions = [
+        leaf["tensor"] for name, tree in trees.items() for _, leaf in leaves_of(tree, name) if "tensor" in leaf
+    ]
+    named = {symbol for position in positions for size in plan.inputs[position].shape for symbol in symbols_in(size)}
+    conditions = [shown(one) for one in plan.conditions if symbols_in(one) <= named]
+    return ", ".join(parts) + (f"; {' and '.join(conditions)}" if conditions else "")
 
 
 def _laid_out_for(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """The calls of `generate` that a warm-up makes beside the user's own, so that it covers every length and batch size.
 
-Torch treats a size of 1 specially, and transformers leaves out a mask that hides nothing, so each has plans of its own.
+Torch treats a size of 1 specially, transformers leaves out a mask that hides nothing, and a sliding window drops rows
+once it is full. So each of these has plans of its own.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,33 +14,54 @@ import torch
 from torch_modcache import huggingface
 
 _BATCH, _LENGTH, _NEW_TOKENS, _TURN = 3, 11, 3, 5  # no two are equal, or a plan might take them for one size
+_LONGEST_WINDOW = 1024  # to fill unasked, since that takes some thirty prompts of its length
 
 
-def other_calls(generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Iterator[Callable[[], Any]]:
+def other_calls(model: Any, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Callable[[], Any]]:
     prompt = huggingface.prompt_of(args, kwargs)
     if prompt is None:
-        return
-    short = partial(generate, **huggingface.settings_for_a_rehearsal(kwargs, _NEW_TOKENS))
+        return []
     name, tensor = prompt
-    has_tokens = tensor.ndim == 2 and not tensor.is_floating_point()
+    settings, empty_cache = huggingface.settings_for_a_rehearsal(kwargs), huggingface.cache_in(kwargs)
+
+    def short(rows: torch.Tensor, new_tokens: int = _NEW_TOKENS, **others: Any) -> Any:
+        lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+        return generate(**{name: rows, **settings, **lengths, **copy.deepcopy(empty_cache), **others})
+
+    if tensor.ndim != 2 or tensor.is_floating_point():
+        return [partial(short, tensor[:1].repeat_interleave(batch, 0)) for batch in (1, _BATCH)]
+    window = huggingface.window_of(model)
+    if window and window > max(_LONGEST_WINDOW, tensor.shape[1] + (kwargs.get("max_new_tokens") or 0)):
+        window = None
+    return list(_calls_on_tokens(model, short, tensor[:1, -1:], window))
+
+
+def _calls_on_tokens(
+    model: Any, generate: Callable[..., Any], token: torch.Tensor, window: int | None
+) -> Iterator[Callable[[], Any]]:
+    def call(batch: int, length: int, padding: int, new_tokens: int = _NEW_TOKENS, **others: Any) -> Any:
+        tokens = token.repeat(batch, length)
+        mask = torch.ones_like(tokens)
+        mask[0, :padding] = 0
+        return generate(tokens, new_tokens, **{huggingface.MASK: mask}, **others)
+
+    def chat(*turns: int, new_tokens: int = _NEW_TOKENS) -> None:
+        """Each turn starts from the cache of the one before."""
+        cache = huggingface.cache_to_go_on_from(call(1, 1, 0, return_dict_in_generate=True))
+        cache, length = huggingface.emptied(cache, model), 0
+        for turn in turns if cache else ():
+            length = call(1, length + turn, 0, new_tokens, return_dict_in_generate=True, **cache).sequences.shape[1]
+
     for batch in (1, _BATCH):
-        rows = tensor[:1].repeat_interleave(batch, 0)
-        if not has_tokens:
-            yield partial(short, **{name: rows})
-            continue
-        yield partial(short, **{name: rows[:, -1:].repeat(1, 1), huggingface.MASK: torch.ones_like(rows[:, -1:])})
-        for padding in (0, 2):
-            tokens = rows[:, -1:].repeat(1, _LENGTH)
-            mask = torch.ones_like(tokens)
-            mask[0, :padding] = 0
-            yield partial(short, **{name: tokens, huggingface.MASK: mask})
-    if has_tokens:
-        yield partial(_two_turns, short, name, tensor[:1, -1:].repeat(1, _LENGTH))
-
-
-def _two_turns(generate: Callable[..., Any], name: str, tokens: torch.Tensor) -> None:
-    """The second starts from the cache of the first, as in a chat."""
-    first = generate(**{name: tokens, huggingface.MASK: torch.ones_like(tokens)}, return_dict_in_generate=True)
-    if cache := huggingface.cache_to_go_on_from(first):
-        tokens = torch.cat([first.sequences[:1], tokens[:, :_TURN]], 1)
-        generate(**{name: tokens, huggingface.MASK: torch.ones_like(tokens)}, **cache)
+        yield partial(call, batch, 1, 0)
+        if window:
+            yield partial(call, batch, max(window - 1, 1), 0)  # the longest prompt that needs no mask
+        for padding in (0, 1):
+            yield partial(call, batch, _LENGTH, padding)
+            if window:
+                yield partial(call, batch, max(window - 3, 2), padding, 7)  # from below the window to beyond it
+                yield partial(call, batch, window + _LENGTH, padding)
+    yield partial(chat, _LENGTH, _TURN, *((window, _TURN) if window else ()))
+    if window:
+        yield partial(chat, window + _LENGTH)
+        yield partial(chat, max(window - 3, 2), new_tokens=7)

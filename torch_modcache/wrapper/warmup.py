@@ -25,20 +25,16 @@ class Rehearsal:
 
     def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
         given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
-        self.modules, self._arguments = [*modules, *given], (args, kwargs)
-        try:
-            self._parts: Flattened | None = Flattened((args, kwargs))
-        except CaptureError:
-            self._parts = None
-        self.tensors = self._parts.tensors if self._parts else []
+        self.modules = [*modules, *given]
+        kept_whole = {id(one) for one in (*args, *kwargs.values()) if not _can_be_taken_apart(one)}
+        self._parts = Flattened((args, kwargs), kept_whole)
+        self.tensors = self._parts.tensors
 
     @contextlib.contextmanager
     def arguments(self, tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
         """Fresh containers around the tensors, so that a key/value cache does not grow."""
-        arguments = self._arguments
-        if parts := self._parts:
-            leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in parts.leaves]
-            arguments = builder(parts.outline)(tensors, leaves, [])
+        leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in self._parts.leaves]
+        arguments = builder(self._parts.outline)(tensors, leaves, [])
         with rehearsal(self.modules, tensors):
             yield arguments
 
@@ -47,12 +43,28 @@ class Rehearsal:
             function(*args, **kwargs)
 
 
+def _can_be_taken_apart(argument: Any) -> bool:
+    try:
+        Flattened(((argument,),))  # at its depth among the arguments
+    except CaptureError:
+        return False
+    return True
+
+
+def rehearsal_of(fast: Callable[..., Any], modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> Rehearsal:
+    return Rehearsal(modules, args, huggingface.without_a_streamer(kwargs) if _generates(fast) else kwargs)
+
+
+def _generates(fast: Callable[..., Any]) -> bool:
+    return getattr(fast, "__name__", "") == huggingface.GENERATE
+
+
 def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
     journal = session.journal
     counts = journal.compiled_calls, journal.eager_calls
     session.wait()
     with session.warming_up():
-        if getattr(fast, "__name__", "") == huggingface.GENERATE:
+        if _generates(fast):
             _rehearse_generation(session, fast, call)
         else:
             others = _with_sizes_of_one(fast, call) if session.options.dynamic else []
@@ -65,12 +77,12 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
 def _rehearse_generation(session: Session, generate: Callable[..., Any], call: Rehearsal) -> None:
     call.run(generate, call.tensors)  # first for its errors
     with call.arguments(call.tensors) as (args, kwargs):
-        others = list(other_calls(generate, args, kwargs))
+        others = other_calls(next(iter(call.modules), None), generate, args, kwargs)
     # All are traced before any is waited for, so that the compiler is never idle. The second round checks the code.
     for _ in range(2):
         for other in others:
             # A model may refuse some of these, as one with a fixed batch size does.
-            with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError):
+            with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError, AttributeError):
                 Rehearsal(call.modules, (), {}).run(other, [])
         session.wait()
     _rehearse(session, generate, call, call.tensors)

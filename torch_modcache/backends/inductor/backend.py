@@ -113,7 +113,7 @@ class InductorBackend(BaseBackend):
                 if device == "cpu" or cuda_build.is_for(device):
                     commands = stack.enter_context(build.commands_recorded(folder, self._architecture))
                 if cuda_build.is_for(device):
-                    stack.enter_context(cuda_build.toolkit_not_needed(folder))
+                    stack.enter_context(cuda_build.prepared_for_our_build(folder))
                 stack.enter_context(tuning.sums_in_eagers_order(graph, device))
                 world = SymbolicWorld(examples)
                 generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)

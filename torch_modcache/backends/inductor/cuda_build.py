@@ -32,7 +32,7 @@ def is_for(device: str) -> bool:
 
 
 @contextlib.contextmanager
-def toolkit_not_needed(folder: Path) -> Iterator[None]:
+def prepared_for_our_build(folder: Path) -> Iterator[None]:
     """Inductor refuses to write its commands without a toolkit. Any folder will do, as `build` adds the headers."""
     from torch.utils import cpp_extension
 
