@@ -82,7 +82,8 @@ def chat(fast, model, turns, new_cache=lambda config: transformers.DynamicCache(
     ids, caches = torch.empty(1, 0, dtype=torch.long), [new_cache(model.config) for _ in range(2)]
     for turn in turns:
         ids = torch.cat([ids, prompt(1, turn)["input_ids"]], 1)
-        ours, ids = (one.generate(ids, cache=cache, **GREEDY) for one, cache in zip((fast, model), caches, strict=True))
+        options = {"attention_mask": torch.ones_like(ids), **GREEDY}  # or a pad token among the answers would be hidden
+        ours, ids = (one.generate(ids, cache=own, **options) for one, own in zip((fast, model), caches, strict=True))
         assert torch.equal(ours, ids)
 
 

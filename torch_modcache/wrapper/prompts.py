@@ -30,14 +30,21 @@ def other_calls(model: Any, generate: Callable[..., Any], args: Any, kwargs: dic
 
     if tensor.ndim != 2 or tensor.is_floating_point():
         return [partial(short, tensor[:1].repeat_interleave(batch, 0)) for batch in (1, _BATCH)]
-    window = huggingface.window_of(model)
+    token, window = tensor[:1, -1:], huggingface.window_of(model)
     if window and window > max(_LONGEST_WINDOW, tensor.shape[1] + (kwargs.get("max_new_tokens") or 0)):
         window = None
-    return list(_calls_on_tokens(model, short, tensor[:1, -1:], window))
+
+    def cache_for_a_chat() -> dict[str, Any]:
+        if empty_cache:
+            return copy.deepcopy(empty_cache)
+        output = short(token, _NEW_TOKENS, **{huggingface.MASK: torch.ones_like(token)}, return_dict_in_generate=True)
+        return huggingface.emptied(huggingface.cache_to_go_on_from(output), model)
+
+    return list(_calls_on_tokens(short, cache_for_a_chat, token, window))
 
 
 def _calls_on_tokens(
-    model: Any, generate: Callable[..., Any], token: torch.Tensor, window: int | None
+    generate: Callable[..., Any], new_cache: Callable[[], dict[str, Any]], token: torch.Tensor, window: int | None
 ) -> Iterator[Callable[[], Any]]:
     def call(batch: int, length: int, padding: int, new_tokens: int = _NEW_TOKENS, **others: Any) -> Any:
         tokens = token.repeat(batch, length)
@@ -47,8 +54,7 @@ def _calls_on_tokens(
 
     def chat(*turns: int, new_tokens: int = _NEW_TOKENS) -> None:
         """Each turn starts from the cache of the one before."""
-        cache = huggingface.cache_to_go_on_from(call(1, 1, 0, return_dict_in_generate=True))
-        cache, length = huggingface.emptied(cache, model), 0
+        cache, length = new_cache(), 0
         for turn in turns if cache else ():
             length = call(1, length + turn, 0, new_tokens, return_dict_in_generate=True, **cache).sequences.shape[1]
 
