@@ -37,7 +37,7 @@ def layers_of(chosen):
 
 
 def each(sets):
-    return pytest.mark.parametrize("layers", map(layers_of, sets), ids=[one.name for one in sets])
+    return pytest.mark.parametrize("layers", list(map(layers_of, sets)), ids=[one.name for one in sets])
 
 
 def assert_near(actual, expected, tolerance):
@@ -94,8 +94,7 @@ def test_packed_linear(layers, precision):
         )
         x = x.bfloat16() if (rows + depth) % 3 == 0 else x
         seen = rounded_as_bytes(x.float(), [1], layers.instructions.largest_byte) if precision == "int8" else x.float()
-        has_groups = precision == "int4" or (precision == "int8 weights" and layers.instructions.largest_byte == 255)
-        if has_groups and depth % 32 == 0:
+        if precision in ("int4", "int8 weights") and depth % 32 == 0:
             x = seen = rounded_in_groups(x.float()) if x.dtype is torch.float32 else (x * 30).round().clamp(-127, 127)
             x[:, ::32] = x[:, ::32] if x.dtype is torch.float32 else 127  # whole numbers, which have no ties
         expected = functional.linear(seen.float(), weight.widened(torch.float32), bias)
@@ -143,12 +142,13 @@ def test_nan_stays_in_its_image(layers, precision):
 
 
 @each(on_sets(with_vnni=True))
-def test_int8_products_do_not_saturate(layers):
-    for sign in (1, -1):
-        result = layers.linear(
-            torch.ones(7, 4096), Weight.of(torch.full((5, 4096), float(sign)), "int8"), None, Settings()
-        )
-        torch.testing.assert_close(result, torch.full((7, 5), sign * 4096.0))
+@pytest.mark.parametrize("precision", ["int8", "int8 weights", "int4"])
+def test_integer_products_do_not_saturate(layers, precision):
+    weight = torch.tensor([[1.0], [-1.0]]).repeat(3, 4096)
+    if precision == "int4":
+        weight[:, ::32] *= -8 / 7  # which makes the others 7, the largest number once it has its offset
+    weight, x = Weight.of(weight, precision), torch.tensor([[1.0], [-1.0]]).repeat(4, 4096)
+    assert_near(layers.linear(x, weight, None, Settings()), x @ weight.widened(torch.float32).T, 1e-5)
 
 
 @pytest.mark.parametrize(("layers", "precision"), PACKED)

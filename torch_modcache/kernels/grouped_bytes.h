@@ -7,26 +7,53 @@
 
 namespace {
 
+using Shorts = Lanes<std::int16_t, 2 * kLanes>::Type;
+
+INLINE Shorts products_in_pairs(Words unsigned_bytes, Words signed_bytes) {
+  Shorts sums;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+
+INLINE Integers sums_of_pairs(Shorts shorts) {
+  Integers sums;
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(shorts), "v"(Shorts{} + 1));
+  return sums;
+}
+
+// Negates each byte where that of `signs` is negative.
+INLINE Words with_signs(Words bytes, Words signs) {
+#ifdef __AVX512F__
+  using Signed = Lanes<std::int8_t, 4 * kLanes>::Type;
+  return (Words)((Signed)signs < 0 ? -(Signed)bytes : (Signed)bytes);
+#else
+  Words result;
+  asm("vpsignb %2, %1, %0" : "=x"(result) : "x"(bytes), "x"(signs));
+  return result;
+#endif
+}
+
 // With 8 bits, `extra` has a scale for each feature. With 4, it has panels of bfloat16 scales, a line for each group.
 template <int Bits>
 class GroupedBytes {
   static constexpr Index kGroup = 32, kWords = kGroup / 4, kLinesInGroup = kGroup * Bits / 32, kRowsInBlock = 48;
-  static constexpr int kAtOnce = kLanes / 8;       // vectors of features, whose weights for one group fill 16 registers
-  static constexpr int kOffset = 1 << (Bits - 1);  // which makes a weight unsigned, as the instruction wants one side
-
+  static constexpr int kAtOnce = kLanes / 8;  // vectors of features, whose weights for one group fill 16 registers
+  // The instructions want one side unsigned, so the weights get an offset. Without VNNI, two products of whole bytes
+  // would then saturate their sum, so there the input gives its signs to the weights.
+  static constexpr bool kHasVnni = Int8::kLargest == 255, kMovesSigns = Bits == 8 && !kHasVnni;
+  static constexpr int kOffset = kMovesSigns ? 0 : 1 << (Bits - 1);
   static constexpr Index kWordsAhead = 2048;
 
   struct Group {
-    Word words[kWords];
+    Word words[kMovesSigns ? 2 * kWords : kWords];  // the bytes, and then their sizes
     float step;
     std::int32_t start;  // of a sum, which takes the weights' offset out again
   };
 
  public:
-  // Without VNNI, a sum of two products of whole bytes would saturate.
   static bool suits(const Layer& l) {
     const bool is_linear = l.is_pointwise() && l.down == 1 && l.across == 1;
-    return is_linear && l.channels % kGroup == 0 && (Bits == 4 || Int8::kLargest == 255);
+    return is_linear && l.channels % kGroup == 0;
   }
 
   static bool run(const Layer& l) {
@@ -64,14 +91,17 @@ class GroupedBytes {
         Vector parts[kParts], largest = {}, spoilt = {}, total = {};
         UNROLLED for (int n = 0; n < kParts; ++n) {
           parts[n] = load(x + n * kLanes);
-          largest = at_least(largest, (Vector)((Words)parts[n] & 0x7fffffff)), spoilt += parts[n] * 0.f;
+          largest = at_least(largest, size_of(parts[n])), spoilt += parts[n] * 0.f;
         }
         Group& to = staged[group * rows + row];
         to.step = largest_of(largest) / 127 + 1e-30f + sum_of(spoilt);
         const float factor = 1 / to.step;
         UNROLLED for (int n = 0; n < kParts; ++n) {
           const Vector rounded = in_the_weights_order(parts[n]) * factor + kRounder;
-          reinterpret_cast<Bytes*>(to.words)[n] = __builtin_convertvector((Words)rounded, Bytes);
+          reinterpret_cast<Bytes*>(to.words)[n] = lowest_bytes((Words)rounded);
+          if constexpr (kMovesSigns)
+            reinterpret_cast<Bytes*>(to.words)[kParts + n] =
+                lowest_bytes((Words)(size_of(rounded - kRounder) + kRounder));
           total += rounded - kRounder;
         }
         to.start = to.step == to.step ? -kOffset * static_cast<std::int32_t>(sum_of(total)) : 0;
@@ -87,9 +117,29 @@ class GroupedBytes {
     return ordered;
   }
 
-  static INLINE Words unsigned_bytes(const Word* lines, int word) {
-    if constexpr (Bits == 8) return words_at(lines + word * kWidth) ^ 0x80808080;
-    return ((words_at(lines + word / 2 * kWidth) >> (word % 2 * 4)) ^ 0x08080808) & 0x0f0f0f0f;
+  static INLINE Words offset_bytes(const Word* lines, int word) {
+    if constexpr (Bits == 8) return words_at(lines + word * kWidth) ^ Word { kOffset } * 0x01010101;
+    return (words_at(lines + word / 2 * kWidth) ^ 0x88888888) >> (word % 2 * 4) & 0x0f0f0f0f;
+  }
+
+  static INLINE void multiply_group(const Words (&weights)[kAtOnce][kWords], const Group& x, Integers* sums) {
+    // Without VNNI, int4 is summed in 16 bits, where 16 products of at most 15 * 127 fit.
+    constexpr bool kSumsShorts = Bits == 4 && !kHasVnni;
+    Shorts shorts[kAtOnce] = {};
+    UNROLLED for (int v = 0; v < kAtOnce; ++v) sums[v] = Integers{} + (kMovesSigns ? 0 : x.start);
+    UNROLLED for (int w = 0; w < kWords; ++w) {
+      const Words word = Words{} + x.words[w];
+      UNROLLED for (int v = 0; v < kAtOnce; ++v) {
+        if constexpr (kSumsShorts) {
+          shorts[v] += products_in_pairs(weights[v][w], word);
+        } else if constexpr (kMovesSigns) {
+          sums[v] += sums_of_pairs(products_in_pairs(Words{} + x.words[kWords + w], with_signs(weights[v][w], word)));
+        } else {
+          sums[v] = (Integers)Int8::add((Vector)sums[v], weights[v][w], word);
+        }
+      }
+    }
+    if constexpr (kSumsShorts) UNROLLED for (int v = 0; v < kAtOnce; ++v) sums[v] += sums_of_pairs(shorts[v]);
   }
 
   __attribute__((noinline)) static void multiply(const Layer& l, const Group* staged, Index rows, Index panel,
@@ -107,20 +157,16 @@ class GroupedBytes {
         UNROLLED for (int word = 0; word < kLinesInGroup * kAtOnce * kLanes; word += 16)
             __builtin_prefetch(lines + kWordsAhead + column * kLinesInGroup + word, 0, 2);
         UNROLLED for (int v = 0; v < kAtOnce; ++v) {
-          UNROLLED for (int w = 0; w < kWords; ++w) weights[v][w] = unsigned_bytes(lines + column + v * kLanes, w);
+          UNROLLED for (int w = 0; w < kWords; ++w) weights[v][w] = offset_bytes(lines + column + v * kLanes, w);
           scale[v] = Bits == 4 ? load(scales + group * kWidth + column + v * kLanes) : all_of(1);
         }
         for (Index row = 0; row < rows; ++row) {
           const Group& x = staged[row];
-          Vector products[kAtOnce];
-          UNROLLED for (int v = 0; v < kAtOnce; ++v) products[v] = (Vector)(Integers{} + x.start);
-          UNROLLED for (int w = 0; w < kWords; ++w) {
-            const Words word = Words{} + x.words[w];
-            UNROLLED for (int v = 0; v < kAtOnce; ++v) products[v] = Int8::add(products[v], weights[v][w], word);
-          }
+          Integers products[kAtOnce];
+          multiply_group(weights, x, products);
           UNROLLED for (int v = 0; v < kAtOnce; ++v) {
             float* const sum = sums + row * kWidth + column + v * kLanes;
-            store(sum, load(sum) + to_floats((Integers)products[v]) * (scale[v] * x.step));
+            store(sum, load(sum) + to_floats(products[v]) * (scale[v] * x.step));
           }
         }
       }

@@ -25,9 +25,9 @@ constexpr int kLanes = 8;
 #endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-template <class Number>
+template <class Number, int Count = kLanes>
 struct Lanes {
-  typedef Number Type __attribute__((vector_size(kLanes * sizeof(Number)), aligned(1), may_alias));
+  typedef Number Type __attribute__((vector_size(Count * sizeof(Number)), aligned(1), may_alias));
 };
 using Vector = Lanes<float>::Type;
 using Integers = Lanes<std::int32_t>::Type;
@@ -52,6 +52,7 @@ INLINE void with_constant(Index count, const Function& function) {
 
 INLINE Vector all_of(float number) { return number - Vector{}; }
 INLINE Vector to_floats(Integers numbers) { return __builtin_convertvector(numbers, Vector); }
+INLINE Vector size_of(Vector x) { return (Vector)((Words)x & 0x7fffffff); }
 INLINE Words words_at(const void* address) { return *static_cast<const Words*>(address); }
 INLINE Word word_at(const void* address) {
   Word word;
@@ -91,6 +92,16 @@ INLINE Words widened(Halves halves) {
   return words;
 }
 
+INLINE Bytes lowest_bytes(Words words) {
+#ifndef __AVX512F__
+  // For AVX2, GCC would convert them one by one.
+  asm("vpshufb %2, %1, %0" : "=x"(words) : "x"(words), "x"(Words{} + 0x0c080400));
+  return (Bytes)((Lanes<std::uint64_t, 4>::Type)__builtin_shuffle(words, Words{0, 4}))[0];
+#else
+  return __builtin_convertvector(words, Bytes);
+#endif
+}
+
 INLINE Halves to_bf16(Vector x) {
 #ifdef HAS_BF16
   Halves halves;
@@ -117,7 +128,7 @@ INLINE void store(Fp16* address, Vector x) {
 }
 // It rounds down, and the values must fit.
 INLINE void store(std::uint8_t* address, Vector x) {
-  *reinterpret_cast<Bytes*>(address) = __builtin_convertvector(__builtin_convertvector(x, Integers), Bytes);
+  *reinterpret_cast<Bytes*>(address) = lowest_bytes((Words) __builtin_convertvector(x, Integers));
 }
 
 // These two touch no more than `count` numbers. The other lanes are zero.
@@ -171,7 +182,7 @@ INLINE Vector activated(Vector x) {
   if constexpr (Kind == kGeluByTanh) return x / (1.f + exp_of(x * (x * x * -0.0713548163f - 1.59576912f)));
   if constexpr (Kind == kGelu) {
     // The polynomial is a fit of the logarithm of the normal distribution's tail, which is off by under 1e-7.
-    const Vector size = at_most((Vector)((Words)x & 0x7fffffff), all_of(14));
+    const Vector size = at_most(size_of(x), all_of(14));
     const Vector fitted = at_most(size, all_of(6));
     const Vector tail =
         exp_of(polynomial(fitted, {-7.77232025e-07f, 1.32682582e-05f, -6.47202514e-05f, -0.000241871713f,
