@@ -32,6 +32,12 @@ class Service:
             (plan, {path: leaf for name, tree in plan.arguments.items() for path, leaf in leaves_of(tree, name)})
             for plan in model._entries
         ]
+        self._devices = {
+            path: plan.router.plan.inputs[leaf["tensor"]].device
+            for plan, leaves in self._plans
+            for path, leaf in leaves.items()
+            if "tensor" in leaf
+        }
         self._defaults = {name: one.default for name, one in model.__signature__.parameters.items()}
 
     def metadata(self) -> dict[str, Any]:
@@ -117,13 +123,10 @@ class Service:
             for name, value in self._values(request).items()
             if not same_value(value, self._defaults.get(name, ...))
         }
-        homes = {
-            path: plan.router.plan.inputs[leaf["tensor"]].device
-            for plan, leaves in self._plans
-            for path, leaf in leaves.items()
-            if "tensor" in leaf
+        tensors = {
+            name: tensor if (device := self._devices.get(name, "cpu")) == "cpu" else tensor.to(device)
+            for name, tensor in request.tensors.items()
         }
-        tensors = {name: tensor.to(homes.get(name, "cpu")) for name, tensor in request.tensors.items()}
         # Our client sends a tensor that is passed twice only once.
         repeats = {
             name: tensors.get(str(value["same as"])) for name, value in values.items() if isinstance(value, dict)
