@@ -19,12 +19,14 @@ demo-cpp: $(INSTALLED) cpp-tools
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(BIN)/python -m torch_modcache.demo.cpp
 
+# The tests start hundreds of processes, which find the package compiled, and whose idle threads must not spin.
 test: $(READY) cpp-tools test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m compileall -q torch_modcache
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
 TRITON ?= 3.7.*

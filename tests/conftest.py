@@ -5,9 +5,11 @@ import pytest
 import torch
 from helpers import forget_process_state
 
+from torch_modcache.compiler import process
 from torch_modcache.testing import SimulatedDevice
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+process.IDLE_SECONDS = 600  # a new compiler process would build its headers and kernels again
 
 
 @pytest.fixture(autouse=True)
