@@ -36,8 +36,8 @@ def verdicts(folder, files, trusted=None):
 
 def test_changed_bytes_and_mutated_headers(tmp_path):
     data, rng = MODEL.read_bytes(), random.Random(0)
-    files = [with_mutated_header(rng, data) for _ in range(300)]
-    for position in [*range(200), *range(200, len(data), 37)]:
+    files = [with_mutated_header(rng, data) for _ in range(600)]
+    for position in [*range(200), *range(200, len(data), 13)]:
         head, tail = data[:position], data[position + 1 :]
         files += [head + bytes([data[position] ^ 1 << position % 8]) + tail, head, head + tail]
     found = verdicts(tmp_path, [data, *(file for file in files if file != data), data + b"\0"], TRUSTED)
