@@ -65,10 +65,14 @@ class Convolutional(nn.Module):
         return self.line(self.grouped(self.depthwise((self.wide(x) + x).relu())).flatten(2))
 
 
-@precisions
-def test_the_error_is_small_and_is_the_one_reported(precision):
+# Only native code rounds the inputs, which is most of int8's error where they have 7 bits.
+@pytest.mark.parametrize(
+    ("precision", "backend"),
+    [("bf16", "eager"), pytest.param("int8", "inductor", marks=pytest.mark.native), ("int4", "eager")],
+)
+def test_the_error_is_small_and_is_the_one_reported(precision, backend):
     before = copy.deepcopy(model := perceptron())
-    modcache.warmup(fast := wrap(model, precision=precision, strict=True, check=True), X)
+    modcache.warmup(fast := wrap(model, backend=backend, precision=precision, strict=True, check=True), X)
     measured, report = error(compiled_call(fast, X), model(X)), modcache.report(fast)
     assert ERRORS[precision][0] < measured < ERRORS[precision][1]
     assert report.precision.error == pytest.approx(measured, rel=0.7) and 0.95 < report.precision.cosine < 1
