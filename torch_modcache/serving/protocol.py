@@ -45,18 +45,20 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
 def encode(message: Message, role: str, as_text: Collection[str] = ()) -> tuple[bytes, dict[str, str]]:
     """`role` is "inputs" or "outputs". Returns the body and its headers."""
     listed = []
-    blobs: list[bytes] = []
+    blobs: list[Any] = []
     for name, tensor in message.tensors.items():
         if tensor.dtype not in NAMES:
             raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
         item: dict[str, Any] = {"name": name, "datatype": NAMES[tensor.dtype], "shape": list(tensor.shape)}
         if name in as_text:
-            if tensor.is_complex():
+            if flat.is_complex():
                 raise BadMessage(f"{name} is complex, so ask for it as binary data")
-            item["data"] = tensor.resolve_neg().reshape(-1).tolist()
+            item["data"] = flat.tolist()
         else:
-            blobs.append(_to_bytes(tensor))
-            item["parameters"] = {"binary_data_size": len(blobs[-1])}
+            dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+            blobs.append(dense.view(torch.uint8).numpy())
+            item["parameters"] = {"binary_data_size": flat.nbytes}
         listed.append(item)
     head = json.dumps({**message.fields, role: listed}).encode()
     if not blobs:
@@ -105,12 +107,6 @@ def _dtype_and_shape(name: str, item: dict[str, Any]) -> tuple[torch.dtype, list
     if not (is_list and isinstance(shape, list) and math.prod(filter(None, shape)) < _LARGEST_SIZE):
         raise BadMessage(f"the shape of {name} must be at most {_MOST_DIMENSIONS} sizes, with a product under 2^31")
     return DATATYPES[datatype], shape
-
-
-def _to_bytes(tensor: torch.Tensor) -> bytes:
-    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
-        tensor = tensor.resolve_neg().view(torch.int16)
-    return tensor.numpy(force=True).tobytes()
 
 
 def _from_bytes(data: memoryview, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:

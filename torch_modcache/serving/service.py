@@ -123,10 +123,7 @@ class Service:
             for name, value in self._values(request).items()
             if not same_value(value, self._defaults.get(name, ...))
         }
-        tensors = {
-            name: tensor if (device := self._devices.get(name, "cpu")) == "cpu" else tensor.to(device)
-            for name, tensor in request.tensors.items()
-        }
+        tensors = {name: tensor.to(self._devices.get(name, "cpu")) for name, tensor in request.tensors.items()}
         # Our client sends a tensor that is passed twice only once.
         repeats = {
             name: tensors.get(str(value["same as"])) for name, value in values.items() if isinstance(value, dict)
