@@ -240,7 +240,7 @@ def test_the_compiler_process_ends_soon_after_its_last_job_for_a_gpu():
     task = process.submit(modcache.backends.with_defaults(Isolated()), job, None)
     compiler = process._current
     task.result(60)
-    deadline = time.monotonic() + process.IDLE_SECONDS / 2
+    deadline = time.monotonic() + 15  # half of what it waits by default without a GPU
     while compiler in process._running and time.monotonic() < deadline:
         time.sleep(0.05)
     assert compiler not in process._running
