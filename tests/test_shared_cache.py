@@ -49,7 +49,7 @@ def bucket(tmp_path, endpoint):
     (folder := tmp_path / "s3" / "fleet").mkdir(parents=True)
     address = endpoint.getsockname()
     endpoint.close()
-    options = ["--addr", f"127.0.0.1:{address[1]}", "--auth-key", "test,test", "--dir-cache-time", "0s", "--config", ""]
+    options = ["--addr", f"127.0.0.1:{address[1]}", "--auth-key", "test,test", "--config", ""]
     with subprocess.Popen([RCLONE, "serve", "s3", folder.parent, *options], stderr=subprocess.DEVNULL) as server:
         for _ in range(200):
             with socket.socket() as probe:
