@@ -76,6 +76,11 @@ def check(fast, model, *args, **kwargs):
     torch.testing.assert_close(compiled_call(fast, *args, **kwargs), expected, equal_nan=True)
 
 
+def own_warnings(caught):
+    """`pytest.warns` records every warning, even one about a file that an earlier test left open."""
+    return [warning for warning in caught if issubclass(warning.category, modcache.ModcacheWarning)]
+
+
 def reasons(fast, kind):
     return [event.reason for event in modcache.report(fast).events if event.kind == kind]
 

@@ -3,7 +3,7 @@
 import plugins
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, stack, wrap
+from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, own_warnings, reasons, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -32,7 +32,7 @@ def test_failed_compile_runs_eagerly_with_one_warning_or_raises_if_strict():
     with pytest.warns(modcache.ModcacheWarning, match="out of ideas") as caught:
         for _ in range(3):
             torch.testing.assert_close(fast(X), model(X))
-    assert len(caught) == 1 and modcache.report(fast).compiled_calls == 0
+    assert len(own_warnings(caught)) == 1 and modcache.report(fast).compiled_calls == 0
     strict = wrap(model, backend="custom", strict=True)
     for _ in range(2):
         with pytest.raises(modcache.CompileError, match="out of ideas"):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from helpers import Forward, check, counts, forget_process_state, mlp, reasons, stack, wrap
+from helpers import Forward, check, counts, forget_process_state, mlp, own_warnings, reasons, stack, wrap
 
 import torch_modcache as modcache
 from torch_modcache.backends.eager import EagerBackend
@@ -57,7 +57,7 @@ def test_damaged_entries_are_rebuilt_with_one_warning(cache, damage, victims):
             path.write_bytes(damage(path.read_bytes()))
     with pytest.warns(modcache.ModcacheWarning, match="damaged") as caught:
         assert counts(start(model)) == {"plan": (1, 0), "code": (0, 3), "": (1, 3)}[victims]
-    assert len(caught) == 1 and counts(start(model)) == (0, 0)
+    assert len(own_warnings(caught)) == 1 and counts(start(model)) == (0, 0)
 
 
 def test_entry_copied_over_another_is_noticed(cache):
@@ -79,7 +79,7 @@ def test_full_disk(cache, monkeypatch):
     with monkeypatch.context() as patch, pytest.warns(modcache.ModcacheWarning, match="No space") as caught:
         patch.setattr(tempfile, "mkstemp", on_a_full_disk)
         start(model)
-    assert len(caught) == 1 and not entries(cache)
+    assert len(own_warnings(caught)) == 1 and not entries(cache)
     start(model)
     assert counts(start(model)) == (0, 0)
 
@@ -130,7 +130,7 @@ def test_read_only_cache_hits_and_misses_still_answer(monkeypatch):
     assert counts(start(model)) == (0, 0)
     with pytest.warns(modcache.ModcacheWarning, match="Read-only") as caught:
         start(mlp())
-    assert len(caught) == 1
+    assert len(own_warnings(caught)) == 1
 
 
 def test_no_home_folder(monkeypatch):

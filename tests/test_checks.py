@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, stack, wrap
+from helpers import Forward, check, compiled_call, counts, forget_process_state, mlp, own_warnings, reasons, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -74,7 +74,7 @@ def test_wrong_code_never_answers_and_warns_once(fault):
     with pytest.warns(modcache.ModcacheWarning, match="failed the comparison with torch") as caught:
         for _ in range(3):
             assert torch.equal(fast(X.clone()), model(X))
-    assert len(caught) == 1 and modcache.report(fast).compiled_calls == 0
+    assert len(own_warnings(caught)) == 1 and modcache.report(fast).compiled_calls == 0
 
 
 def test_wrong_code_is_rebuilt_and_a_warm_start_checks_nothing():

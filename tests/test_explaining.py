@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TESTS, Block, Forward, check, mlp, reasons, run_script, wrap
+from helpers import TESTS, Block, Forward, check, mlp, own_warnings, reasons, run_script, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -33,7 +33,8 @@ def test_hooks_that_keep_a_model_mostly_eager_are_warned_of():
     with pytest.warns(modcache.ModcacheWarning, match=r"7\d% of the model's arithmetic runs eagerly: a hook") as caught:
         for _ in range(6):
             torch.testing.assert_close(fast(X), model(X))
-    assert len(caught) == 1 and __file__ in str(caught[0].message) and caught[0].filename == __file__
+    (warning,) = own_warnings(caught)
+    assert __file__ in str(warning.message) and warning.filename == __file__
     assert modcache.report(fast).compiled_share == pytest.approx(0.25, abs=0.03)
 
 

@@ -14,7 +14,19 @@ import time
 import numpy
 import pytest
 import torch
-from helpers import Block, Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, stack, wrap
+from helpers import (
+    Block,
+    Forward,
+    check,
+    compiled_call,
+    counts,
+    forget_process_state,
+    mlp,
+    own_warnings,
+    reasons,
+    stack,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
@@ -221,7 +233,7 @@ def test_python_state_changes_once_per_call(function):
         for calls in range(1, 30):
             fast(X)
             assert model.calls == calls
-    assert type(model.steps) is torch.Tensor and len(caught) == 1 and modcache.report(fast).traces <= 3
+    assert type(model.steps) is torch.Tensor and len(own_warnings(caught)) == 1 and modcache.report(fast).traces <= 3
 
 
 def test_printing_happens_once_per_call(capsys):

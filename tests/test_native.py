@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import Forward, compiled_call, run_script, wrap
+from helpers import Forward, compiled_call, own_warnings, run_script, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -120,5 +120,6 @@ def test_broken_compiler_costs_only_speed(monkeypatch):
     with pytest.warns(modcache.ModcacheWarning, match="inductor failed") as caught:
         for _ in range(2):
             torch.testing.assert_close(fast(x), model(x))
-    assert len(caught) == 1 and "takes over" in str(caught[0].message)
+    (warning,) = own_warnings(caught)
+    assert "takes over" in str(warning.message)
     assert [part.backend for part in modcache.report(fast).subgraphs] == ["torchscript"]

@@ -7,7 +7,7 @@ import time
 import plugins
 import pytest
 import torch
-from helpers import check, compiled_call, mlp, reasons, result_of, run_script, stack, start_script, wrap
+from helpers import check, compiled_call, mlp, own_warnings, reasons, result_of, run_script, stack, start_script, wrap
 
 import torch_modcache as modcache
 from torch_modcache.cache import memory
@@ -100,7 +100,7 @@ def test_crash_of_the_compiler_costs_one_subgraph():
     modcache.register_backend(plugins.CrashesOnBlocks())
     with pytest.warns(modcache.ModcacheWarning, match="status 9") as caught:
         check(fast := wrap(model := stack(), backend="crashes"), model, X)
-    assert len(caught) == 1
+    assert len(own_warnings(caught)) == 1
     assert [subgraph.origin for subgraph in modcache.report(fast).subgraphs] == ["compiled", *["eager"] * 4, "compiled"]
 
 

@@ -10,7 +10,7 @@ import zipfile
 import fsspec
 import pytest
 import torch
-from helpers import TESTS, check, counts, forget_process_state, run_script, stack, wrap
+from helpers import TESTS, check, counts, forget_process_state, own_warnings, run_script, stack, wrap
 
 import torch_modcache as modcache
 from torch_modcache.cache import shared
@@ -111,7 +111,7 @@ def test_what_fails_authentication_is_a_miss_and_is_replaced(bucket, machine, mo
         monkeypatch.setenv("TORCH_MODCACHE_SECRET", "what another fleet shares")
     with pytest.warns(modcache.ModcacheWarning, match="damaged, or was made with another secret") as caught:
         assert counts(machine("second")) == (1, 3)
-    assert len(caught) == 1 and counts(machine("third")) == (0, 0)
+    assert len(own_warnings(caught)) == 1 and counts(machine("third")) == (0, 0)
 
 
 @pytest.mark.parametrize("listening", [True, False], ids=["slow", "absent"])

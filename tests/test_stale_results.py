@@ -14,7 +14,19 @@ from collections import OrderedDict
 import numpy
 import pytest
 import torch
-from helpers import Block, Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, stack, wrap
+from helpers import (
+    Block,
+    Forward,
+    check,
+    compiled_call,
+    counts,
+    forget_process_state,
+    mlp,
+    own_warnings,
+    reasons,
+    stack,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
@@ -276,7 +288,7 @@ def test_value_that_changes_on_every_call_ends_in_eager():
     with pytest.warns(modcache.ModcacheWarning, match="as a tensor") as caught:
         for model.scale in range(40):
             torch.testing.assert_close(fast(X), model(X))
-    assert len(caught) == 1 and modcache.report(fast).traces == 16
+    assert len(own_warnings(caught)) == 1 and modcache.report(fast).traces == 16
 
 
 def test_notebook_cell_redefined_and_run_in_a_new_kernel():
