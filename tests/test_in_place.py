@@ -66,6 +66,13 @@ def test_nothing_large_is_copied(name, monkeypatch):
     assert large.operators == []
 
 
+@pytest.mark.parametrize("name", WRITES)
+def test_the_untouched_rows_do_not_count_as_eager_arithmetic(name):
+    modcache.warmup(fast := wrap(model_with(WRITES[name])), ROWS, X)
+    compiled_call(fast, ROWS, X)
+    assert modcache.report(fast).compiled_share > 0.99
+
+
 @pytest.mark.parametrize("name", ["accumulating", "slice", "twice"])
 @pytest.mark.parametrize("fault", ["lost", "oom"])
 def test_a_fault_after_the_write_leaves_one_write(name, fault, npu):

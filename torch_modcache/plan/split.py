@@ -57,7 +57,9 @@ def split(
             name = block[0] if block else _name(members)
             names[name] += 1
             graphs[cut.graph.digest] = cut.graph
-            arithmetic.append(arithmetic_of(members, traced.world.name_of))
+            # A write in place only moves a few values, though its result has the size of the whole buffer.
+            computing = [node for node in members if node not in in_place]
+            arithmetic.append(arithmetic_of(computing, traced.world.name_of))
             checkpointed |= {len(subgraphs)} if region else set()
             subgraphs.append(
                 Subgraph(
