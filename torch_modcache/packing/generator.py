@@ -86,7 +86,8 @@ class Generator:
         trees = (
             (step.plan, {name: tree for name, tree in step.plan.arguments.items() if name in given}) for step in first
         )
-        return [f"generate: {signature_of(plan.router.plan, arguments)}" for plan, arguments in trees]
+        lines = (f"generate: {signature_of(plan.router.plan, arguments)}" for plan, arguments in trees)
+        return list(dict.fromkeys(lines))  # plans can differ in what the caller does not pass
 
     def prompt_for(self, given: torch.Tensor) -> torch.Tensor:
         if self.start_token is None:
