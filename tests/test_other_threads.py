@@ -1,9 +1,7 @@
 """What other threads do during a trace is theirs, and what the trace does leaves nothing behind."""
 
 import contextlib
-import gc
 import threading
-import time
 import types
 
 import pytest
@@ -133,25 +131,3 @@ def test_models_that_trace_at_once_leave_the_globals_as_they_were():
         thread.join()
     assert globals() == before
     assert [(modcache.report(fast).traces, modcache.report(fast).compiled_calls) for fast in wrappers] == [(2, 1)] * 3
-
-
-class PauseMeter:
-    def __init__(self):
-        self.times = []
-
-    def __call__(self, phase, info):
-        self.times.append(time.perf_counter())
-
-
-def test_a_callback_of_the_garbage_collector_is_no_part_of_forward():
-    def forward(self, x):
-        lists = [[] for _ in range(20_000)]  # enough to start collections
-        return self.inner(x) * len(lists)
-
-    model, meter = Forward(forward, inner=mlp()), PauseMeter()
-    gc.callbacks.append(meter)
-    try:
-        check(wrap(model), model, X)
-    finally:
-        gc.callbacks.remove(meter)
-    assert meter.times

@@ -17,6 +17,7 @@ from torch_modcache.capture.recorder import MethodMonitor, Recorder
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.capture.whole import restore_originals
 from torch_modcache.errors import CaptureError, summarize
+from torch_modcache.garbage import collection_paused
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, outcome_of
 from torch_modcache.guards.structure import Flattened
@@ -65,6 +66,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)
     try:
         with (
+            collection_paused(),
             internals.enable_python_dispatcher(),
             recorder.world.any_convolution_kernel(),
             recorder.world.floats_in_pythons_order(),

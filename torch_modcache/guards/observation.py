@@ -1,11 +1,13 @@
 """The first call of each kind, which runs on the plain model and is watched."""
 
 import contextlib
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from torch_modcache.garbage import collection_paused
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, outcome_of
 from torch_modcache.guards.reads import Reads
@@ -29,7 +31,9 @@ def observe(model: torch.nn.Module, call: Call) -> Observation:
     positions = {
         n: one.clone() for n, one in enumerate(call.tensors) if one.numel() == 1 and not one.is_floating_point()
     }
-    with stream or contextlib.nullcontext(), watcher.watching():
+    # This call's garbage holds real tensors, so it is left to wait only if a callback would be seen.
+    pause = collection_paused() if gc.callbacks else contextlib.nullcontext()
+    with pause, stream or contextlib.nullcontext(), watcher.watching():
         outcome = outcome_of(model.forward, call.args, call.kwargs, call.parts.containers)
     return Observation(outcome, watcher, stream, positions)
 

@@ -1,6 +1,5 @@
 """Notes which Python code a call runs, through the profiling hook. Debuggers and coverage use the other hook."""
 
-import gc
 import os
 import sys
 import threading
@@ -70,16 +69,7 @@ class Watcher:
                 return
             if code is _ENVIRONMENT_READ:
                 self.environment.add(frame.f_locals["key"])
-            elif str(frame.f_globals.get("__name__")).startswith(self._skipped) or _is_gc_callback(frame):
+            elif str(frame.f_globals.get("__name__")).startswith(self._skipped):
                 self._skipping = frame
             else:
                 self.ran[id(code)] = (code, frame.f_globals)
-
-
-def _is_gc_callback(frame: FrameType) -> bool:
-    """The collector can call one from any line of forward. It shows by its last argument, which describes the run."""
-    code = frame.f_code
-    if not gc.callbacks or code.co_argcount < 2:
-        return False
-    last = frame.f_locals.get(code.co_varnames[code.co_argcount - 1])
-    return type(last) is dict and "generation" in last and "uncollectable" in last
