@@ -40,7 +40,8 @@ def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
                 assert results[0].tolist() == results[1].tolist() == reply["tokens"].tolist()
                 assert torch.equal(torch.stack(reply["streamed"], 1), results[0][:, -len(reply["streamed"]) :])
         assert driver.ask(generate=inputs["input_ids"], **GREEDY, stop_after=3)["streamed"][3:] == []
-    assert modcache.report(run).eager_calls == 0
+    assert modcache.report(run).eager_calls == 0 < modcache.report(run).compiled_calls
+    assert len(set(run.signatures())) == len(run.signatures())
 
 
 @pytest.mark.cpp

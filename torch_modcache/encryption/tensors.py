@@ -13,6 +13,7 @@ from torch_modcache.encryption import fields
 from torch_modcache.encryption.container import Member
 from torch_modcache.encryption.header import to_json
 from torch_modcache.errors import DamagedFileError
+from torch_modcache.tensor_bytes import bytes_of
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -87,7 +88,7 @@ def as_member(tensors: Mapping[str, Any], extras: Collection[str] = ()) -> Membe
         position, filled = bisect.bisect_right(starts, offset) - 1, 0
         while filled < length:
             start = offset + filled - starts[position]
-            data = _bytes_of(pieces[position], start, min(start + length - filled, pieces[position].nbytes))
+            data = _byte_range(pieces[position], start, min(start + length - filled, pieces[position].nbytes))
             if len(data) == length:
                 return data
             scratch[filled : filled + len(data)] = data
@@ -114,11 +115,10 @@ def obstacle(name: Any, value: Any) -> str | None:
     return None
 
 
-def _bytes_of(tensor: torch.Tensor, start: int, stop: int) -> memoryview:
+def _byte_range(tensor: torch.Tensor, start: int, stop: int) -> memoryview:
     size = tensor.element_size()
-    elements = _elements(tensor, start // size, -(-stop // size)).resolve_conj().resolve_neg().cpu()
-    dense = elements if elements.stride() == (1,) else elements.clone(memory_format=torch.contiguous_format)
-    return memoryview(dense.view(torch.uint8).numpy())[start % size :][: stop - start]  # type: ignore[arg-type]
+    elements = _elements(tensor, start // size, -(-stop // size))
+    return bytes_of(elements)[start % size :][: stop - start]
 
 
 def _elements(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:

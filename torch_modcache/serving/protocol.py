@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache.tensor_bytes import bytes_of
+
 HEADER_LENGTH = "Inference-Header-Content-Length"
 # Parameters between our own client and server. Other clients need neither.
 CALL, RESULT = "modcache_call", "modcache_result"
@@ -45,20 +47,18 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
 def encode(message: Message, role: str, as_text: Collection[str] = ()) -> tuple[bytes, dict[str, str]]:
     """`role` is "inputs" or "outputs". Returns the body and its headers."""
     listed = []
-    blobs: list[Any] = []
+    blobs: list[memoryview] = []
     for name, tensor in message.tensors.items():
         if tensor.dtype not in NAMES:
             raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")
-        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
         item: dict[str, Any] = {"name": name, "datatype": NAMES[tensor.dtype], "shape": list(tensor.shape)}
         if name in as_text:
-            if flat.is_complex():
+            if tensor.is_complex():
                 raise BadMessage(f"{name} is complex, so ask for it as binary data")
-            item["data"] = flat.tolist()
+            item["data"] = tensor.resolve_neg().reshape(-1).tolist()
         else:
-            dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-            blobs.append(dense.view(torch.uint8).numpy())
-            item["parameters"] = {"binary_data_size": flat.nbytes}
+            blobs.append(bytes_of(tensor))
+            item["parameters"] = {"binary_data_size": tensor.nbytes}
         listed.append(item)
     head = json.dumps({**message.fields, role: listed}).encode()
     if not blobs:
