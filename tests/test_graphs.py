@@ -558,3 +558,9 @@ def test_fused_attention_gives_a_contiguous_result():
     attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     model = Forward(lambda self, x: self.attention(x, x, x)[0].view(-1, 8), attention=attention)
     check(wrap(model), model, torch.randn(2, 3, 8))
+
+
+def test_constant_of_one_element_with_a_stride():
+    table = numpy.arange(6, dtype="float32")
+    model = Forward(lambda self, x: x + torch.as_tensor(table[1::6]))
+    check(wrap(model), model, X)

@@ -1,4 +1,4 @@
-"""A tensor's values as bytes, for files and messages."""
+"""A tensor's values as bytes, for files, messages and digests."""
 
 import torch
 

@@ -13,6 +13,7 @@ from torch_modcache.encryption.recipients import derive
 from torch_modcache.plan.graph import Binder, Function
 from torch_modcache.plan.spans import span_of
 from torch_modcache.reporting.journal import EventKind, Journal
+from torch_modcache.tensor_bytes import bytes_of
 
 
 class EncryptedCodeCache:
@@ -47,7 +48,7 @@ class EncryptedCodeCache:
         """Keyed, so that the name does not tell whether the cache holds some known weights."""
         mac = hmac.new(self._naming_key, repr((sorted(facts.items()), list(weights))).encode(), "sha256")
         for tensor in weights.values():
-            mac.update(span_of(tensor).cpu().view(torch.uint8).numpy().data)
+            mac.update(bytes_of(span_of(tensor)))
         return f"code-{mac.hexdigest()[:48]}"
 
     def _open(self, name: str, entry: Entry) -> bytes:

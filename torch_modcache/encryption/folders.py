@@ -26,6 +26,7 @@ from torch_modcache.errors import (
     UnsupportedFileError,
     WeightsMismatchError,
 )
+from torch_modcache.tensor_bytes import bytes_of
 
 _TORCH_WEIGHTS = (".safetensors", ".bin")
 _OTHER_WEIGHTS = (".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".pt", ".pth", ".ckpt")
@@ -125,7 +126,7 @@ class Folder:
         in_order = dict(sorted(index.items(), key=lambda item: item[1]["data_offsets"]))
         yield head
         for stored in in_order if in_order.keys() <= self._state.keys() else without_prefixes(in_order):
-            yield self._state[stored].reshape(-1).view(torch.uint8).numpy()
+            yield bytes_of(self._state[stored])
 
     def _contents(self, with_weights: bool) -> Iterator[tuple[str, Iterable[Any]]]:
         was_pickled = any(not len(head) for head in self._heads.values())

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_modcache.digests import digest
 from torch_modcache.guards.structure import PLAIN
+from torch_modcache.tensor_bytes import bytes_of
 
 CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 INDEXING = frozenset({"__getitem__", "__setitem__"})
@@ -24,8 +25,8 @@ def can_stream(model: torch.nn.Module) -> bool:
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    contents = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-    return digest(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}{tensor.device}{digest(contents)}")
+    contents = digest(bytes_of(tensor))
+    return digest(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.stride()}{tensor.device}{contents}")
 
 
 class Stream(TorchFunctionMode):
