@@ -140,6 +140,7 @@ def test_tink_reads_our_body_and_we_read_its(path, tmp_path, length):
 def test_no_tensors_and_over_two_gibibytes(path):
     assert modcache.load_encrypted(path, modcache.save_encrypted({}, path)) == {}
     row = torch.randint(256, (MIB + 1,), dtype=torch.uint8)
+    path.unlink()
     key = modcache.save_encrypted({"large": row.expand(2050, -1), "after": torch.tensor([7], dtype=torch.uint8)}, path)
     loaded = modcache.load_encrypted(path, key)
     path.unlink()
@@ -164,12 +165,12 @@ def test_failure_leaves_the_earlier_file_and_nothing_else(path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        modcache.save_encrypted({"x": torch.ones(4 * MIB)}, path, progress=interrupt)
+        modcache.save_encrypted({"x": torch.ones(4 * MIB)}, path, key, progress=interrupt)
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, limits[1]))  # as a full disk does, it refuses the reservation
     try:
         with pytest.raises(OSError) as caught:
-            modcache.save_encrypted({"x": torch.ones(MIB)}, path)
+            modcache.save_encrypted({"x": torch.ones(MIB)}, path, key)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits), signal.signal(signal.SIGXFSZ, handler)
     assert caught.value.errno == errno.EFBIG and os.listdir(path.parent) == [path.name]

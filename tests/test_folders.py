@@ -1,10 +1,12 @@
 """A published folder goes in, and a working model comes out."""
 
+import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
+import diffusers
 import huggingface_hub
 import peft
 import pytest
@@ -33,8 +35,8 @@ def encrypted(run, tmp_path, monkeypatch):  # noqa: F811
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
 
-    def encrypt(folder):
-        encrypt.printed = run(f"encrypt {folder} folder.enc --key-file key")
+    def encrypt(folder, options=""):
+        encrypt.printed = run(f"encrypt {folder} folder.enc --key-file key {options}")
         return modcache.load_folder("folder.enc", "key")
 
     yield encrypt
@@ -87,8 +89,8 @@ def test_shards_an_adapter_and_what_must_not_ship(encrypted):
     shutil.copy("key", "saved/vendor.key")
     Path("saved/.env").write_text("HF_TOKEN=secret")
     Path("saved/empty").touch()
-    folder = encrypted("saved")
-    assert "Left out, as keys or encrypted files: .env, vendor.key" in encrypted.printed and folder.read("empty") == b""
+    folder = encrypted("saved", "--include empty")
+    assert ": .env, adapter/README.md, vendor.key." in encrypted.printed and folder.read("empty") == b""
     assert (
         all(folder.read(one) == Path("saved", one).read_bytes() for one in folder.names()) and len(folder.names()) > 9
     )
@@ -99,6 +101,94 @@ def test_shards_an_adapter_and_what_must_not_ship(encrypted):
         folder.model(transformers.AutoModelForSequenceClassification)
     with pytest.raises(FileNotFoundError, match="it has adapter/"):
         folder.read("vendor.key")
+
+
+def write(folder, files):
+    for name, contents in files.items():
+        (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(contents if isinstance(contents, str) else json.dumps(contents))
+
+
+def names_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_a_training_folder_gives_only_the_model(encrypted, run):  # noqa: F811
+    (plain := language_model("llama")).save_pretrained("saved")
+    needed = names_in("saved")
+    for copy in ("checkpoint-500", "teacher"):
+        plain.save_pretrained(f"saved/{copy}")
+    peft.get_peft_model(language_model("llama"), peft.LoraConfig()).save_pretrained("saved/checkpoint-9")
+    clutter = [
+        *(".env.local", ".aws/config.json", "deploy/config.json", "ds_config.json", "train.py", "train.json"),
+        *("optimizer.pt", "optimizer.safetensors", "training_args.bin", "pytorch_model.bin", "rng_state.pth"),
+        *("model-00001-of-00002.safetensors", "checkpoint-500/optimizer.pt", "LICENSE", "notes/a/b.md", "notes/.env"),
+    ]
+    write("saved", dict.fromkeys(clutter, "{}") | {"id_rsa": "-----BEGIN OPENSSH PRIVATE KEY-----"})
+    shutil.copy("key", "saved/vendor.key")
+    Path("saved/latest-run").symlink_to("nowhere")
+    folder = encrypted("saved")
+    assert folder.names() == needed
+    torch.testing.assert_close(folder.model()(IDS).logits, plain(IDS).logits)
+    left_out = encrypted.printed.partition("adds them): ")[2].partition(".\n")[0].split(", ")
+    assert {name.rstrip("/") for name in left_out} == set(os.listdir("saved")) - set(needed)
+    assert encrypted("saved/checkpoint-500").names() == needed
+
+    folder = encrypted("saved", "--include LICEN* --include notes/ --include .env.local")
+    assert folder.names() == sorted([*needed, "LICENSE", "notes/a/b.md", ".env.local"])
+    assert "link to nothing" in run("encrypt saved a.enc --key-file key --include *", 1)
+    Path("saved/latest-run").unlink()
+    everything = encrypted("saved", "--include *").names()
+    assert set(names_in("saved")) - set(everything) == {
+        *(".env.local", ".aws/config.json", "notes/.env", "id_rsa", "vendor.key")
+    }
+    assert "as keys or encrypted files: id_rsa, vendor.key." in encrypted.printed
+    assert "matches no file" in run("encrypt saved a.enc --key-file key --include LICENCE", 1)
+    assert "is for a folder" in run("encrypt saved/model.safetensors a.enc --key-file key --include LICENSE", 1)
+    assert not Path("a.enc").exists()
+
+
+def test_a_pipeline_of_diffusers(encrypted):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    plain = diffusers.DDPMPipeline(diffusers.UNet2DModel(8, **blocks), diffusers.DDPMScheduler())
+    plain.save_pretrained("saved", max_shard_size="200KB")
+    plain.save_pretrained("saved", max_shard_size="200KB", variant="fp16")
+    needed = names_in("saved")
+    plain.unet.save_pretrained("saved/unet_ema")
+    write("saved", {"unet/optimizer.bin": "", "logs/config.json": {}})
+    folder = encrypted("saved")
+    assert folder.names() == needed
+    for options in ({}, {"variant": "fp16"}):
+        loaded = folder.model(diffusers.DDPMPipeline, **options)
+        torch.testing.assert_close(loaded.unet.state_dict(), plain.unet.state_dict())
+
+
+def test_the_routes_of_a_sentence_transformer(encrypted):
+    modules = sentence_transformers.sentence_transformer.modules
+    router = modules.Router.for_query_document([modules.Dense(4, 2)], [modules.Dense(4, 2), modules.Normalize()])
+    plain = sentence_transformers.SentenceTransformer(modules=[modules.Pooling(4), router])
+    plain.save("saved", create_model_card=False)
+    folder = encrypted("saved")
+    assert folder.names() == names_in("saved")
+    torch.testing.assert_close(folder.model(sentence_transformers.SentenceTransformer).state_dict(), plain.state_dict())
+
+
+def test_a_collection_of_models_with_code_of_their_own(encrypted):
+    for name in ("small", "sizes/large"):
+        language_model("gpt2").save_pretrained(f"saved/{name}")
+    code = {
+        "config.json": {"auto_map": {"AutoModel": "acme/ours--modeling_ours.Model"}},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["tokenization_ours.Tokenizer", None]}},
+        "modeling_ours.py": "import train\nfrom .layers import Block\nfrom . import (\n    rope,\n)",
+        "layers.py": "from .modeling_ours import Model",
+        **dict.fromkeys(["rope.py", "tokenization_ours.py", "spiece.model", "additional_chat_templates/a.jinja"], ""),
+    }
+    write("saved/small", code)
+    needed = names_in("saved")
+    write("saved/small", {"train.py": ""})
+    folder = encrypted("saved")
+    assert folder.names() == needed
+    assert folder.model(subfolder="sizes/large").config.model_type == "gpt2"
 
 
 def test_a_variant_of_the_weights_and_an_unknown_architecture(encrypted):

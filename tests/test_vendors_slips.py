@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -33,26 +34,33 @@ def command(line, given):
     return subprocess.run([sys.executable, "-m", "torch_modcache", *line.split()], input=given, capture_output=True)
 
 
-def test_a_new_key_that_cannot_be_saved_leaves_the_old_file():
-    modcache.save_encrypted(STATE, "weights.enc").save("customer.key")
-    with pytest.raises(FileExistsError, match="put back as it was"):
-        modcache.save_encrypted(mlp(), "weights.enc").save("customer.key")
-    torch.testing.assert_close(modcache.load_encrypted("weights.enc", "customer.key"), STATE)
-    modcache.save_encrypted(mlp(), "weights.enc").save("next.key")
-    assert len(modcache.load_encrypted("weights.enc", "next.key")) == 4
+def test_with_no_key_no_file_is_replaced(monkeypatch):
+    modcache.warmup(fast := wrap(mlp()), torch.ones(1, 8))
+    for path, write in [("a.enc", partial(modcache.save_encrypted, STATE)), ("b.enc", partial(modcache.pack, fast))]:
+        monkeypatch.delenv("TORCH_MODCACHE_KEY", raising=False)
+        key, before = write(path), Path(path).read_bytes()
+        Path(link := f"link to {path}").symlink_to(path)
+        for name in (path, link):
+            with pytest.raises(modcache.OverwriteError, match="with no key"):
+                write(name)
+        assert Path(path).read_bytes() == before
+        monkeypatch.setenv("TORCH_MODCACHE_KEY", key.to_text())
+        assert write(path) == key and Path(path).read_bytes() != before
 
 
-def test_every_file_under_the_unsaved_key_is_put_back():
-    def script(state):
-        key = modcache.save_encrypted(state, "first.enc")
-        modcache.save_encrypted(state, "second.enc", key)
-        key.save("customer.key")
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_with_no_key_the_slower_of_two_writers_is_refused(monkeypatch, has_unnamed_files):
+    def other_writer(_):
+        keys.append(modcache.save_encrypted(STATE, "out/a.enc"))
 
-    script(STATE)
-    with pytest.raises(FileExistsError, match=r"second\.enc has been put back"):
-        script(mlp())
-    for name in ("first.enc", "second.enc"):
-        torch.testing.assert_close(modcache.load_encrypted(name, "customer.key"), STATE)
+    keys = []
+    os.mkdir("out")
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE")
+    with pytest.raises(modcache.OverwriteError, match="made meanwhile"):
+        modcache.save_encrypted(mlp(), "out/a.enc", progress=other_writer)
+    torch.testing.assert_close(modcache.load_encrypted("out/a.enc", keys), STATE)
+    assert os.listdir("out") == ["a.enc"]
 
 
 def test_no_writer_overwrites_a_plain_file(cli):

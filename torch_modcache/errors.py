@@ -55,7 +55,7 @@ class WrongKeyError(ModcacheError):
 
 
 class ExpiredError(ModcacheError):
-    """The time of the file, or of its licence, is over."""
+    """The time of the file, or of its licence, is over, or by this machine's clock has not begun."""
 
 
 class OverwriteError(ModcacheError, FileExistsError):

@@ -18,7 +18,7 @@ from torch_modcache.cli import arguments
 from torch_modcache.encryption import container, times
 from torch_modcache.encryption.checkpoints import read_checkpoint
 from torch_modcache.encryption.files import reading
-from torch_modcache.encryption.folder_contents import read_folder
+from torch_modcache.encryption.folder_contents import FolderContents, read_folder
 from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.issuing import issue_license
 from torch_modcache.encryption.keys import KEY_VARIABLE, PrivateKey, SigningKey, generate_key
@@ -46,6 +46,13 @@ def add_commands(commands: Any) -> None:
     arguments.add_keys(encrypt, "", "a key or a customer's public key; may be repeated")
     arguments.add_expiry(encrypt, required=False)
     encrypt.add_argument("--sign", type=Path, metavar="FILE", help="a signing key")
+    encrypt.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="also take a folder's files that match, such as 'LICENSE*'; may be repeated",
+    )
     encrypt.add_argument("--entry", help="which of a checkpoint's state_dicts to take")
     encrypt.add_argument("--keep-prefixes", action="store_true", help="keep `module.` and `_orig_mod.` in names")
     encrypt.add_argument(
@@ -119,9 +126,12 @@ def _encrypt(options: argparse.Namespace) -> None:
     if isinstance(source, Path) and source.is_dir():
         if options.remove_prefix:
             raise ModcacheError("a folder keeps its names; --remove-prefix is for a single checkpoint")
-        state, entry, extras, left_out = read_folder(source, options.entry)
+        contents = read_folder(source, options.entry, options.include)
+    elif options.include:
+        raise ModcacheError("--include is for a folder")
     else:
-        (state, entry), extras, left_out = read_checkpoint(source, options.entry), {}, []
+        contents = FolderContents(*read_checkpoint(source, options.entry), extras={}, left_out=[], secrets=[])
+    state, entry, extras = contents.state, contents.entry, contents.extras
     renamed = state if options.keep_prefixes else without_prefixes(state, options.remove_prefix)
     member = as_member(renamed | extras, extras)
     notes = [f" from the entry {entry}"] * bool(entry) + [", with prefixes removed"] * (list(renamed) != list(state))
@@ -134,8 +144,10 @@ def _encrypt(options: argparse.Namespace) -> None:
         )
         if sealing.end:
             print(f"It expires at {times.shown(sealing.end)}.")
-        if left_out:
-            print(f"Left out, as keys or encrypted files: {', '.join(left_out)}.")
+        if contents.left_out:
+            print(f"Left out, as not needed to load the model (--include adds them): {', '.join(contents.left_out)}.")
+        if contents.secrets:
+            print(f"Left out, as keys or encrypted files: {', '.join(contents.secrets)}.")
         if renamed and not (extras or options.keep_prefixes) and all(name.startswith("model.") for name in renamed):
             print("Every name starts with `model.`. If that is Lightning's doing, pass --remove-prefix model.")
 
@@ -150,6 +162,8 @@ def _license(options: argparse.Namespace) -> None:
         print(
             f"Wrote {options.output}. It expires at {datetime.fromisoformat(facts['expires']):%Y-%m-%d %H:%M:%S} UTC."
         )
+        if container.inspect_encrypted(source)["signer"] != facts["signer"]:
+            print(f"This key has not signed the file itself, so the customer must pass {options.sign}.pub as trusted.")
 
 
 def _inspect(options: argparse.Namespace) -> None:

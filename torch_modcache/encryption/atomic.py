@@ -10,6 +10,8 @@ from pathlib import Path
 
 import filelock
 
+from torch_modcache.errors import OverwriteError
+
 
 @contextlib.contextmanager
 def appearing(target: Path, mode: int, may_replace: bool) -> Iterator[int]:
@@ -28,11 +30,14 @@ def appearing(target: Path, mode: int, may_replace: bool) -> Iterator[int]:
                 os.fchmod(descriptor, stat.S_IMODE(target.stat().st_mode))
             yield descriptor
             os.fsync(descriptor)
-            if not has_name:
-                # With a folder's descriptor, Python calls linkat, which alone follows the link.
-                os.link(f"/proc/self/fd/{descriptor}", partial if may_replace else target, src_dir_fd=descriptor)
-            elif not may_replace:
-                os.close(os.open(target, os.O_CREAT | os.O_EXCL, mode))
+            try:
+                if not has_name:
+                    # With a folder's descriptor, Python calls linkat, which alone follows the link.
+                    os.link(f"/proc/self/fd/{descriptor}", partial if may_replace else target, src_dir_fd=descriptor)
+                elif not may_replace:
+                    os.close(os.open(target, os.O_CREAT | os.O_EXCL, mode))
+            except FileExistsError:
+                raise OverwriteError(f"{target} has been made meanwhile, and is not overwritten") from None
             if has_name or may_replace:
                 os.replace(partial, target)
     finally:

@@ -4,8 +4,6 @@ import contextlib
 import hashlib
 import os
 import secrets
-import shutil
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +18,7 @@ from torch_modcache.encryption.files import (
     PathLike,
     Readable,
     Source,
+    creating,
     reading,
     replacing,
     require_replaceable,
@@ -51,7 +50,7 @@ from torch_modcache.encryption.recipients import (
 )
 from torch_modcache.encryption.segments import Gather, Progress
 from torch_modcache.encryption.times import Duration, End, moment
-from torch_modcache.errors import ExpiredError, SignatureError, UnsupportedFileError
+from torch_modcache.errors import ExpiredError, OverwriteError, SignatureError, UnsupportedFileError
 
 _COPY_BYTES = 2**22
 
@@ -73,21 +72,25 @@ class Sealing:
     lifetime: int | None  # milliseconds
     signer: SigningKey | None
     end: int | None = None  # in place of a lifetime
+    has_new_key: bool = False  # the caller gave none
 
     @classmethod
     def of(cls, key: Keys | None, expires_in: Duration, sign: KeyLike | None, expires: End = None) -> "Sealing":
         if expires is not None and expires_in is not None:
             raise ValueError("give expires or expires_in, and not both")
         known = from_environment() if key is None else key
-        given: Any = known
-        if known is None:
-            given = generate_key()
-            given.undo_writes = {}
+        given: Any = generate_key() if known is None else known
         keys = keys_from(given, Key, Passphrase, PublicKey, PrivateKey)
         _require_few_enough([{"type": "passphrase" if isinstance(one, Passphrase) else ""} for one in keys])
         signer = None if sign is None else keys_from(sign, SigningKey)[0]
         lifetime, end = times.milliseconds_of(expires_in), None if expires is None else times.time_of(expires)
-        return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end)
+        return cls(keys if isinstance(given, list | tuple) else keys[0], lifetime, signer, end, known is None)
+
+    def require_writable(self, path: PathLike) -> None:
+        """A caller who dropped the new key would be left with neither the old file nor the new one."""
+        if self.has_new_key and os.path.isfile(path):
+            raise OverwriteError(f"{path} exists, and with no key it is not overwritten; pass a key, or remove it")
+        require_replaceable_by_encrypted(path)
 
     @property
     def recipients(self) -> list[Any]:
@@ -112,27 +115,10 @@ def require_replaceable_by_encrypted(path: PathLike) -> None:
     require_replaceable(path, MAGIC, "an encrypted file")
 
 
-class _Replaced:
-    """Keeps a file open while another takes its name."""
-
-    def __init__(self, path: PathLike) -> None:
-        self._path, self._file = os.path.abspath(path), open(path, "rb")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def put_back(self) -> str:
-        with replacing(self._path) as descriptor, open(descriptor, "wb", closefd=False) as file:
-            shutil.copyfileobj(self._file, file)
-        return f"{self._path} has been put back as it was (to replace it, pass its key)"
-
-
 def write(
     path: PathLike, kind: str, members: Sequence[Member], sealing: Sealing, progress: Progress | None = None
 ) -> None:
-    require_replaceable_by_encrypted(path)
-    for key in sealing.recipients:
-        if isinstance(key, Key) and key.undo_writes is not None and os.path.abspath(path) not in key.undo_writes:
-            replaces = os.path.isfile(path) and os.path.getsize(path)
-            key.undo_writes[os.path.abspath(path)] = _Replaced(path).put_back if replaces else None
+    sealing.require_writable(path)
     file_key, created = secrets.token_bytes(KEY_BYTES), times.now()
     expires = sealing.end if sealing.lifetime is None else created + sealing.lifetime
     lengths = [member.length for member in members]
@@ -142,7 +128,7 @@ def write(
     body_key, hashes = terms.subkey(file_key, "body"), b""
 
     with (
-        replacing(path) as descriptor,
+        creating(path) if sealing.has_new_key else replacing(path) as descriptor,
         contextlib.closing(MappedOutput(descriptor, start + terms.body_length)) as output,
     ):
 
@@ -179,9 +165,12 @@ def _statement(terms: Terms, file_key: bytes, body_digest: bytes) -> bytes:
     return b"modcache 1 signature" + terms.digest + terms.subkey(file_key, "commitment") + body_digest
 
 
-def require_unexpired(terms: Terms) -> None:
-    if terms.expires is not None and times.now() > terms.expires:
-        created, expired, present = map(times.shown, (terms.created, terms.expires, times.now()))
+def require_in_force(terms: Terms, now: int) -> None:
+    if terms.expires is None:
+        return
+    times.require_begun("the file was encrypted", terms.created, now)
+    if now > terms.expires:
+        created, expired, present = map(times.shown, (terms.created, terms.expires, now))
         raise ExpiredError(f"the file was encrypted at {created} and expired at {expired}; it is now {present}")
 
 
@@ -199,6 +188,7 @@ class Opened:
     ) -> None:
         """Only what `gives_contents` is refused after the expiry."""
         self.source = source
+        self.clock = times.Clock()  # for whoever goes on checking the dates, from before the file is decrypted
         self.header = header = Header.read(source)
         terms = header.terms
         if kind and terms.kind != kind:
@@ -207,12 +197,13 @@ class Opened:
             )
             raise UnsupportedFileError(f"the file holds {held}")
         if gives_contents:
-            require_unexpired(terms)
+            require_in_force(terms, times.now())
         signers = None if trusted is None else keys_from(trusted, VerifyKey)
         self.license = None if license is None else License.read(license)
         if self.license:
             # A trusted licence vouches for the contents, whether or not the file has a signature of its own.
-            self.license.require_valid_for(terms, signers)
+            self.license.require_issued_for(header, signers)
+            self.license.require_in_force(times.now())
             self._signed_body = None if signers is None else self.license.body
             self.file_key = self.license.file_key(opening_keys(key))
         else:
@@ -221,10 +212,12 @@ class Opened:
         header.require_intact(self.file_key)
         if self._signed_body and not self.license:
             self._require_valid_signature(self._signed_body)
+        elif self.license and signers is None:  # it counts because the file names the same signer
+            self._require_valid_signature(self._trusted_body([VerifyKey(self.license.signer)]))
 
     def body_digest(self, own: VerifyKey) -> bytes:
         """Unless that key has signed it already, this reads the whole file."""
-        if self.header.signature and self.header.signature["signer"] == own.raw.hex():
+        if self.header.signer == own:
             self._require_valid_signature(body := self._trusted_body([own]))
             return body
         return self._digest_of_body([None] * len(self.header.terms.lengths), None, hashed=True)
@@ -330,5 +323,5 @@ def inspect_encrypted(file: Readable) -> dict[str, Any]:
         "expires": None if terms.expires is None else moment(terms.expires).isoformat(),
         "expired": terms.expires is not None and times.now() > terms.expires,
         "recipients": [stanza["type"] for stanza in header.recipients],
-        "signer": VerifyKey(bytes.fromhex(header.signature["signer"])).to_text() if header.signature else None,
+        "signer": header.signer.to_text() if header.signer else None,
     }

@@ -97,11 +97,20 @@ def _require_path(path: PathLike) -> None:
 
 def replacing(path: PathLike) -> contextlib.AbstractContextManager[int]:
     """A descriptor of a new file, which takes the path's place once it is on disk."""
+    return appearing(_target_of(path), 0o666, may_replace=True)
+
+
+def creating(path: PathLike) -> contextlib.AbstractContextManager[int]:
+    """As `replacing`, but it ends with OverwriteError if a file has that name by then."""
+    return appearing(_target_of(path), 0o666, may_replace=False)
+
+
+def _target_of(path: PathLike) -> Path:
     _require_path(path)
     if os.path.exists(path) and not os.path.isfile(path):
         kind = "a folder" if os.path.isdir(path) else "a pipe or a device"
         raise IsADirectoryError(f"{path} is {kind}, and not a regular file")
-    return appearing(Path(os.path.realpath(path)), 0o666, may_replace=True)
+    return Path(os.path.realpath(path))
 
 
 def require_replaceable(path: PathLike, start: bytes, kind: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_modcache.encryption import fields
 from torch_modcache.encryption.files import Source
+from torch_modcache.encryption.keys import VerifyKey
 from torch_modcache.encryption.recipients import Stanza, checked_stanzas, derive
 from torch_modcache.encryption.segments import sealed_length
 from torch_modcache.encryption.times import LATEST_TIME
@@ -74,6 +75,10 @@ class Header:
     recipients: list[Stanza]
     signature: dict[str, str] | None
     data: bytes = b""  # as read, with the MAC
+
+    @property
+    def signer(self) -> VerifyKey | None:
+        return VerifyKey(bytes.fromhex(self.signature["signer"])) if self.signature else None
 
     def encode(self, file_key: bytes) -> bytes:
         access = to_json({"recipients": self.recipients, "signature": self.signature})

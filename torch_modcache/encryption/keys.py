@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -49,15 +49,12 @@ class BaseKey:
         """Never overwrites. Only its owner can read a secret key's file."""
         target = Path(path).expanduser()
         if os.path.lexists(target):
-            raise OverwriteError(f"{target} exists, and a key file is never overwritten{self._after_refusal()}")
+            raise OverwriteError(f"{target} exists, and a key file is never overwritten")
         with (
             appearing(target, 0o600 if self.secret else 0o644, may_replace=False) as descriptor,
             open(descriptor, "w", closefd=False) as file,
         ):
             print(self.to_text(), file=file)
-
-    def _after_refusal(self) -> str:
-        return ""
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and hmac.compare_digest(self.raw, other.raw)
@@ -73,20 +70,6 @@ class Key(BaseKey):
     """A random key, shared by whoever encrypts and whoever decrypts."""
 
     label = "key"
-    # Set until it is saved, if the key was made by a writer: for each path written, what puts the earlier file back.
-    undo_writes: dict[str, Callable[[], str] | None] | None = None
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        super().save(path)
-        self.undo_writes = None
-
-    def _after_refusal(self) -> str:
-        """Or else the key in that file would open nothing, and this one would end with the process."""
-        undos, self.undo_writes = self.undo_writes or {}, None
-        return "".join(f"; {undo()}" for undo in undos.values() if undo)
-
-    def __reduce__(self) -> Any:
-        return Key, (self.raw,)
 
 
 class PublicKey(BaseKey):

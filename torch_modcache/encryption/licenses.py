@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 
 from torch_modcache.encryption import fields, times
 from torch_modcache.encryption.files import Readable, reading
-from torch_modcache.encryption.header import Terms
+from torch_modcache.encryption.header import Header
 from torch_modcache.encryption.keys import PrivateKey, SigningKey, VerifyKey
 from torch_modcache.encryption.recipients import HPKE
 from torch_modcache.errors import DamagedFileError, ExpiredError, SignatureError, UnsupportedFileError, WrongKeyError
@@ -81,18 +81,21 @@ class License:
             "signer": VerifyKey(self.signer).to_text(),
         }
 
-    def require_valid_for(self, terms: Terms, trusted: Sequence[VerifyKey] | None) -> None:
-        if self.file != terms.digest:
+    def require_issued_for(self, header: Header, trusted: Sequence[VerifyKey] | None) -> None:
+        """By a trusted key, or where none is given, by the file's own signer."""
+        if self.file != header.terms.digest:
             raise WrongKeyError("the licence is for another file")
-        self.require_unexpired()
-        if trusted is not None and (signer := VerifyKey(self.signer)) not in trusted:
+        signer = VerifyKey(self.signer)
+        if trusted is None and signer != header.signer:
+            fault = "another key has signed the file" if header.signer else "the file is not signed"
+            raise SignatureError(f"the licence is not trusted, because {fault}; give the vendor's key as `trusted`")
+        if trusted is not None and signer not in trusted:
             raise SignatureError(f"the licence is signed by {signer.to_text()}, which is not trusted")
 
-    def require_unexpired(self) -> None:
-        if times.now() > self.expires:
-            raise ExpiredError(
-                f"the licence expired at {times.shown(self.expires)}; it is now {times.shown(times.now())}"
-            )
+    def require_in_force(self, now: int) -> None:
+        times.require_begun("the licence was issued", self.issued, now)
+        if now > self.expires:
+            raise ExpiredError(f"the licence expired at {times.shown(self.expires)}; it is now {times.shown(now)}")
 
     def file_key(self, keys: Sequence[Any]) -> bytes:
         for key in keys:

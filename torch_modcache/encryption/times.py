@@ -1,11 +1,15 @@
 """When a file or a licence ends. Times are milliseconds since 1970."""
 
 import math
+import threading
 import time
 from datetime import UTC, date, datetime, timedelta
 
+from torch_modcache.errors import ExpiredError
+
 LATEST_TIME = 253_402_300_799_000  # the end of the year 9999
 _DAY = 86_400_000
+CLOCK_TOLERANCE = _DAY  # how far a reader's clock may lag behind the writer's, as with a wrong time zone
 
 Duration = float | timedelta | None
 End = datetime | date | str | timedelta | None
@@ -13,6 +17,32 @@ End = datetime | date | str | timedelta | None
 
 def now() -> int:
     return int(time.time() * 1000)
+
+
+class Clock:
+    """Follows the system's clock forwards. When that is set back, this one goes on counting from where it was."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._start = now() - _uptime()
+
+    def now(self) -> int:
+        with self._lock:
+            shown_by_the_system, uptime = now(), _uptime()
+            self._start = max(self._start, shown_by_the_system - uptime)
+            return self._start + uptime
+
+
+def _uptime() -> int:
+    """Nobody can set it. Linux's monotonic clock would stop while the machine is suspended."""
+    seconds = time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
+    return int(seconds * 1000)
+
+
+def require_begun(event: str, start: int, present: int) -> None:
+    """Or else a clock that is set back far enough would make any expiry lie ahead."""
+    if start > present + CLOCK_TOLERANCE:
+        raise ExpiredError(f"{event} at {shown(start)}, but this machine's clock says {shown(present)}; set it right")
 
 
 def moment(milliseconds: int) -> datetime:

@@ -35,13 +35,14 @@ def save_encrypted(
 
     Args:
         key: A `Key`, `Passphrase` or `PublicKey`, a key's text or file, or a list of these.
-            None: $TORCH_MODCACHE_KEY, else a new random key.
+            None: $TORCH_MODCACHE_KEY, else a new random key, under which no existing file is replaced.
         expires_in: Seconds or a timedelta, after which loading is refused.
         expires: In its place, a date, which lasts to its end in UTC; a datetime; or either as ISO text.
         sign: A `SigningKey`.
         progress: Called with each number of bytes written, from several threads.
     """
     sealing, given = Sealing.of(key, expires_in, sign, expires), model_or_state_dict
+    sealing.require_writable(path)
     extras: dict[str, torch.Tensor] = {}
     if isinstance(given, torch.nn.Module):
         state = given.state_dict()

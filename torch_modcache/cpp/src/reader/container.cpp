@@ -25,8 +25,19 @@ std::string moment(std::uint64_t milliseconds) {
 
 std::uint64_t now() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1); }
 
-void require_unexpired(const Header& header) {
-  if (header.expires && now() > *header.expires) {
+// Or else a clock that is set back far enough would make any expiry lie ahead.
+void require_begun(const std::string& event, std::uint64_t start) {
+  constexpr std::uint64_t kClockTolerance = 86'400'000;
+  if (start > now() + kClockTolerance) {
+    throw ExpiredError(event + " at " + moment(start) + ", but this machine's clock says " + moment(now()) +
+                       "; set it right");
+  }
+}
+
+void require_in_force(const Header& header) {
+  if (!header.expires) return;
+  require_begun("the file was encrypted", header.created);
+  if (now() > *header.expires) {
     throw ExpiredError("the file was encrypted at " + moment(header.created) + " and expired at " +
                        moment(*header.expires) + "; it is now " + moment(now()));
   }
@@ -40,9 +51,15 @@ void require_trusted(const std::string& what, std::string_view signer, const std
 
 void require_valid(const License& license, const Header& header, const std::vector<VerifyKey>& trusted) {
   if (license.file != header.terms_digest) throw WrongKeyError("the licence is for another file");
+  if (!trusted.empty()) {
+    require_trusted("the licence", license.signer, trusted);
+  } else if (!header.signature || header.signature->signer != license.signer) {
+    const std::string fault = header.signature ? "another key has signed the file" : "the file is not signed";
+    throw SignatureError("the licence is not trusted, because " + fault + "; give the vendor's key as `trusted`");
+  }
+  require_begun("the licence was issued", license.issued);
   if (now() > license.expires)
     throw ExpiredError("the licence expired at " + moment(license.expires) + "; it is now " + moment(now()));
-  if (!trusted.empty()) require_trusted("the licence", license.signer, trusted);
 }
 
 Key unwrap_file_key(const Header& header, const Key& key) {
@@ -84,7 +101,7 @@ Members decrypt_model(const Source& source, const Key& key, const std::vector<Ve
                       const std::optional<std::filesystem::path>& license_path) {
   const Header header = Header::read(source);
   if (!header.is_model) throw UnsupportedFileError("the file holds weights, and not a packed model");
-  require_unexpired(header);
+  require_in_force(header);
   const bool hashed = !trusted.empty();
   const auto license = license_path ? std::optional(License::read(Source::of_file(*license_path))) : std::nullopt;
   if (license) {
@@ -102,7 +119,9 @@ Members decrypt_model(const Source& source, const Key& key, const std::vector<Ve
   if (!mac_matches(subkey("header"), header.bytes.substr(0, covered), header.bytes.substr(covered))) {
     throw DamagedFileError("the file's header has been changed since it was written");
   }
-  if (hashed && !license) {
+  // A trusted licence needs no signature on the file. Any other counts because the file names the same signer.
+  const bool relies_on_signature = license ? trusted.empty() : !trusted.empty();
+  if (relies_on_signature) {
     const auto& [signer, body, signature] = *header.signature;
     const std::string commitment(view_of(subkey("commitment").bytes));
     if (!signature_matches(signer, "modcache 1 signature" + header.terms_digest + commitment + body, signature)) {

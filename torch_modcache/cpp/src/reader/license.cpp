@@ -18,15 +18,10 @@ License License::read(const Source& source) {
     return as_bytes(field(data, name), name, length);
   };
   const auto time = [&](const std::string& name) { return as_integer(field(data, name), name, 0, kLatest); };
-  License found{time("expires"),
-                bytes("file", 32),
-                bytes("body", 32),
-                bytes("customer", 32),
-                bytes("signer", 32),
-                bytes("wrapped", 80),
-                ""};
+  License found{time("issued"),        time("expires"),     bytes("file", 32),    bytes("body", 32),
+                bytes("customer", 32), bytes("signer", 32), bytes("wrapped", 80), ""};
   std::string covered = found.file + found.body + found.customer + found.signer;
-  for (const std::uint64_t date : {time("issued"), found.expires}) {
+  for (const std::uint64_t date : {found.issued, found.expires}) {
     for (int byte = 0; byte < 8; ++byte) covered += static_cast<char>(date >> 8 * byte);
   }
   found.statement = "modcache 1 license" + sha256(covered + as_text(field(data, "name"), "name"));

@@ -12,7 +12,7 @@ struct License {
 
   Key file_key(const Key& customers) const;
 
-  std::uint64_t expires = 0;
+  std::uint64_t issued = 0, expires = 0;
   std::string file, body, customer, signer, wrapped, statement;
 };
 
