@@ -179,7 +179,7 @@ class Guards:
                 found.append(Change(path, container, container.clear))
         for path, container, items in self.sequences:
             if len(container) != len(items) or not all(map(same, items, list(container))):
-                found.append(Change(path, container, partial(_refill, container, items)))
+                found.append(Change(path, container, partial(refill, container, items)))
         for path, name, cell, contents in self.cells:
             if not same(contents, cell.cell_contents):
                 undo = partial(setattr, cell, "cell_contents", contents)
@@ -191,7 +191,7 @@ class Guards:
         return found
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: list[Any]) -> None:
     if isinstance(container, dict):  # an OrderedDict, whose items are its keys
         for key in items:
             container.move_to_end(key)  # type: ignore[attr-defined]

@@ -133,6 +133,11 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return Flattened(value).tensors
 
 
+def has_plain_data(tensor: torch.Tensor) -> bool:
+    ordinary = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return ordinary and not torch.nn.parameter.is_lazy(tensor)
+
+
 def leaf_count(outline: Outline) -> int:
     if outline[0] == SEQUENCE:
         return sum(map(leaf_count, outline[2]))
