@@ -4,7 +4,6 @@ Guards learn what to watch from a call that has run. Here nothing has run yet, s
 objects hold, and the globals that the program's own code names.
 """
 
-import contextlib
 import functools
 import logging
 import math
@@ -14,7 +13,7 @@ import sys
 import types
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy
@@ -48,6 +47,7 @@ class _Part(NamedTuple):
 class _PythonState:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.has_optimizer = False
         self._parts: list[_Part] = []
         self._generators: list[Callable[[], Any]] = []  # each puts one back
         self._pending, seen = list(roots), {}
@@ -100,6 +100,7 @@ class _PythonState:
         elif restore := _generator_restorer(value):
             self._generators.append(restore)
         elif not issubclass(kind, types.ModuleType | logging.Logger):
+            self.has_optimizer |= issubclass(kind, torch.optim.Optimizer)
             self._visit_contents(value)
             self._visit_attributes(value)
 
@@ -111,8 +112,10 @@ class _PythonState:
             self._save(functools.partial(list, value), functools.partial(refill, value))
         elif issubclass(kind, tuple | frozenset):
             self._pending += value
-        elif kind is numpy.ndarray and value.flags.writeable and not value.dtype.hasobject:
-            if value.nbytes <= MOST_BYTES_FOR_INFERENCE:
+        elif kind is numpy.ndarray and value.nbytes <= MOST_BYTES_FOR_INFERENCE:
+            if value.dtype.hasobject:
+                self._pending += list(value.flat)
+            elif value.flags.writeable:
                 self._save(lambda: [value.tobytes()], functools.partial(_set_bytes, value))
 
     def _visit_attributes(self, value: Any) -> None:
@@ -148,9 +151,11 @@ class _PythonState:
 
 
 class SavedState:
-    def __init__(self, roots: list[Any], most_bytes: float) -> None:
+    def __init__(self, roots: list[Any], may_train: bool) -> None:
+        """A second copy of a large model may not fit in memory, so that is only made for a call that can train it."""
         self._roots = roots
         self._python = _PythonState([*roots, *_shared_generators()])
+        most_bytes = math.inf if may_train or self._python.has_optimizer else MOST_BYTES_FOR_INFERENCE
         self._tensors = SavedTensors(self._python.tensors, most_bytes)
         self._after_first_call: _PythonState | None = None
         self._only_sets_up = True
@@ -164,24 +169,15 @@ class SavedState:
         )
 
     def restore(self, keeps_setup: bool) -> None:
+        """`keeps_setup`: if only the first call has changed anything, and only Python state, that stays."""
         if self._tensors.have_lost_values():
             message = "the call changes a tensor that is too large to keep a copy of, so that change stays"
-            warnings.warn(message, ModcacheWarning, stacklevel=5)
+            warnings.warn(message, ModcacheWarning, stacklevel=6)
         has_changed_tensors = self._tensors.restore()
         self._python.restore_generators()
         # All or nothing, because a flag that says "done" belongs with what was done.
         if has_changed_tensors or not (keeps_setup and self._only_sets_up and self._after_first_call):
             self._python.restore()
-
-
-@contextlib.contextmanager
-def state_restored(roots: list[Any], is_inference: bool, keeps_setup: bool) -> Iterator[SavedState]:
-    """`keeps_setup`: if only the first call changes anything, and only Python state, that stays. Plans rely on it."""
-    saved = SavedState(roots, MOST_BYTES_FOR_INFERENCE if is_inference else math.inf)
-    try:
-        yield saved
-    finally:
-        saved.restore(keeps_setup)
 
 
 def _is_the_programs(namespace: dict[str, Any]) -> bool:
