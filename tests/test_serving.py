@@ -198,7 +198,7 @@ def test_a_licence_ends_and_is_renewed(tmp_path, monkeypatch):
     for line in ("vendor --kind signing", "stranger --kind signing", "ada --kind recipient"):
         main(f"keygen {line}".split())
     modcache.warmup(fast := wrap(model := mlp()), X)
-    modcache.pack(fast, "model.enc", KEY)
+    modcache.pack(fast, "model.enc", KEY, sign="vendor")
 
     def issue(seconds, sign="vendor"):
         modcache.issue_license(

@@ -64,7 +64,7 @@ def pack(
     any x86-64 processor with AVX2, in place of code for this one.
     """
     dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign, expires)
-    container.require_replaceable_by_encrypted(path)
+    sealing.require_writable(path)
     if isa not in ("native", "avx2"):
         raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
     if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or hooked_modules(dispatcher.model):
