@@ -12,6 +12,9 @@ NAMES = {
     # Guards and modes
     "dict_version": "torch:_C._dynamo.guards.dict_version",
     "TensorGuards": "torch:_C._dynamo.guards.TensorGuards",
+    "included_dispatch_keys": "torch:_C._dispatch_tls_local_include_set",
+    "excluded_dispatch_keys": "torch:_C._dispatch_tls_local_exclude_set",
+    "ForceDispatchKeys": "torch:_C._ForceDispatchKeyGuard",
     "any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
     "DisableAutocast": "torch:_C._DisableAutocast",
     "function_mode_count": "torch:_C._len_torch_function_stack",
