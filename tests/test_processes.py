@@ -8,6 +8,7 @@ import plugins
 import pytest
 import torch
 from helpers import check, compiled_call, mlp, own_warnings, reasons, result_of, run_script, stack, start_script, wrap
+from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.cache import memory
@@ -61,6 +62,13 @@ def compiles_begun(gate, at_least):
     return [line.split() for line in lines]
 
 
+def await_end_of(compiler):
+    deadline = time.monotonic() + 60
+    while os.path.exists(f"/proc/{compiler}/fd/0"):
+        assert time.monotonic() < deadline, "the compiler process should end by itself"
+        time.sleep(0.05)
+
+
 def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     fast = wrap(model := stack(), backend="gated", background=True)
     torch.testing.assert_close(fast(X), model(X))
@@ -77,14 +85,25 @@ def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     assert modcache.report(fast).compiles == 3
 
 
-def test_compiler_is_another_process_of_low_priority_and_shows_progress(monkeypatch, capsys):
+def test_compiler_has_low_priority_unless_a_caller_waits_and_sees_its_progress(monkeypatch, capsys):
+    def niceness_of_compile(fast):
+        pid, niceness = map(int, memory.code.get(modcache.report(fast).subgraphs[0].key).entry.payload.split())
+        assert pid != os.getpid()
+        return niceness - os.nice(0)
+
+    def refuse(*_):
+        raise PermissionError
+
     modcache.register_backend(plugins.Isolated())
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setattr(os, "setpriority", refuse)  # as for any user but root
     process.retire()
-    check(fast := wrap(model := mlp(), backend="isolated", cache=False), model, X)
-    pid, niceness = map(int, memory.code.get(modcache.report(fast).subgraphs[0].key).entry.payload.split())
-    assert pid != os.getpid() and niceness > os.nice(0)
-    assert "compiling" in capsys.readouterr().err
+    fast, deadline = wrap(mlp(), backend="isolated", cache=False, background=True), time.monotonic() + 90
+    while not modcache.report(fast).compiled_calls and time.monotonic() < deadline:
+        fast(X), time.sleep(0.05)
+    assert niceness_of_compile(fast) > 0 and "compiling" not in capsys.readouterr().err
+    check(fast := wrap(model := nn.Linear(8, 3), backend="isolated", cache=False), model, X)
+    assert niceness_of_compile(fast) == 0 and "compiling" in capsys.readouterr().err
 
 
 def test_deterministic_mode_switches_at_the_second_call():
@@ -116,10 +135,9 @@ WAITS = GATED % False + "finish(fast, model, x)"
 
 def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
     victim = start_script(gate / "victim.py", WAITS)
-    ((compiler, interrupted),) = compiles_begun(gate, 1)
+    ((_, interrupted),) = compiles_begun(gate, 1)
     others = [start_script(gate / f"{number}.py", WAITS) for number in range(3)]
     victim.kill()
-    os.kill(int(compiler), signal.SIGKILL)
     victim.communicate()
     compiles_begun(gate, 2)
     (gate / "open").touch()
@@ -139,8 +157,13 @@ def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, c
     _, errors = script.communicate(timeout=60)  # the gate is still shut
     assert ("KeyboardInterrupt" in errors) == (ending == "ctrl-c")
     (gate / "open").touch()
-    deadline = time.monotonic() + 60
-    while os.path.exists(f"/proc/{compiler}/fd/0"):
-        assert time.monotonic() < deadline, "the compiler process should end by itself"
-        time.sleep(0.05)
+    await_end_of(compiler)
     assert len(list(cache.glob("code-*"))) == 3
+
+
+def test_compiler_ends_with_a_script_that_is_terminated(gate):
+    script = start_script(gate / "terminated.py", WAITS)
+    ((compiler, _),) = compiles_begun(gate, 1)
+    script.terminate()
+    script.communicate(timeout=60)
+    await_end_of(compiler)  # though the gate is shut

@@ -1,12 +1,41 @@
 """What passes between the user's process and the compiler process."""
 
+import enum
 import json
 import struct
 from typing import IO, Any, NamedTuple, Self
 
-# Requests wait in a file that has no name, and the pipe carries only this: the offset and length of each.
-# So submitting never blocks, and the requests outlive a script that ends at once.
-TICKET = struct.Struct("QQ")
+_TICKET = struct.Struct("=BQQ")
+
+
+class Order(enum.IntEnum):
+    COMPILE = enum.auto()
+    CALLER_WAITS = enum.auto()
+    NOBODY_WAITS = enum.auto()
+    FINISH = enum.auto()  # no more jobs will come
+    FINISH_ALONE = enum.auto()  # nor anything else, because the program is ending by itself
+
+
+class Ticket(NamedTuple):
+    """Requests wait in a file that has no name, and the pipe carries only their places in it.
+
+    So submitting never blocks, and the requests outlive a script that ends at once.
+    """
+
+    order: Order
+    offset: int = 0
+    length: int = 0
+
+    def encode(self) -> bytes:
+        return _TICKET.pack(*self)
+
+    @classmethod
+    def read(cls, pipe: IO[bytes]) -> Self | None:
+        """None once the other end is gone."""
+        if not (data := pipe.read(_TICKET.size)):
+            return None
+        order, offset, length = _TICKET.unpack(data)
+        return cls(Order(order), offset, length)
 
 
 class StoreAddress(NamedTuple):

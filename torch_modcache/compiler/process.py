@@ -8,15 +8,18 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from itertools import count
 from typing import IO, NamedTuple
 
 from torch_modcache.backends import BaseBackend
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.compiler.job import Built, Job
-from torch_modcache.compiler.messages import TICKET, Reply, Request, StoreAddress
+from torch_modcache.compiler.messages import Order, Reply, Request, StoreAddress, Ticket
+from torch_modcache.compiler.orders import LOW_PRIORITY
 from torch_modcache.concurrency import Task, new_lock, on_fork
 from torch_modcache.errors import CompileError
+from torch_modcache.exiting import at_normal_exit
 from torch_modcache.forking import fork_delayed
 
 IDLE_SECONDS = 30
@@ -24,11 +27,13 @@ _IDLE_SECONDS_WITH_A_GPU = 1  # its context takes hundreds of MB there, which on
 _LAST_WORDS_BYTES = 2000
 _SETTINGS = ("PATH", "CXX", "CUDA_", "TORCH_MODCACHE_SECRET", "AWS_", "FSSPEC_")
 _START = """
-import json, os, sys
-os.nice(10)  # before the seconds that importing torch takes
+import concurrent.futures, importlib, json, os, sys
 sys.path[:] = json.loads(sys.argv[1])
-from torch_modcache.compiler.worker import main
-main(*map(int, sys.argv[2:]))
+niceness, *descriptors = map(int, sys.argv[2:])
+# Importing torch takes seconds. This thread keeps its priority, for the jobs that a caller waits for.
+with concurrent.futures.ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,)) as thread:
+    worker = thread.submit(importlib.import_module, "torch_modcache.compiler.worker").result()
+worker.main(*descriptors)
 """
 
 
@@ -50,7 +55,7 @@ class _Settings(NamedTuple):
 
 
 class _CompilerProcess:
-    def __init__(self) -> None:
+    def __init__(self, is_awaited: bool) -> None:
         self.settings = _Settings.now()
         self._unanswered: dict[int, _Unanswered] = {}  # the oldest first
         self._end_is_explained = self._has_used_a_gpu = False
@@ -62,16 +67,20 @@ class _CompilerProcess:
             reading, writing = os.pipe()
             self._replies = open(reading, "rb", buffering=0)  # noqa: SIM115
             with open(writing, "wb"):
-                self._process = self._start([self._spool.fileno(), writing])
+                self._process = self._start(0 if is_awaited else LOW_PRIORITY, [self._spool.fileno(), writing])
             assert self._process.stdin
             self._tickets: IO[bytes] = self._process.stdin
+            self._cancel_leave_taking = at_normal_exit(self.take_leave)
             _running.add(self)
+        if is_awaited:
+            self.tell(Ticket(Order.CALLER_WAITS))
         threading.Thread(target=self._collect, name="modcache compiler", daemon=True).start()
 
-    def _start(self, descriptors: list[int]) -> "subprocess.Popen[bytes]":
+    def _start(self, niceness: int, descriptors: list[int]) -> "subprocess.Popen[bytes]":
+        arguments = [json.dumps(self.settings.path), *map(str, [niceness, *descriptors])]
         return subprocess.Popen(
             # -P and our own sys.path: the same packages as here, and no file of the working folder in their place.
-            [sys.executable, "-P", "-c", _START, json.dumps(self.settings.path), *map(str, descriptors)],
+            [sys.executable, "-P", "-c", _START, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._log,  # not the user's: whoever reads that would wait for this process to end
@@ -91,20 +100,37 @@ class _CompilerProcess:
             raise OSError("the temporary folder is full")
         self._unanswered[item.request.number] = item
         self._has_used_a_gpu |= item.request.job["device"].startswith("cuda")
-        with contextlib.suppress(BrokenPipeError):  # it has died, and _collect will pass the job on
-            self._tickets.write(TICKET.pack(offset, len(data)))
+        if not _waiting_threads:  # it may have been started for a caller that did not stay
+            self.tell(Ticket(Order.NOBODY_WAITS))
+        self.tell(Ticket(Order.COMPILE, offset, len(data)))
+
+    def tell(self, ticket: Ticket) -> None:
+        with contextlib.suppress(BrokenPipeError):  # it has died, and _collect will pass its jobs on
+            self._tickets.write(ticket.encode())
+
+    def hurry(self) -> None:
+        self.tell(Ticket(Order.CALLER_WAITS))
+        # Work that has begun at low priority stays there, unless the system lets this user raise it.
+        with contextlib.suppress(PermissionError, ProcessLookupError):
+            os.setpriority(os.PRIO_PGRP, self._process.pid, os.nice(0))
+
+    def take_leave(self) -> None:
+        """Without this, the process ends as soon as this one does."""
+        with _lock:
+            if self in _running:
+                self.tell(Ticket(Order.FINISH_ALONE))
 
     def retire(self) -> None:
         """The process finishes what it has, and ends."""
         global _current
-        self._tickets.close()
         if _current is self:
+            self.tell(Ticket(Order.FINISH))
             _current = None
 
     def close(self) -> None:
-        self.retire()
+        self._cancel_leave_taking()
         _running.discard(self)
-        for file in (self._spool, self._log, self._replies):
+        for file in (self._tickets, self._spool, self._log, self._replies):
             file.close()
 
     def _collect(self) -> None:
@@ -157,6 +183,7 @@ class _CompilerProcess:
 _lock = new_lock()
 _current: _CompilerProcess | None = None  # the one that takes new jobs
 _running: set[_CompilerProcess] = set()
+_waiting_threads: list[int] = []
 _request_numbers = count()
 
 
@@ -176,11 +203,33 @@ def submit(backend: BaseBackend, job: Job, store: DiskStore | None) -> Task[Buil
     return item.task
 
 
-def start_early() -> None:
+def start_early(is_awaited: bool = False) -> None:
     """Lets the process import its compilers while this one traces."""
     global _current
     with _lock, contextlib.suppress(OSError):
-        _current = _current or _CompilerProcess()
+        _current = _current or _CompilerProcess(is_awaited)
+
+
+@contextlib.contextmanager
+def awaited() -> Iterator[None]:
+    """While a caller waits, compiling has that caller's priority."""
+    with _lock:
+        _waiting_threads.append(threading.get_ident())
+        for one in _running:
+            one.hurry()
+    try:
+        yield
+    finally:
+        with _lock:
+            _waiting_threads.remove(threading.get_ident())
+            for one in () if _waiting_threads else _running:
+                one.tell(Ticket(Order.NOBODY_WAITS))
+
+
+def take_leave() -> None:
+    """For a process that will end with `os._exit`, and whose jobs should be finished."""
+    for one in list(_running):
+        one.take_leave()
 
 
 def retire() -> None:
@@ -195,7 +244,7 @@ def _send(item: _Unanswered) -> None:
     try:
         if _current and _current.settings != _Settings.now():
             _current.retire()
-        _current = _current or _CompilerProcess()
+        _current = _current or _CompilerProcess(bool(_waiting_threads))
         _current.send(item)
     except OSError as error:
         item.task.set_exception(CompileError(f"the compiler process cannot be given work: {error}"))
@@ -203,6 +252,9 @@ def _send(item: _Unanswered) -> None:
 
 def _close_the_parents_pipes() -> None:
     """A forked child has no collecting thread, and its copies of the pipes would keep the compiler process alive."""
+    global _current
+    _current = None
+    _waiting_threads[:] = [thread for thread in _waiting_threads if thread == threading.get_ident()]
     for one in list(_running):
         one.close()
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -22,7 +23,8 @@ from torch_modcache.cache.disk import DiskStore
 from torch_modcache.cache.shared import SharedStore
 from torch_modcache.compiler import limits
 from torch_modcache.compiler.job import TIME_LIMIT_SECONDS, Job
-from torch_modcache.compiler.messages import TICKET, Reply, Request, StoreAddress
+from torch_modcache.compiler.messages import Reply, Request, StoreAddress
+from torch_modcache.compiler.orders import Orders
 from torch_modcache.errors import summarize
 from torch_modcache.plan.symbols import tracing_lock
 
@@ -32,25 +34,28 @@ _SCRATCH_PREFIX = "modcache-compiler-"
 def main(spool: int, replies: int) -> None:
     sys.setswitchinterval(0.0002)  # a check gives up the GIL at each operator, and must not wait 5 ms to get it back
     os.set_inheritable(replies, False)  # or a compiler that outlives a crash would keep the pipe open
-    # Two at least, so that the checks meet the code's threading.
-    torch.set_num_threads(min(torch.get_num_threads(), max(limits.usable_cores(), 2)))
+    torch.set_num_threads(min(torch.get_num_threads(), limits.usable_cores()))
     with _scratch_folder() as scratch:
-        internals.aot_compile, internals.lowerings  # noqa: B018 - seconds of imports, before the first job is there
         server = _Server(replies, scratch)
+        orders = Orders(server.stop)
+        orders.run(_import_compilers)
         with ThreadPoolExecutor(limits.jobs_at_once()) as compilers:
             running: list[Future[None]] = []
-            while ticket := sys.stdin.buffer.read(TICKET.size):
-                offset, length = TICKET.unpack(ticket)
-                request = Request.decode(os.pread(spool, length, offset))
+            for ticket in orders.jobs():
+                request = Request.decode(os.pread(spool, ticket.length, ticket.offset))
                 if all(job.done() for job in running):
                     running.clear()
                     shutil.rmtree(scratch / "inductor", ignore_errors=True)
                 if request.runs_alone:
                     wait(running)
-                running.append(compilers.submit(server.serve, request))
+                running.append(compilers.submit(orders.run, partial(server.serve, request)))
                 if request.runs_alone:
                     wait(running)
     os._exit(0)  # tearing torch down takes a second and does nothing of use
+
+
+def _import_compilers() -> None:
+    internals.aot_compile, internals.lowerings  # noqa: B018 - seconds of imports, before the first job is there
 
 
 class _Server:
@@ -78,6 +83,9 @@ class _Server:
     def _give_up(self, request: Request) -> None:
         reason = f"it reached its time limit of {TIME_LIMIT_SECONDS} s"
         self._send(Reply(request.number, reason, ends_process=True).encode())
+        self.stop()
+
+    def stop(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)  # our own group: this process and its compilers
 

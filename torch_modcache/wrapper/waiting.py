@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from torch_modcache.compiler import process
 from torch_modcache.reporting.journal import SECONDS_BEFORE_A_WAIT_IS_LOGGED, logger
 
 _REDRAW_SECONDS = 0.5
@@ -18,9 +19,16 @@ def wait_for(
     awaited: Callable[[], list[Future[Any]]], activity: str = "compiling", may_show_progress: bool = True
 ) -> None:
     """`awaited` is asked again and again, because one build can lead to another."""
-    pending = set(awaited())
+    if pending := set(awaited()):
+        with process.awaited():
+            _wait(pending, awaited, activity, may_show_progress)
+
+
+def _wait(
+    pending: set[Future[Any]], awaited: Callable[[], list[Future[Any]]], activity: str, may_show_progress: bool
+) -> None:
     is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    bar = _progress_bar(len(pending), activity) if pending and is_watched and may_show_progress else None
+    bar = _progress_bar(len(pending), activity) if is_watched and may_show_progress else None
     start, next_message = time.monotonic(), SECONDS_BEFORE_A_WAIT_IS_LOGGED
     try:
         while pending:
