@@ -188,6 +188,25 @@ def test_winograd(layers):
 
 
 @each(on_sets(with_bf16=False))
+@pytest.mark.parametrize("features", [32, 45, 131])
+def test_winograd_keeps_rounding_where_it_belongs(layers, features):
+    def both(x, weight):
+        settings, bias = Settings(padding=(1, 1, 1, 1), activation=Activation.RELU6), torch.zeros(features)
+        actual = layers.convolution(x, Weight("float32", weight), bias, settings, fewest_squares=0)
+        return actual, convolved(x, weight, bias, settings, None)
+
+    x, learned = torch.randn(2, 32, 21, 23), torch.randn(features, 32, 3, 3) / 17
+    x[0, :, 5:8, 6:11], x[1, :, 18:, :4], x[1, 7, 10, 10] = 0, 0, 1e6
+    actual, expected = both(x, learned)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert not actual[0, :, 6, 7:10].any() and not actual[1, :, 19:, :3].any()
+    counting = torch.zeros_like(learned)
+    counting[:, 0] = 0.5
+    x[:, 0] = torch.rand(2, 21, 23) < 0.2
+    assert torch.equal(*both(x, counting))
+
+
+@each(on_sets(with_bf16=False))
 def test_depthwise(layers):
     windows, shapes = [(3, 3), (5, 5), (7, 7), (1, 4)], [(16, 7), (17, 15), (31, 8), (48, 30)]
     for settings, window, (channels, side) in itertools.product(varied_settings(), windows, shapes):

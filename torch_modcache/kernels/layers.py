@@ -119,6 +119,8 @@ class Layers:
         bias = self._for_whole_panels(
             numbers.new_zeros(features, dtype=torch.float32) if bias is None else bias.float()
         )
+        if by_winograd:
+            bias = torch.cat([bias, _has_designed_filter(numbers).float()[None]])
         tensors = x.contiguous(), panels, extra, bias, _contiguous(residual)
         kernel = operators.WINOGRAD if by_winograd else operators.CONVOLUTION[precision]
         return self._call(kernel, *tensors, features, *window, *_numbers(settings))
@@ -137,6 +139,16 @@ class Layers:
         return _padded(by_feature, by_feature.ndim - 1, self.instructions.panel_width).clone(
             memory_format=torch.contiguous_format
         )
+
+
+def _has_designed_filter(weight: torch.Tensor) -> torch.Tensor:
+    """Whether many of some feature's weights are zeros or round numbers, as no learned ones are.
+
+    Such a filter counts exactly, or must not see some of its window, and Winograd's rounding would undo either.
+    """
+    steps = weight.flatten(1) * 16
+    round_share = (steps == steps.round()).float().mean(1)
+    return ((round_share > 1 / 4) & (steps != 0).any(1)).any()
 
 
 def _transformed_for_winograd(panels: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,18 @@
 // A 3 x 3 convolution in float32 by Winograd's method, which makes 4 x 4 outputs of 36 products in place of 144.
 //
 // `extra` has the transformed weights, as [panel, 36, channel, width]. The channels are a multiple of the lanes.
+// After the bias comes one more number, which is not zero if the weights need the direct way.
+//
+// The transforms mix a whole square, so each output is rounded at the size of the square's largest. An output that is
+// much smaller, such as the zero over a hole in a mask, is therefore computed again the direct way.
 #include "convolution.h"
 
 namespace {
 
 constexpr Index kSide = 6, kOutSide = 4, kPoints = kSide * kSide, kMostSquares = 8 * kRows;
+constexpr Index kOutputs = kOutSide * kOutSide, kTaps = 9;
+// Rounding is up to 7e-6 of the largest output, and so stays under about 1e-4 of the smallest that is kept.
+constexpr float kMostTimesSmaller = 16;
 
 // Both interpolate at 0, 1, -1, 2, -2 and infinity, as the weights' transform in layers.py does.
 INLINE void transform_input(Vector* d, Index stride) {
@@ -31,14 +38,13 @@ class Winograd {
  public:
   explicit Winograd(const Layer& layer) : l_(layer) {}
 
-  // False also if a result is not finite, since the transforms spread that over a whole square.
   bool run() const {
-    if (!(inputs_ && products_)) return false;
+    if (!(inputs_ && products_ && zeros_)) return false;
+    std::fill_n(zeros_.part(), l_.channels, 0.f);
     const Index blocks = pieces(squares_, most_), panels = pieces(l_.features, kWidth);
     const Tasks tasks(blocks * panels, threads_);
     if (!tasks) return false;
-    float spoilt = 0;
-#pragma omp parallel num_threads(threads_) reduction(+ : spoilt)
+#pragma omp parallel num_threads(threads_)
     {
       Index known = -1;
       tasks.share_out([&](Index task) {
@@ -47,10 +53,10 @@ class Winograd {
         for (Index n = 0; block != known && n < count; ++n) read_square(square(start + n), n);
         known = block;
         multiply_points(task % panels, count);
-        for (Index n = 0; n < count; ++n) spoilt += write_square(square(start + n), n, task % panels * kWidth);
+        for (Index n = 0; n < count; ++n) write_square(square(start + n), n, task % panels * kWidth);
       });
     }
-    return spoilt == 0;
+    return true;
   }
 
  private:
@@ -63,14 +69,20 @@ class Winograd {
             number % squares_across_ * kOutSide};
   }
 
+  // Counted from the square's first input. It is null in the padding.
+  const float* pixel(const Square& at, Index down, Index across) const {
+    const Index row = at.row - l_.top + down, column = at.column - l_.left + across;
+    const bool is_inside = row >= 0 && row < l_.height && column >= 0 && column < l_.width;
+    return is_inside ? l_.x.as<float>() + ((at.image * l_.height + row) * l_.width + column) * l_.channels : nullptr;
+  }
+
+  Index place_in_result(const Square& at, Index down, Index across) const {
+    return ((at.image * l_.out_height + at.row + down) * l_.out_width + at.column + across) * l_.features;
+  }
+
   void read_square(const Square& at, Index place) const {
     const float* pixels[kPoints];
-    for (Index n = 0; n < kPoints; ++n) {
-      const Index row = at.row - l_.top + n / kSide, column = at.column - l_.left + n % kSide;
-      const bool is_inside = row >= 0 && row < l_.height && column >= 0 && column < l_.width;
-      pixels[n] =
-          is_inside ? l_.x.as<float>() + ((at.image * l_.height + row) * l_.width + column) * l_.channels : nullptr;
-    }
+    for (Index n = 0; n < kPoints; ++n) pixels[n] = pixel(at, n / kSide, n % kSide);
     float* const to = inputs_.part(this_thread()) + place * row_stride_;
     const Index channels = l_.channels, stride = input_stride_;
     for (Index channel = 0; channel < channels; channel += kLanes) {
@@ -103,14 +115,13 @@ class Winograd {
     }
   }
 
-  // Returns zero, or NaN if a result is not finite.
-  float write_square(const Square& at, Index place, Index feature) const {
+  void write_square(const Square& at, Index place, Index feature) const {
     const Layer& l = l_;
     const Index features = l.features, line = l.out_width * features;
     const Index rows = std::min(kOutSide, l.out_height - at.row), columns = std::min(kOutSide, l.out_width - at.column);
-    const Index first = ((at.image * l.out_height + at.row) * l.out_width + at.column) * l.features;
+    const Index first = place_in_result(at, 0, 0);
     const float* const from = products_.part(this_thread()) + place * kProductStride;
-    Vector spoilt = {};
+    Vector sizes[kOutputs] = {};
     for (Index f = feature; f < std::min(feature + kWidth, l.features); f += kLanes) {
       Vector m[kPoints];
       for (Index row = 0; row < kPoints; row += kSide) {
@@ -118,17 +129,52 @@ class Winograd {
         transform_output(m + row, 1);
       }
       for (Index column = 0; column < kOutSide; ++column) transform_output(m + column, kSide);
+      UNROLLED for (Index n = 0; n < kOutputs; ++n) sizes[n] += size_of(m[n / kOutSide * kSide + n % kOutSide]);
       const Vector bias = load(l.bias.as<float>() + f);
       l.with_writer([&](auto write) __attribute__((always_inline)) {
         for (Index row = 0; row < rows; ++row) {
-          for (Index column = 0; column < columns; ++column) {
-            spoilt += m[row * kSide + column] * 0.f;
+          for (Index column = 0; column < columns; ++column)
             write(first + row * line + column * features + f, m[row * kSide + column] + bias, features - f);
-          }
         }
       });
     }
-    return sum_of(spoilt);
+    float totals[kOutputs], largest = 0, spoilt = 0;  // NaN if a result is not finite, which spreads over the square
+    UNROLLED for (Index n = 0; n < kOutputs; ++n) {
+      totals[n] = sum_of(sizes[n]);
+      largest = std::max(largest, totals[n]), spoilt += totals[n] * 0.f;
+    }
+    Index doubtful[kOutputs], count = 0;
+    for (Index n = 0; n < kOutputs; ++n) {
+      const bool is_sound = totals[n] * kMostTimesSmaller >= largest + spoilt;
+      if (!is_sound && n / kOutSide < rows && n % kOutSide < columns) doubtful[count++] = n;
+    }
+    for (Index n = 0; n < count; n += kRows)
+      write_directly(at, doubtful + n, std::min<Index>(kRows, count - n), feature);
+  }
+
+  // `outputs` has up to kRows positions in the square.
+  __attribute__((noinline)) void write_directly(const Square& at, const Index* outputs, Index count,
+                                                Index feature) const {
+    const Layer& l = l_;
+    const Index columns = std::min<Index>(kWidth, l.features - feature);
+    float sums[kRows * kWidth] = {}, of_tap[kRows * kWidth] = {};
+    for (Index tap = 0; tap < kTaps; ++tap) {
+      Tile tile{{}, l.weights.as<float>() + (feature * kTaps + tap * kWidth) * l.channels, l.channels};
+      for (Index r = 0; r < kRows; ++r) {
+        const Index output = outputs[std::min(r, count - 1)];
+        const float* const read = pixel(at, output / kOutSide + tap / 3, output % kOutSide + tap % 3);
+        tile.rows[r] = read ? read : zeros_.part();
+      }
+      multiply_columns<Float32>(tile, columns, of_tap);
+      for (Index n = 0; n < count * kWidth; n += kLanes) store(sums + n, load(sums + n) + load(of_tap + n));
+    }
+    l.with_writer([&](auto write) __attribute__((always_inline)) {
+      for (Index r = 0; r < count; ++r) {
+        const Index first = place_in_result(at, outputs[r] / kOutSide, outputs[r] % kOutSide) + feature;
+        for (Index f = 0; f < columns; f += kLanes)
+          write(first + f, load(sums + r * kWidth + f) + load(l.bias.as<float>() + feature + f), columns - f);
+      }
+    });
   }
 
   // Each stride is an odd number of cache lines, so that what is read together does not compete for one cache set.
@@ -141,12 +187,14 @@ class Winograd {
   const Index most_ = l_.channels * l_.features > 128 * 128 ? kMostSquares : kMostSquares / 2;
   const Index row_stride_ = (pieces(l_.channels, 16) | 1) * 16, input_stride_ = most_ * row_stride_ + 16;
   const Scratch<float> inputs_{kPoints * input_stride_, threads_}, products_{most_ * kProductStride, threads_};
+  const Scratch<float> zeros_{l_.channels};
 };
 
 }  // namespace
 
 extern "C" AOTITorchError KERNEL(LAYER_PARAMETERS) {
   return run_layer(LAYER_OF_PARAMETERS, gives_bf16, result, [](const Layer& layer) {
-    return (!layer.x.is_bf16 && Winograd(layer).run()) || Convolution<Panels<Float32>>(layer).run();
+    const bool must_be_direct = layer.x.is_bf16 || layer.bias.as<float>()[layer.bias.sizes[0] - 1] != 0;
+    return (!must_be_direct && Winograd(layer).run()) || Convolution<Panels<Float32>>(layer).run();
   });
 }
