@@ -53,10 +53,19 @@ def nan_at_empty_rows(scores, dim, *_):
     return scores.softmax(dim)
 
 
+def variance_by_squares(x, *_, **__):
+    return (x.square().mean(1) - x.mean(1).square()) * 8 / 7
+
+
 FAULTS = {
     "value": (lambda m, x: x.sin(), {aten.sin.default: lambda x: x.sin() * 1.001}),
     "integer": (lambda m, x: x.argmax(1), {aten.argmax.default: lambda x, dim: x.argmax(dim).flip(0)}),
     "tiny values": (lambda m, x: x.expm1(), {aten.expm1.default: lambda x: x.exp() - 1}),
+    "large values": (lambda m, x: x.asinh(), {aten.asinh.default: lambda x: x.clamp(-1e4, 1e4).asinh()}),
+    "an offset": (lambda m, x: x.var(1), {aten.var.correction: variance_by_squares}),
+    "zeros": (lambda m, x: x.abs().sum(1) > 0, {aten.abs.default: lambda x: x.abs() + 1e-30}),
+    "several threads": (lambda m, x: x.cos(), {aten.cos.default: lambda x: x.cos() * min(torch.get_num_threads(), 2)}),
+    "one thread": (lambda m, x: x.cos(), {aten.cos.default: lambda x: x.cos() * (torch.get_num_threads() > 1)}),
     "NaN": (lambda m, x: x.relu(), {aten.relu.default: lambda x: torch.where(x > 0, x, 0)}),
     "infinity": (lambda m, x: x.tanh(), {aten.tanh.default: lambda x: x.sinh() / x.cosh()}),
     "ties": (lambda m, x: x.argmax(1), {aten.argmax.default: lambda x, dim: 7 - x.flip(1).argmax(dim)}),
@@ -99,7 +108,11 @@ def test_a_verdict_against_code_is_cached_and_raises_if_strict():
     assert backend.runs == 0
 
 
-WRONG_FOR_LARGE_VALUES = {aten.sin.default: lambda x: torch.where(x.abs() < 100, x.sin(), x.cos())}
+def is_never_generated(x):
+    return (x.abs() > 200) & (x.abs() < 500)
+
+
+WRONG_FOR_LARGE_VALUES = {aten.sin.default: lambda x: torch.where(is_never_generated(x), x.cos(), x.sin())}
 
 
 def test_a_fault_that_only_the_users_values_show_leads_to_a_rebuild():
@@ -170,7 +183,7 @@ def test_check_compares_every_call_and_repeats_no_effect():
 
 @torch.enable_grad()
 def test_check_covers_gradients():
-    backend = faulty({aten.cos.default: lambda x: torch.where(x.abs() < 100, x.cos(), x.sin())})
+    backend = faulty({aten.cos.default: lambda x: torch.where(is_never_generated(x), x.sin(), x.cos())})
     model = Forward(lambda m, x: (x * m.weight).sin(), weight=nn.Parameter(torch.ones(8)))
     fast = wrap(model, backend=backend.name, check=True)
     for _ in range(2):

@@ -1,7 +1,7 @@
 """Compares a subgraph's code with the same subgraph on torch's own kernels."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.checking.batch_sizes import with_fitting_batch_sizes
 from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, other_sizes
+from torch_modcache.checking.threads import THREAD_COUNTS, on_threads
 from torch_modcache.checking.tolerance import Results, find_difference, is_for_lowered
 from torch_modcache.devices.device import is_out_of_memory
 from torch_modcache.errors import summarize
@@ -85,13 +86,17 @@ class Trials:
         examples: Mapping[str, int],
         serves: Callable[[dict[str, int]], bool],
         kinds: Iterable[Kind] = Kind,
+        thread_counts: Sequence[int] = THREAD_COUNTS,
     ) -> int:
-        """Returns the number of samples, or raises WrongResult. `serves` says if the code is meant for some sizes."""
+        """Returns the number of samples, or raises WrongResult. `serves` says if the code is meant for some sizes.
+
+        The samples take the `thread_counts` in turn.
+        """
         count, earlier = 0, list[torch.Tensor]()
         with torch.inference_mode(False), torch.no_grad(), internals.DisableAutocast():
             try:
-                for sample in self._samples(dict(examples), serves, kinds):
-                    earlier = self._try(function, sample, earlier if count == 1 else [])
+                for sample, threads in zip(self._samples(dict(examples), serves, kinds), cycle(thread_counts)):
+                    earlier = self._try(on_threads(threads, function), sample, earlier if count == 1 else [])
                     count += 1
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):  # which says nothing about the code

@@ -15,7 +15,7 @@ from torch_modcache.plan.operators import named_arguments
 from torch_modcache.plan.spans import repeated_to, span_length
 
 _BLOCK_LENGTH = 65537  # a prime, so that repeats of it line up with no dimension
-_TINY = 1e-9
+_TINY, _LARGE, _LARGE_IN_FLOAT16 = 1e-9, 1e6, 16
 _INDEX_ARGUMENTS = ("ind", "offsets", "offs", "target", "lengths", "pivots", "repeats", "sorter")
 _PASS_A_MASK_ON = ("add", "_to_copy", "clone", "constant_pad_nd", "_unsafe_view")
 
@@ -26,6 +26,9 @@ class Kind(enum.Enum):
     ORDINARY = "ordinary values"
     FRACTIONS = "values between 0 and 1"
     TINY = "tiny values"
+    LARGE = "large values"
+    OFFSET = "values that are far from zero"
+    ZEROS = "regions of exact zeros"
     EMPTY_ROWS = "ties, and masks with empty rows"
     NAN = "a NaN"
     INFINITE = "infinite values"
@@ -82,6 +85,8 @@ class Sampler:
         """`given` has inputs that are used as they are, by position."""
         self._graph, self._weights, self._made = graph, set(weights), dict(given)
         self._generator = torch.Generator().manual_seed(0)
+        # Products of several such values stay finite. Once they overflow, no two right kernels agree.
+        self._large = _LARGE_IN_FLOAT16 if "float16" in graph.dtypes() else _LARGE
         self._masks = _additive_masks(graph)
         # Some kernels trust their indices, so there only the two that are nearly always valid are used.
         narrow = [range(2), range(1, 2), range(1)]
@@ -117,10 +122,16 @@ class Sampler:
             block = self._uniform() * 0.9 + 0.05
         elif kind is Kind.TINY:
             block = block * _TINY
+        elif kind is Kind.LARGE:
+            block = block * self._large
+        elif kind is Kind.OFFSET:
+            block = block + math.sqrt(self._large)
         elif kind is Kind.EMPTY_ROWS:
             block = (block.real * 2).round() / 2
         tensor = _filled(spec, sizes, block)
-        if kind is Kind.EMPTY_ROWS and is_mask:
+        if kind is Kind.ZEROS:
+            _clear_regions(tensor)
+        elif kind is Kind.EMPTY_ROWS and is_mask:
             _fill_rows(tensor, -torch.inf, torch.finfo(tensor.dtype).min)
         elif kind in (Kind.NAN, Kind.INFINITE) and tensor.numel():
             tensor[tuple(size // 3 for size in tensor.shape)] = torch.nan if kind is Kind.NAN else torch.inf
@@ -148,6 +159,13 @@ def _fill_rows(tensor: torch.Tensor, first: float, last: float) -> None:
     if tensor.ndim and tensor.numel() and tensor.stride(-1):
         tensor[(-1,) * (tensor.ndim - 1)] = last
         tensor[(0,) * (tensor.ndim - 1)] = first
+
+
+def _clear_regions(tensor: torch.Tensor) -> None:
+    """Clears the middle third of the rows and of the columns, which in an image makes holes through all channels."""
+    for dim in range(tensor.ndim)[-2:]:
+        if tensor.stride(dim):
+            tensor.narrow(dim, tensor.shape[dim] // 3, tensor.shape[dim] // 3).zero_()
 
 
 def _takes_indices(graph: Graph) -> bool:

@@ -15,6 +15,7 @@ from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.cache.verdict import Verdict
 from torch_modcache.checking.code import Trials, WrongResult
 from torch_modcache.checking.samples import Origins
+from torch_modcache.checking.threads import THREAD_COUNTS
 from torch_modcache.errors import CompileError, summarize
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
@@ -89,9 +90,8 @@ class Job:
                 return Built(self._entry(code, Verdict(tuple(faults))), True)
             function = backend.load(code.data, self.graph, self.device)
             try:
-                return Built(
-                    self._entry(code, Verdict(tuple(faults), samples=self._try(function, code))), True, function
-                )
+                samples = self._try(backend, function, code)
+                return Built(self._entry(code, Verdict(tuple(faults), samples=samples)), True, function)
             except WrongResult as wrong:
                 faults.append(str(wrong))
         if error:  # which may pass, so it is not recorded
@@ -103,13 +103,15 @@ class Job:
             return backend.compile_frozen(self.graph, self.device, self.examples, self.frozen)
         return backend.compile(self.graph, self.device, self.examples)
 
-    def _try(self, function: Function, code: Code) -> int:
+    def _try(self, backend: BaseBackend, function: Function, code: Code) -> int:
         if is_torch_itself(function, self.graph):
             return 0
         if code.preparation:
             function = _WithPreparation(function, code.preparation)
         trials = Trials(self.graph, self.origins, self.tolerance)
-        return trials.run(function, self.examples, partial(hold, code.conditions))
+        # Code that is not stored, such as torch.compile's, would be compiled afresh for each count.
+        thread_counts = THREAD_COUNTS if backend.stored else [torch.get_num_threads()]
+        return trials.run(function, self.examples, partial(hold, code.conditions), thread_counts=thread_counts)
 
     def _entry(self, code: Code, verdict: Verdict) -> Entry:
         header = {"label": self.label, "parts": self.parts, "conditions": code.conditions, "notes": code.notes}
