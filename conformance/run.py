@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from cases import NAMES, Together, cases_of
+from extremes import EXTREMES, changed, in_float64, is_less_accurate
 from tabulate import tabulate
 
 import torch_modcache as modcache
@@ -58,6 +59,49 @@ def observe(module, cases, gradients):
     return results, inputs, [leaf.grad for leaf in leaves], module.state_dict()
 
 
+def observe_each(module, cases):
+    """The results and the inputs' gradients, in one list for each case. A case's draws do not depend on the others."""
+    inputs = [list(map(_fresh, case.tensors)) for case in cases]
+    results = [
+        [] if case.is_undefined else list(tensors_in(one)) for case, one in zip(cases, module(inputs), strict=True)
+    ]
+    if ends := [tensor.to_dense() for tensor in chain.from_iterable(results) if tensor.requires_grad]:
+        draws = [torch.randn(end.shape, generator=torch.Generator().manual_seed(0)).to(end.dtype) for end in ends]
+        torch.autograd.backward(ends, draws)
+    return [[*outputs, *(leaf.grad for leaf in leaves)] for outputs, leaves in zip(results, inputs, strict=True)]
+
+
+def try_extremes(cases):
+    """On code that was built and checked with the ordinary inputs."""
+    together = Together([copy.deepcopy(case.sample) for case in cases])
+    fast = modcache.wrap(together, backend="inductor", cache=False, background=False)
+    for _ in range(4):
+        observe_each(fast, cases)
+    results = []
+    for description, change in EXTREMES.items():
+        candidates = [changed(case, change) for case in cases]
+        references = list(map(_references, candidates))
+        given = [one if known else case for one, case, known in zip(candidates, cases, references, strict=True)]
+        before = modcache.report(fast).compiled_calls
+        observed = observe_each(fast, given)
+        ran = Outcome.COMPILED if modcache.report(fast).compiled_calls > before else Outcome.EAGER
+        for case, compiled, known in zip(cases, observed, references, strict=True):
+            if known:
+                wrong = [n for n, runs in enumerate(zip(compiled, *known, strict=True)) if is_less_accurate(*runs)]
+                outcome, reason = (Outcome.WRONG, f"{description}: results {wrong}") if wrong else (ran, "")
+                results.append(Result("inductor, extreme values", case.name, case.number, outcome, reason))
+    return results
+
+
+def _references(case):
+    """Eager's results in float32 and in float64. None if it refuses these inputs."""
+    runs = [case._replace(sample=copy.deepcopy(case.sample)) for _ in range(2)]
+    try:
+        return [observe_each(Together([one.sample]), [one])[0] for one in (runs[0], in_float64(runs[1]))]
+    except Exception:
+        return None
+
+
 def _fresh(tensor):
     copied = exact_copy(tensor) if tensor.layout is torch.strided else tensor.detach().clone()
     return copied.requires_grad_(tensor.requires_grad)
@@ -91,7 +135,8 @@ def try_natively(cases, gradients, narrows):
     outcome, reason = try_together(cases, "inductor", gradients) if cases else (Outcome.COMPILED, "")
     names = list(dict.fromkeys(case.name for case in cases))
     if outcome is Outcome.COMPILED or len(names) == 1 or not narrows:
-        return [Result("inductor", case.name, case.number, outcome, reason) for case in cases]
+        results = [Result("inductor", case.name, case.number, outcome, reason) for case in cases]
+        return results + (try_extremes(cases) if cases and outcome in (Outcome.COMPILED, Outcome.REBUILT) else [])
     halves = names[: len(names) // 2], names[len(names) // 2 :]
     return [one for half in halves for one in try_natively([c for c in cases if c.name in half], gradients, narrows)]
 

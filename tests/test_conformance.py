@@ -14,5 +14,6 @@ def test_a_few_of_torchs_own_samples():
         [sys.executable, TESTS.parent / "conformance/run.py", *options], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in done.stdout.splitlines()[-3:]]
-    assert [run for run, compiled in rows if int(compiled) >= 15] == ["eager", "eager, with gradients", "inductor"]
+    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in done.stdout.splitlines()[-4:]]
+    runs = ["eager", "eager, with gradients", "inductor", "inductor, extreme values"]
+    assert [run for run, compiled in rows if int(compiled) >= 15] == runs

@@ -94,3 +94,23 @@ def test_frozen_weights_follow_a_fused_optimizer():
     torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0, fused=True).step()
     torch.testing.assert_close(compiled_call(fast, x), model(x))
     assert not torch.allclose(model(x), before(x))
+
+
+def test_values_far_from_those_of_the_warm_up():
+    def forward(self, x, mask, image):
+        return x.var(), x.std(1), torch.var_mean(x, 0), self.count(mask), self.learned(mask), self.learned(image)
+
+    count, learned = (nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(2))
+    nn.init.ones_(count.weight)
+    fast = modcache.wrap(model := Forward(forward, count=count, learned=learned))
+    x, mask = torch.randn(8, 1000), torch.ones(1, 32, 48, 48).contiguous(memory_format=torch.channels_last)
+    modcache.warmup(fast, x, mask, image := torch.randn_like(mask))
+    mask[..., 9:14, 21:27], image[..., 30, 30] = 0, 1e6
+    for extreme in (x + 1e6, x * 1e18, x * 1e-25):
+        actual, expected = compiled_call(fast, extreme, mask, image), model(extreme, mask, image)
+        wide = extreme.double()
+        exact = [wide.var().float(), wide.std(1), [part.float() for part in torch.var_mean(wide, 0)]]
+        torch.testing.assert_close(actual[:3], exact, rtol=1e-5, atol=1e-44, check_dtype=False)
+    assert torch.equal(actual[3], expected[3]) and torch.equal(actual[4] == 0, expected[4] == 0)
+    torch.testing.assert_close(actual[5], expected[5], rtol=1e-3, atol=1e-4)
+    assert backends(fast) == {"inductor"} and not reasons(fast, "rebuilt")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch_modcache.backends import BaseBackend, host, resolve_backend
+from torch_modcache.backends.inductor.backend import REVISION_PART
 from torch_modcache.cache.disk import Entry
 from torch_modcache.cache.verdict import Verdict
 from torch_modcache.compiler.request import CodeRequest
@@ -75,6 +76,8 @@ def _release(version: str) -> str:
 
 def _differences(item: dict[str, Any], ours: dict[str, str]) -> list[str]:
     parts = item["header"]["parts"]
+    if parts.get(REVISION_PART) != ours.get(REVISION_PART):
+        return ["another release of torch-modcache made it, so the vendor should pack the model again"]
     differences = [name for name in changed_parts(parts, ours) if name not in _LOOSE_PARTS]
     # Code for the CPU calls torch only through its C interface, which patch releases and builds of one release share.
     if item["target"] == "cpu" and _release(parts["torch version"]) == _release(ours["torch version"]):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 import json
+import os
 import re
 import sys
 import tempfile
@@ -33,6 +34,8 @@ from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
 OPTIONS = {
     # Otherwise reductions keep one slot for each thread of the compiling process, and more threads overflow them.
     "cpp.dynamic_threads": True,
+    # By default it is torch's count at that moment. At one, every thread would repeat the loops that are not shared.
+    "cpp.threads": max(os.cpu_count() or 1, 2),
     # Round half-precision values where eager does.
     "emulate_precision_casts": True,
     # It drops `+ 0` and `* 1`, after which a result can be a weight itself.
@@ -48,6 +51,10 @@ _AHEAD_OF_TIME_OPTIONS = {
     "aot_inductor.enable_line_tables": False,
     "cpp.vec_isa_ok": True,
 }
+
+# Raised when a release is found to have made wrong code, which packed models then no longer run.
+# cpp/src/runner/runtimes.cpp has the same number.
+REVISION_PART, REVISION = "revision of native code", "2"
 
 AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2"]
 
@@ -87,7 +94,7 @@ class InductorBackend(BaseBackend):
         return host.missing_compiler()
 
     def target(self, device: str) -> Mapping[str, str]:
-        return host.native_target(device)
+        return {**host.native_target(device), REVISION_PART: REVISION}
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         return self.compile_frozen(graph, device, examples, ())

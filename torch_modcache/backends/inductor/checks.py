@@ -6,12 +6,14 @@ all were valid.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from torch_modcache.backends.fx_module import traced_module
+from torch_modcache.backends.inductor.accumulation import with_eagers_accumulation
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.operands import CHECKED_OPERATORS, OperandChecks
@@ -29,7 +31,7 @@ def checked_module(
     interpreter = Interpreter(graph)
 
     def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        checks = OperandChecks(call)
+        checks = OperandChecks(partial(with_eagers_accumulation, call))
         outputs = interpreter(arguments, checks.call)
         return [*outputs, torch.stack(checks.valid).all()] if checks.valid else outputs
 

@@ -36,9 +36,13 @@ def _flattens(node: fx.Node) -> bool:
     return _arguments(node)["dim"] is None and _arguments(node)["self"].ndim > 1
 
 
+def _gives_floats(node: fx.Node) -> bool:
+    return bool(node.meta["val"].is_floating_point())
+
+
 def _floors_floats(node: fx.Node) -> bool:
     floors = short_name(node.target) == "floor_divide" or node.kwargs.get("rounding_mode") == "floor"
-    return floors and node.meta["val"].is_floating_point()
+    return floors and _gives_floats(node)
 
 
 def _has_its_indices_used(node: fx.Node) -> bool:
@@ -66,6 +70,8 @@ _NEED_TORCHS_KERNEL: list[tuple[str, Callable[[fx.Node], bool]]] = [
     ("atanh celu elu erf expm1", _always),
     # It rounds the quotient first, so that 1.0 // 0.1 is 10 and not 9.
     ("div floor_divide", _floors_floats),
+    # It lets an infinite divisor spoil the result.
+    ("remainder", _gives_floats),
     # It lets NaN or infinity through to other places.
     ("hardswish_backward logit_backward smooth_l1_loss_backward soft_margin_loss_backward", _always),
     ("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", _always),
