@@ -1,8 +1,8 @@
 """Sends one thread's calls of some modules to other functions, for a while."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ Serve = Callable[[tuple[Any, ...], dict[str, Any]], Answer]
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.served: Mapping[int, Serve] = {}
+        self.replacements: Mapping[int, Callable[..., Any]] = {}
 
 
 _thread = _Thread()
@@ -33,10 +34,12 @@ class _Redirect:
         self.module, self.users = module, 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        serve = _thread.served.get(id(self.module))
-        if serve is None or has_any_hook(self.module):
-            return internals.module_call(self.module, *args, **kwargs)
-        return serve_part(serve, args, kwargs).result
+        if not has_any_hook(self.module):
+            if serve := _thread.served.get(id(self.module)):
+                return serve_part(serve, args, kwargs).result
+            if (replacement := _thread.replacements.get(id(self.module))) and not _has_hooks_for_all():
+                return replacement(*args, **kwargs)
+        return internals.module_call(self.module, *args, **kwargs)
 
 
 def serve_part(serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
@@ -50,17 +53,37 @@ def serve_part(serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 @contextmanager
 def diverted(servers: Mapping[torch.nn.Module, Serve]) -> Iterator[None]:
-    with _lock:
-        redirects = [vars(part).setdefault(internals.CALL_OVERRIDE, _Redirect(part)) for part in servers]
-        redirects = [redirect for redirect in redirects if isinstance(redirect, _Redirect)]
-        for redirect in redirects:
-            redirect.users += 1
     outer, _thread.served = _thread.served, {id(part): serve for part, serve in servers.items()}
     try:
-        with undone_afterwards(partial(_release, redirects)):
+        with _redirected(servers):
             yield
     finally:
         _thread.served = outer
+
+
+@contextmanager
+def replaced(functions: Mapping[torch.nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each function does what its module does. It is traced in the module's place, also inside a part."""
+    outer = _thread.replacements
+    _thread.replacements = {**outer, **{id(module): function for module, function in functions.items()}}
+    try:
+        with _redirected(functions):
+            yield
+    finally:
+        _thread.replacements = outer
+
+
+def is_replaced(module: torch.nn.Module) -> bool:
+    return id(module) in _thread.replacements
+
+
+def _redirected(modules: Iterable[torch.nn.Module]) -> AbstractContextManager[None]:
+    with _lock:
+        redirects = [vars(module).setdefault(internals.CALL_OVERRIDE, _Redirect(module)) for module in modules]
+        redirects = [redirect for redirect in redirects if isinstance(redirect, _Redirect)]
+        for redirect in redirects:
+            redirect.users += 1
+    return undone_afterwards(partial(_release, redirects))
 
 
 def _release(redirects: list[_Redirect]) -> None:
@@ -73,3 +96,7 @@ def _release(redirects: list[_Redirect]) -> None:
 
 def has_any_hook(module: torch.nn.Module) -> bool:
     return any(vars(module)[hooks] for hooks in internals.HOOKS)
+
+
+def _has_hooks_for_all() -> bool:
+    return bool(internals.global_forward_hooks or internals.global_forward_pre_hooks)

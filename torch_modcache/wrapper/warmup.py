@@ -12,6 +12,7 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.wrapper.dynamic_rope import DynamicRope
 from torch_modcache.wrapper.prompts import other_calls
 from torch_modcache.wrapper.session import Session
 
@@ -26,6 +27,7 @@ class Rehearsal:
     def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
         given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
         self.modules = [*modules, *given]
+        self._rope = DynamicRope(self.modules)
         kept_whole = {id(one) for one in (*args, *kwargs.values()) if not _can_be_taken_apart(one)}
         self._parts = Flattened((args, kwargs), kept_whole)
         self.tensors = self._parts.tensors
@@ -35,6 +37,7 @@ class Rehearsal:
         """Fresh containers around the tensors, so that a key/value cache does not grow."""
         leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in self._parts.leaves]
         arguments = builder(self._parts.outline)(tensors, leaves, [])
+        self._rope.make_writable()  # so that the length which its frequencies are for is put back with them
         with rehearsal(self.modules, tensors):
             yield arguments
 
