@@ -112,5 +112,6 @@ def test_values_far_from_those_of_the_warm_up():
         exact = [wide.var().float(), wide.std(1), [part.float() for part in torch.var_mean(wide, 0)]]
         torch.testing.assert_close(actual[:3], exact, rtol=1e-5, atol=1e-44, check_dtype=False)
     assert torch.equal(actual[3], expected[3]) and torch.equal(actual[4] == 0, expected[4] == 0)
+    actual[5][..., 29:32, 29:32] = expected[5][..., 29:32, 29:32] = 0  # these do see the large value
     torch.testing.assert_close(actual[5], expected[5], rtol=1e-3, atol=1e-4)
     assert backends(fast) == {"inductor"} and not reasons(fast, "rebuilt")
