@@ -14,7 +14,7 @@ PACKAGE = Path(torch_modcache.__file__).parent
 LEVELS = """
     __main__ cli selftest demo __init__ api testing serving runtime packing wrapper executor compiler backends kernels
     capture guards cache checking reporting devices plan encryption cpp
-    options huggingface interrupts exiting forking garbage patches concurrency plugins digests tensor_bytes
+    options huggingface interrupts exiting forking garbage patches concurrency plugins digests tensor_bytes storages
     internals errors version
 """.split()  # noqa: SIM905
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

@@ -46,6 +46,16 @@ NAMES = {
     "cudnn_enabled": "torch:_C._get_cudnn_enabled",
     "module_call": "torch.nn:Module._call_impl",
     "native_library": "torch:_C.__file__",
+    # Storages
+    "lazy_clone": "torch:_lazy_clone",
+    "is_copy_on_write": "torch:_C._is_cow_tensor",
+    "data_address": "torch:_C._data_address",
+    "has_storage": "torch:_C._has_storage",
+    "storage_address": "torch:_C._storage_address",
+    "storage_use_count": "torch:_C._storage_Use_Count",
+    "storage_at": "torch:_C._construct_storage_from_data_pointer",
+    "storage_of_impl": "torch:UntypedStorage._new_with_weak_ptr",
+    "use_count": "torch:Tensor._use_count",
     # Tracing
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -142,6 +152,8 @@ def version(tensor: Any) -> int:
 
 
 read_version = attrgetter("_version")  # the same, for `map`
+base = attrgetter("_base")  # of a view
+storage_impl = attrgetter("_cdata")  # the address of a storage's C++ object
 
 
 def forward_ad_level() -> int:

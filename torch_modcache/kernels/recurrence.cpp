@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "data_pointers.h"
+
 namespace {
 
 using Index = std::int64_t;

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include "data_pointers.h"
 #include "vectors.h"
 
 namespace {

@@ -10,6 +10,7 @@ from torch_modcache.concurrency import Task
 from torch_modcache.errors import CompileError
 
 Command = list[str]
+DATA_POINTERS = Path(__file__).with_name("data_pointers.h").read_text()  # goes before all generated code
 
 _shared: dict[Hashable, Task[Path]] = {}
 

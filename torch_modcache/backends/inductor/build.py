@@ -16,11 +16,12 @@ from torch_modcache.errors import CompileError, summarize
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.library import kernel_object
 from torch_modcache.kernels.operators import Source
-from torch_modcache.kernels.toolchain import Command, run
+from torch_modcache.kernels.toolchain import DATA_POINTERS, Command, run
 
 # A precompiled header takes as long to make as it saves on three libraries.
 _LIBRARIES_BEFORE_PRECOMPILING = 3
-_SHARED_HEADERS = """\
+_SHARED_HEADERS = f"""\
+{DATA_POINTERS}
 #include <torch/csrc/inductor/cpp_prefix.h>
 #include <torch/csrc/inductor/aoti_runtime/scalar_to_tensor.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>

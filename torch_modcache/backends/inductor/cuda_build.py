@@ -13,7 +13,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.backends.inductor import cuda_headers
 from torch_modcache.errors import CompileError
-from torch_modcache.kernels.toolchain import Command, run
+from torch_modcache.kernels.toolchain import DATA_POINTERS, Command, run
 from torch_modcache.patches import attribute_replaced
 
 # cuda_host.h defines these three afresh.
@@ -78,7 +78,9 @@ def with_our_host(code: str, uses_one_gpu: bool) -> str:
     """Code for one GPU then names none by its number, so it serves every GPU of its kind."""
     before, _, body = code.partition(_RUN)
     body = _without_device_numbers(body) if uses_one_gpu else body
-    return "".join([_RENAMED, before, _RUN, body, "\n", Path(__file__).with_name("cuda_host.h").read_text()])
+    return "".join(
+        [DATA_POINTERS, _RENAMED, before, _RUN, body, "\n", Path(__file__).with_name("cuda_host.h").read_text()]
+    )
 
 
 def _without_device_numbers(body: str) -> str:
