@@ -64,7 +64,7 @@ def store_and_compile(session: Session, progress: Progress, findings: Findings) 
     progress.requested = requested
 
 
-def start_compiler_early(options: Options) -> None:
+def start_compiler_early(options: Options, is_awaited: bool) -> None:
     inductor = resolve_backend("inductor")
     if options.backend in ("auto", "inductor") and process.can_isolate(inductor) and not inductor.unavailable("cpu"):
-        process.start_early()
+        process.start_early(is_awaited)

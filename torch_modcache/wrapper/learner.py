@@ -262,7 +262,7 @@ class Learner:
         self._misses[_kind_of(call)] += 1
         session.journal.note(EventKind.MISS, self._last_miss)
         if not any(session.plans.of_same_class(planner.parts)):
-            background.start_compiler_early(session.options)
+            background.start_compiler_early(session.options, is_awaited=not forks)
         attempts = planner.attempts([*bindings.earlier, *ahead] if bindings.sizes_may_vary else None)
         if not (forks and self._start_in_background(planner, attempts, work)):
             with fork_delayed():
