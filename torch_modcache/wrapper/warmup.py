@@ -14,6 +14,7 @@ from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
 from torch_modcache.wrapper.dynamic_rope import DynamicRope
 from torch_modcache.wrapper.prompts import other_calls
+from torch_modcache.wrapper.saved_state import SavedState
 from torch_modcache.wrapper.session import Session
 
 _MOST_REHEARSALS = 24
@@ -27,19 +28,36 @@ class Rehearsal:
     def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
         given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
         self.modules = [*modules, *given]
-        self._rope = DynamicRope(self.modules)
         kept_whole = {id(one) for one in (*args, *kwargs.values()) if not _can_be_taken_apart(one)}
         self._parts = Flattened((args, kwargs), kept_whole)
         self.tensors = self._parts.tensors
+        self._saved: SavedState | None = None
+
+    @contextlib.contextmanager
+    def state_restored(self, fast: Callable[..., Any], keeps_setup: bool) -> Iterator[None]:
+        """Around all the calls. Weights, gradients, optimizers and Python state end as they began."""
+        if self._saved:
+            yield
+            return
+        DynamicRope(self.modules).make_writable()  # now, or putting its state back would make the guards fail
+        is_forward = isinstance(fast, torch.nn.Module) or huggingface.is_pipeline(fast) or _generates(fast)
+        roots = [fast, *self.modules, *self.tensors, *self._parts.leaves]
+        self._saved = saved = SavedState(roots, may_train=torch.is_grad_enabled() and not is_forward)
+        try:
+            yield
+        finally:
+            self._saved = None
+            saved.restore(keeps_setup)
 
     @contextlib.contextmanager
     def arguments(self, tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any]]:
         """Fresh containers around the tensors, so that a key/value cache does not grow."""
         leaves = [leaf.original if type(leaf) is Unread else leaf for leaf in self._parts.leaves]
         arguments = builder(self._parts.outline)(tensors, leaves, [])
-        self._rope.make_writable()  # so that the length which its frequencies are for is put back with them
         with rehearsal(self.modules, tensors):
             yield arguments
+            if self._saved:
+                self._saved.note_call()
 
     def run(self, function: Callable[..., Any], tensors: list[torch.Tensor]) -> None:
         with self.arguments(tensors) as (args, kwargs):
@@ -66,7 +84,7 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
     journal = session.journal
     counts = journal.compiled_calls, journal.eager_calls
     session.wait()
-    with session.warming_up():
+    with call.state_restored(fast, keeps_setup=True), session.warming_up():
         if _generates(fast):
             _rehearse_generation(session, fast, call)
         else:
