@@ -21,6 +21,8 @@ from torch_modcache.plan.spans import exact_copy, span_of
 
 MOST_SAMPLE_BYTES = 2**30
 _OTHER_SIZES = 3
+# Right code differs on these, because it rounds its layers' inputs and the graph does not.
+_NOT_FOR_LOWERED = (Kind.NAN, Kind.INFINITE, Kind.LARGE, Kind.OFFSET)
 
 
 class WrongResult(Exception):
@@ -122,7 +124,7 @@ class Trials:
     ) -> Iterator[_Sample]:
         resized = (self._sample(Kind.ORDINARY, sizes) for sizes in other_sizes(examples) if serves(sizes))
         if is_for_lowered(self._tolerance):
-            kinds = [kind for kind in kinds if kind not in (Kind.NAN, Kind.INFINITE)]
+            kinds = [kind for kind in kinds if kind not in _NOT_FOR_LOWERED]
         yield from filter(None, (self._sample(kind, examples) for kind in kinds))
         yield from islice(filter(None, resized), _OTHER_SIZES)
 
