@@ -13,6 +13,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.guards import dict_stamps
 from torch_modcache.guards.structure import PLAIN, leaf_key
+from torch_modcache.guards.tensor_guards import TensorGuards
 
 MISSING = object()
 # By name: what a trace puts among the user's globals for a while, and which is no part of the user's state.
@@ -129,11 +130,10 @@ class Guards:
         self._contents = list(self._current_contents())
         self._types = list(map(type, self.instances))
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
-        self._tensors = tuple(tensors)
-        self._check_tensors = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._tensor_guards = TensorGuards(tensors)
         self._objects = [
             *(*self._live, *self._versions, *self.empties, *self._containers, *self.functions, *self._cells),
-            *(*self._contents, *self.instances, *self._tensors),
+            *(*self._contents, *self.instances, *tensors),
         ]
 
     def _current_contents(self) -> Any:
@@ -157,7 +157,7 @@ class Guards:
                 and list(map(len, self._containers)) == self._lengths
                 and all(map(is_, self._current_contents(), self._contents))
                 and list(map(type, self.instances)) == self._types
-                and self._check_tensors(*self._tensors)
+                and self._tensor_guards.hold()
                 and all(map(Probe.holds, self._guarded_probes))
             )
         except ValueError:  # a cell was emptied
