@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from torch_modcache.encryption.memory import holds_secrets, private_buffer
-from torch_modcache.executor.staleness import Watch, stamps
-from torch_modcache.guards import generating
+from torch_modcache.executor.exports import note_own_view
+from torch_modcache.executor.staleness import Watch
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.preparation import Preparation
 from torch_modcache.plan.spans import span_of
@@ -23,15 +23,20 @@ class PreparedWeights:
 
     _shared: ClassVar["WeakValueDictionary[Any, PreparedWeights]"] = WeakValueDictionary()
 
-    def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
-        self.watch = Watch(weights)
+    def __init__(self, preparation: Preparation, weights: list[torch.Tensor], watch: Watch) -> None:
+        self.watch = watch
         self.tensors = _out_of_core_dumps(preparation, weights) if holds_secrets() else preparation.prepare(weights)
+        given = {weight.untyped_storage() for weight in weights}
+        for view in {id(one): one for one in self.tensors if one.untyped_storage() in given}.values():
+            if not any(view is weight for weight in weights):
+                note_own_view(view)
 
     @classmethod
     def of(cls, preparation: Preparation, weights: list[torch.Tensor]) -> "PreparedWeights":
-        key = (preparation.graph.digest, *stamps(weights))
+        watch = Watch(weights)
+        key = (preparation.graph.digest, watch.stamps)
         if (prepared := cls._shared.get(key)) is None:
-            prepared = cls._shared[key] = cls(preparation, weights)
+            prepared = cls._shared[key] = cls(preparation, weights, watch)
         return prepared
 
 
@@ -61,16 +66,11 @@ class Frozen:
     def __init__(self, function: Function, preparation: Preparation) -> None:
         self.function, self._preparation = function, preparation
         self._prepared: PreparedWeights | None = None
-        self._generation: int | None = None
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         preparation, prepared = self._preparation, self._prepared
         weights = [arguments[position] for position in preparation.reads]
-        # Of one `generate`, only the first token pays for the whole test.
-        generation = caches.number if (caches := generating.current.caches) else None
-        is_later_token = generation is not None and generation == self._generation
-        if not (prepared and (Watch.has_same_versions if is_later_token else Watch.holds_for)(prepared.watch, weights)):
+        if not (prepared and prepared.watch.holds_for(weights)):
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepared = PreparedWeights.of(preparation, weights)
-        self._generation = generation
         return self.function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.errors import CaptureError
 from torch_modcache.executor.growing import GrowingCaches, append_rows
 from torch_modcache.executor.layouts import numbers
@@ -62,7 +63,7 @@ def require_own_memory(targets: list[int], sources: list[torch.Tensor]) -> None:
     """In eager, a change to one of two overlapping tensors shows in the other at once."""
     if not targets:
         return
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in sources]
+    addresses = list(map(internals.data_address, sources))  # `data_ptr` would count as a write
     if len(set(addresses)) < len(addresses) and any(
         addresses.count(addresses[t]) > 1 and addresses[t] for t in targets
     ):

@@ -1,84 +1,154 @@
-"""The one rule for when something that was made of a weight is out of date: a copy, a packed form or an engine."""
+"""The one rule for when something that was made of a weight is out of date: a copy, a packed form or an engine.
+
+It is out of date when the weight's bytes have changed. They are read again only if the weight's write flag has dropped,
+or if it can have none, as in shared memory.
+"""
 
 import ctypes
-from collections import Counter
-from collections.abc import Iterable
-from functools import cache
-from operator import is_
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import xxhash
 
 from torch_modcache import internals
-from torch_modcache.guards.call import ORDINARY_TENSORS
+from torch_modcache.concurrency import new_lock
+from torch_modcache.executor.write_flags import WriteFlag
+from torch_modcache.plan.spans import exact_copy, span_length, span_of
 
-_SAMPLE_BYTES = 64
+_READINGS = "_modcache_readings"  # an attribute of a storage
 
-Stamp = tuple[Any, ...]  # only ever compared
-
-
-def stamps(weights: Iterable[torch.Tensor]) -> list[Stamp]:
-    return list(map(stamp, weights))
+_lock = new_lock()
 
 
-def stamp(tensor: torch.Tensor) -> Stamp:
-    """Changes with every change of a weight that can be seen cheaply.
+class Stamp(NamedTuple):
+    address: int  # what was made of the weight may be a view of it
+    version: int | None
+    digest: int
 
-    Fused optimizers, `p.data.mul_(2)` and batch norm leave the version alone. So optimizers' steps are counted, and on
-    the CPU a few values at each end are compared too.
-    """
-    address = tensor.data_ptr()
-    version = None if tensor.is_inference() else internals.version(tensor)
-    marks = (id(tensor), address, version, _optimizer_steps().get(address))
-    if not (tensor.is_cpu and address):
-        return marks
-    return marks, b"".join(_ends_of(tensor))
+
+class _Reading(NamedTuple):
+    stamp: Stamp
+    flag_number: int  # it holds while that flag is up. 0: it must be made again.
+
+
+class _Look(NamedTuple):
+    stamp: Stamp
+    is_flagged: bool  # whether any later write will show without reading
+
+
+class _Marks(NamedTuple):
+    """What tells cheaply that no flagged weight has been written."""
+
+    flags_set: int
+    storages: list[int]
+    offsets: list[int]
+    versioned: list[int] | None  # positions, unless it is all. Inference tensors have no version.
+    versions: list[int]
+    flagged: list[int] | None  # likewise
+    unflagged: list[int]
 
 
 class Watch:
-    """The same rule for many weights at once. Each test is one pass in C, which is several times as fast."""
+    """Notes some weights as they are now, and holds none of them. Make it before anything is made of them."""
 
-    def __init__(self, weights: list[torch.Tensor]) -> None:
-        self._weights, self._steps = weights, _optimizer_steps()  # held, so that no other tensor gets their addresses
-        self._versioned = [weight for weight in weights if not weight.is_inference()]
-        self._marks = self._marks_now()
-        self._ends = [end for weight in weights if weight.is_cpu and weight.data_ptr() for end in _ends_of(weight)]
-        self._sample = b"".join(self._ends)
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self.stamps, self._marks = _looked_at(weights)
+        self._is_broken = False
 
-    def holds_for(self, weights: list[torch.Tensor]) -> bool:
-        # The addresses are compared first, since the ends may lie in memory that has been freed.
-        is_same = all(map(is_, weights, self._weights)) and self._marks_now() == self._marks
-        return is_same and b"".join(self._ends) == self._sample
+    def holds_for(self, weights: Sequence[torch.Tensor]) -> bool:
+        if self._is_broken:
+            return False
+        if _are_unwritten(weights, marks := self._marks):
+            if not marks.unflagged:
+                return True
+            looks = {n: _look(weights[n]) for n in marks.unflagged}
+            if any(look.stamp != self.stamps[n] for n, look in looks.items()):
+                return False
+            if not any(look.is_flagged for look in looks.values()):
+                return True
+        stamps, marks = _looked_at(weights)
+        if stamps == self.stamps:
+            self._marks = marks
+        return stamps == self.stamps
 
-    def has_same_versions(self, weights: list[torch.Tensor]) -> bool:
-        """A part of the rule, which sees `load_state_dict` and a replaced weight."""
-        return (
-            all(map(is_, weights, self._weights))
-            and list(map(internals.read_version, self._versioned)) == self._marks[1]
-        )
-
-    def _marks_now(self) -> Stamp:
-        addresses = list(map(torch.Tensor.data_ptr, self._weights))
-        return addresses, list(map(internals.read_version, self._versioned)), list(map(self._steps.get, addresses))
-
-
-def _ends_of(tensor: torch.Tensor) -> list[Any]:
-    size = tensor.nbytes if tensor.is_contiguous() else min(tensor.nbytes, tensor.element_size())
-    end = ctypes.c_char * (length := min(size, _SAMPLE_BYTES))
-    return [end.from_address(tensor.data_ptr() + offset) for offset in (0, size - length)]
+    def copies(self, weights: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """For work that takes long, during which the weights could change and change back."""
+        copies = {position: exact_copy(weight) for position, weight in weights.items()}
+        self._is_broken |= list(map(_digest, copies.values())) != [stamp.digest for stamp in self.stamps]
+        return copies
 
 
-@cache
-def _optimizer_steps() -> Counter[int]:
-    """By the address of the weight. Counting starts with the first copy of a weight, so others pay nothing for it."""
-    steps: Counter[int] = Counter()
+def stamps(weights: Iterable[torch.Tensor]) -> tuple[Stamp, ...]:
+    return Watch(list(weights)).stamps
 
-    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        steps.update(
-            weight.data_ptr() for weight in weights if type(weight) in ORDINARY_TENSORS and not weight.is_sparse
-        )
 
-    register_optimizer_step_post_hook(count)
-    return steps
+def _are_unwritten(weights: Sequence[torch.Tensor], marks: _Marks) -> bool:
+    """Each test is one pass in C. The count comes last, because a flag that is up may have been set again."""
+    return (
+        list(map(internals.storage_address, weights)) == marks.storages
+        and list(map(torch.Tensor.storage_offset, weights)) == marks.offsets
+        and list(map(internals.read_version, _those_at(marks.versioned, weights))) == marks.versions
+        and all(map(internals.is_copy_on_write, _those_at(marks.flagged, weights)))
+        and WriteFlag.times_set == marks.flags_set
+    )
+
+
+def _those_at(positions: list[int] | None, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return weights if positions is None else [weights[position] for position in positions]
+
+
+def _looked_at(weights: Sequence[torch.Tensor]) -> tuple[tuple[Stamp, ...], _Marks]:
+    with _lock:
+        flags_set = WriteFlag.times_set
+        storages, offsets = list(map(internals.storage_address, weights)), [one.storage_offset() for one in weights]
+        looks = list(map(_look, weights))
+        # Setting the flag for one weight may have hidden a write to an earlier one on the same storage.
+        if len(set(storages)) == len(storages):
+            flags_set = WriteFlag.times_set
+    versions = {n: look.stamp.version for n, look in enumerate(looks) if look.stamp.version is not None}
+    flagged = [n for n, look in enumerate(looks) if look.is_flagged]
+    marks = _Marks(
+        flags_set,
+        storages,
+        offsets,
+        versioned=list(versions) if len(versions) < len(looks) else None,
+        versions=list(versions.values()),
+        flagged=flagged if len(flagged) < len(looks) else None,
+        unflagged=[n for n, look in enumerate(looks) if not look.is_flagged],
+    )
+    return tuple(look.stamp for look in looks), marks
+
+
+def _look(weight: torch.Tensor) -> _Look:
+    version = None if weight.is_inference() else internals.version(weight)
+    if not weight.numel():
+        return _Look(Stamp(0, version, _digest(weight)), False)
+    with _lock:
+        flag, readings = WriteFlag.of(weight), vars(weight.untyped_storage()).setdefault(_READINGS, {})
+        part = (weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
+        earlier: _Reading | None = readings.get(part)
+        if not (was_up := flag.is_up(weight)):
+            flag.try_to_set(weight)
+        elif earlier and (earlier.flag_number, earlier.stamp.version) == (flag.number, version):
+            return _Look(earlier.stamp, True)
+        number = flag.number
+    stamp = Stamp(internals.data_address(weight), version, _digest(weight))
+    with _lock:
+        if earlier and earlier.stamp.digest != stamp.digest:
+            number = 0  # a writer in another thread may have its pointer already, so the next look reads once more
+        elif earlier and earlier.flag_number and not was_up:
+            flag.note_needless_drop()
+        readings[part] = _Reading(stamp, number)
+    return _Look(stamp, bool(number))
+
+
+def _digest(weight: torch.Tensor) -> int:
+    """Through a pointer that drops no flag."""
+    if not weight.is_cpu:
+        weight = span_of(weight).cpu()
+    size = weight.element_size()
+    memory = ctypes.c_char * (span_length(weight.shape, weight.stride()) * size)
+    return xxhash.xxh3_64_intdigest(
+        memory.from_address(internals.data_address(weight) + weight.storage_offset() * size)
+    )

@@ -1,13 +1,12 @@
 """Moves tensors between devices, and keeps the copies of weights."""
 
-import weakref
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 
 from torch_modcache.devices import find_device
-from torch_modcache.executor.staleness import stamp
+from torch_modcache.executor.staleness import Watch
 from torch_modcache.plan.spans import span_of
 
 
@@ -28,11 +27,14 @@ class WeightCopy:
     _shared: ClassVar["WeakValueDictionary[tuple[int, torch.device], WeightCopy]"] = WeakValueDictionary()
 
     def __init__(self, source: torch.Tensor, device: torch.device) -> None:
-        self._source, self._stamp = weakref.ref(source), stamp(source)
+        self._watch: Watch | None = Watch([source])
+        self._layout = (source.shape, source.stride(), source.dtype)
         self.tensor = transfer(source, device)
 
     def is_current(self, source: torch.Tensor) -> bool:
-        return self._source() is source and self._stamp == stamp(source)
+        return self._layout == (source.shape, source.stride(), source.dtype) and bool(
+            self._watch and self._watch.holds_for([source])
+        )
 
     @classmethod
     def of(cls, source: torch.Tensor, device: torch.device) -> "WeightCopy":
@@ -46,7 +48,7 @@ class WeightCopy:
         """After a fault, what the device held cannot be trusted, even if an idle wrapper still refers to it."""
         for (_, place), copy in list(cls._shared.items()):
             if place == device:
-                copy._stamp = ()
+                copy._watch = None
 
 
 class WeightCopies:

@@ -1,0 +1,80 @@
+"""A flag on a storage that drops when anyone asks torch for a pointer to write through.
+
+It is torch's mark for copy-on-write. A lazy clone sets it. With the clone gone at once, the next writer finds the
+memory unshared, and takes it back without a copy.
+"""
+
+import time
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.executor.exports import Holders, holders_of, may_be_exported
+from torch_modcache.storages import present_as_owner
+
+_ATTRIBUTE = "_modcache_write_flag"
+_QUICK_DROPS_ALLOWED, _LONGEST_PAUSE = 4, 256
+_QUICK_SECONDS = 0.5
+
+
+class WriteFlag:
+    """All who watch a storage share one, since setting it hides the writes before. The caller holds a lock."""
+
+    times_set = 0  # of all flags together
+
+    def __init__(self) -> None:
+        self.number = 0  # tells one setting from another
+        self._set_at, self._quick_drops, self._pause = 0.0, 0, 0
+        self._refused_address: int | None = None
+        self._holders_when_exported: Holders | None = None
+        self._earlier_memory: list[torch.Tensor] = []
+
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> "WriteFlag":
+        flag: WriteFlag = vars(weight.untyped_storage()).get(_ATTRIBUTE) or cls()
+        setattr(weight.untyped_storage(), _ATTRIBUTE, flag)
+        return flag
+
+    def is_up(self, weight: torch.Tensor) -> bool:
+        """Then every write since it got its number would have dropped it."""
+        return bool(self.number and internals.is_copy_on_write(weight))
+
+    def try_to_set(self, weight: torch.Tensor) -> None:
+        self.number, self._pause = 0, self._pause - 1
+        address = internals.data_address(weight)
+        if self._pause > 0 or address == self._refused_address or self._is_exported(weight):
+            return
+        WriteFlag.times_set += 1  # first, for threads that look without the lock
+        clone = _lazy_clone(weight)
+        if clone is None and present_as_owner(weight.untyped_storage()):
+            clone = _lazy_clone(weight)
+        if clone is None:
+            self._refused_address = address
+            return
+        if internals.data_address(weight) != address:
+            # Another thread wrote while there were two, and got a copy. A third may still read the original.
+            self._earlier_memory = [clone]
+        del clone
+        self.number, self._set_at = WriteFlag.times_set, time.monotonic()
+
+    def note_needless_drop(self) -> None:
+        """Some kernels ask to write and only read. Two threads must not do that to one flag at the same moment, so a
+        flag that keeps dropping stays down for ever more calls."""
+        self._quick_drops = self._quick_drops + 1 if time.monotonic() - self._set_at < _QUICK_SECONDS else 0
+        if (excess := self._quick_drops - _QUICK_DROPS_ALLOWED) > 0:
+            self._pause = min(2**excess, _LONGEST_PAUSE)
+
+    def _is_exported(self, weight: torch.Tensor) -> bool:
+        now, then = holders_of(weight), self._holders_when_exported
+        if then is None or now.of_storage < then.of_storage or now.of_tensor < then.of_tensor:
+            self._holders_when_exported = now if may_be_exported(weight) else None
+        return self._holders_when_exported is not None
+
+
+def _lazy_clone(weight: torch.Tensor) -> torch.Tensor | None:
+    try:
+        with internals.no_modes():
+            clone: torch.Tensor = internals.lazy_clone(weight.detach())
+    except RuntimeError:  # the storage does not own its memory
+        return None
+    return clone
