@@ -17,6 +17,7 @@ from torch_modcache.reporting.work import UncountedWork, Work
 from torch_modcache.wrapper.binding import Live
 from torch_modcache.wrapper.bindings import Bindings, BoundPlan, Refused
 from torch_modcache.wrapper.division import Division
+from torch_modcache.wrapper.dynamic_rope import DynamicRope
 from torch_modcache.wrapper.functions import FunctionModule, is_training
 from torch_modcache.wrapper.learner import Learned, Learner
 from torch_modcache.wrapper.metering import counted_as_eager
@@ -40,10 +41,14 @@ class Dispatcher:
         self.division = Division(model, session, name, self._label, Dispatcher, can_divide=not dynamo_graph)
         self.learner = Learner(model, session, name, self._label, self.division, dynamo_graph)
         self._bindings, self._numbers = self.learner.bindings, self.learner.numbers
+        self._rope = DynamicRope([model])
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         if watcher.state.watching:
             return self._plain(args, kwargs)
+        if self._rope.is_due():
+            with self._rope.updated_in_place():
+                return self.answer(args, kwargs)
         try:
             call = Call(args, kwargs, self.model.training)
         except CaptureError as error:
