@@ -76,6 +76,7 @@ class Router:
         self.plan, self.finder, self.engine_cache = plan, finder, engine_cache
         self.timings: dict[str, float] = {}  # seconds for a call on each back end, if they have been compared
         self.has_started = False  # whether its first builds are over
+        self.awaits_measurement = False  # whether no call has shown yet what its lowered precision costs
         options = finder.sources.options
         # A copy of the weights is a kind of freezing, so it is kept only where the user has asked for the device.
         keeps_weights = options.freeze or options.devices is not None or bool(options.placement)
