@@ -30,7 +30,8 @@ class Use(NamedTuple):
         if self.holder.state is None or not schedule.is_useful:
             return False
         forward = schedule.subgraphs[: len(self.sized.plan.forward_subgraphs)]
-        return bool(self.holder.pending_check) or not all(one.is_compared for one in forward)
+        is_unchecked = bool(self.holder.pending_check) or self.sized.router.awaits_measurement
+        return is_unchecked or not all(one.is_compared for one in forward)
 
 
 class Uses:
