@@ -5,8 +5,12 @@ import re
 # The first whose pattern is found in the reason applies.
 _ADVICE = {
     "first call of its kind|still compiling|in the background": "Call warmup() first to have it compiled at once.",
+    "cannot be compared with eager": "If the call needs no gradients, make it inside torch.no_grad().",
+    "does not take the values": "Pass values for which no operator in forward raises an error.",
     "cached_only": "Fill the cache by warming up this kind of call without cached_only.",
     "^changed: argument structure": "Calls with other containers or keywords each get a plan, which is done once.",
+    r"another plan \(changed: argument structure": "Pass the same containers, with as many items, in each call.",
+    r"another plan \(changed: input sizes": "Pad the inputs to a few fixed sizes, so that few plans are needed.",
     "each needed another plan|argument values": "Pass a value that varies as a tensor.",
     "sizes stay fixed": "Pad the inputs to a few fixed sizes, so that few plans are needed.",
     "input sizes": "Pass dynamic=True to wrap, or warm up with two sizes, so that one plan serves all sizes.",

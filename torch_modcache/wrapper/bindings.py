@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,12 +40,18 @@ class BoundPlan(NamedTuple):
     sized: SizedPlan
 
 
+def kind_of(call: Call) -> Any:
+    """What calls have in common that may differ in sizes, in Python values and in the structure of their arguments."""
+    return call.kinds, call.modes, call.training
+
+
 class Bindings:
     def __init__(self, call: Call) -> None:
         self.outline, self.leaves, self.autocast = call.parts.outline, call.parts.leaves, call.autocast
         self.counters, self.is_generating = call.counters, call.modes.generating
-        self._objects = call.objects()
+        self.kind, self._objects = kind_of(call), call.objects()
         self.all: list[Binding] = []
+        self.plans_for_ranges: set[str] = set()  # the digests of those that have served other sizes than their own
         self.sized_plans: dict[Layouts, BoundPlan] = {}
         self.earlier: deque[Layouts] = deque(maxlen=_MOST_EARLIER_CALLS)
         self.refused: Refused | None = None
@@ -75,8 +81,16 @@ class Bindings:
         for binding in self.all:
             sizes = binding.router.plan.sizes_for(call.layouts)
             if sizes is not None and (live := binding.live) and live.guards.hold():
+                if self.is_generating and sizes != binding.router.plan.examples:
+                    self.plans_for_ranges.add(binding.router.plan.digest)
                 return self.remember(call, binding, sizes)
         return None
+
+    def has_answer_for(self, layouts: Layouts) -> bool:
+        """Whether a plan or a refusal covers these sizes, as far as is known without asking the guards."""
+        if self.refused or ((bound := self.sized_plans.get(layouts)) and bound.binding.live):
+            return True
+        return any(binding.live and binding.router.plan.sizes_for(layouts) is not None for binding in self.all)
 
     def reattach(self, model: torch.nn.Module, layouts: Layouts | None = None) -> None:
         """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""

@@ -1,7 +1,6 @@
 """Deals with the calls of one module that no plan covers, and keeps the plans that come of them."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -29,15 +28,16 @@ from torch_modcache.wrapper import background, tracing_process
 from torch_modcache.wrapper.binding import Binding
 from torch_modcache.wrapper.bindings import Bindings, BoundPlan, Refused
 from torch_modcache.wrapper.division import Division
+from torch_modcache.wrapper.eager_watch import EagerWatch
 from torch_modcache.wrapper.numbers import VaryingNumbers, with_other_numbers
 from torch_modcache.wrapper.placement import require_a_device
+from torch_modcache.wrapper.plan_limit import PlanLimit
 from torch_modcache.wrapper.planner import Findings, Planner
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.uses import Use
 from torch_modcache.wrapper.verify import EagerRefuses
 
 MOST_PLANS = 16
-_FIRST_PAUSE = 32
 _PAUSE_FOR_STATE_THAT_FOLLOWS_SIZES = 1024
 _MOST_PROCESSES_FOR_PARTS = 2  # one call can miss in every layer, and each fork costs it some time
 
@@ -72,6 +72,10 @@ class _PendingTrace:
     work: UncountedWork
     task: Task[Findings]
     progress: background.Progress
+    awaits_a_call: bool = False
+
+    def is_for_another_state(self) -> bool:
+        return bool(self.planner.guards and not self.planner.guards.hold())
 
 
 class Learner:
@@ -88,8 +92,8 @@ class Learner:
         self._division, self._dynamo_graph = division, dynamo_graph
         self.bindings: dict[Any, Bindings] = {}  # by the signature of a call
         self.numbers = VaryingNumbers()
-        self._misses: Counter[Any] = Counter()
-        self._passed_over: Counter[Any] = Counter()
+        self.watch = EagerWatch(session.journal, label)
+        self._limit = PlanLimit(MOST_PLANS)
         self._last_miss = ""
         self._pending: list[_PendingTrace] = []
         self._new_plans: list[_NewPlan] = []
@@ -111,9 +115,9 @@ class Learner:
         """Takes in the traces that have ended, and returns the rest."""
         if self._pending:
             with self._lock:
-                self._adopt_finished()
+                self._adopt_finished(between_calls=True)
             self._ask_for_code()
-        return [pending.task for pending in list(self._pending)]
+        return [pending.task for pending in list(self._pending) if not pending.awaits_a_call]
 
     def rows_of_latest_trace(self) -> list[SubgraphReport]:
         """For the report, if that trace is in the background."""
@@ -135,7 +139,8 @@ class Learner:
                 return live is not None
             try:
                 binding.pending_check(binding, call)
-            except EagerRefuses:  # the input is at fault, so the next call must serve
+            except EagerRefuses as error:  # the input may be at fault, so the next call must serve
+                self.watch.note_failure(f"its plan cannot be compared with eager, because {error}")
                 return False
             except CaptureError as error:
                 failure = CaptureError(str(error))
@@ -165,22 +170,19 @@ class Learner:
     def _obstacle(self, bindings: Bindings | None, call: Call) -> Refused | Postponed | None:
         if bindings and (refused := bindings.refusal_for(call.layouts)):
             return refused
-        if bindings and self._is_postponed(bindings, call):
-            self._note_eager("its plan is being made in the background")
+        if bindings and (reason := self._reason_to_postpone(bindings, call)):
+            self._note_eager(reason)
             return bindings.refused if bindings.refused and bindings.refused.divided else Postponed()
-        kind = _kind_of(call)
-        if (excess := self._misses[kind] - MOST_PLANS) >= 0:
-            # What varied may settle, so try again after ever longer pauses.
-            self._passed_over[kind] += 1
-            if self._passed_over[kind] > _FIRST_PAUSE << excess:
-                return None
-            reason = f"{MOST_PLANS} calls of this kind have each needed another plan ({self._last_miss})"
+        if reason := self._limit.reason_to_pass_over(call, self.bindings.values()):
             return Refused(reason, None, 0, self._division.after(CaptureError(reason), may_use_dynamo=False))
         return None
 
-    def _is_postponed(self, bindings: Bindings, call: Call) -> bool:
-        lacks_room = bindings.waits_for_room and self._may_fork(call) and not self._has_room()
-        return lacks_room or self._is_being_traced(bindings, call)
+    def _reason_to_postpone(self, bindings: Bindings, call: Call) -> str | None:
+        if self._is_being_traced(bindings, call):
+            return "its plan is being made in the background"
+        if bindings.waits_for_room and self._may_fork(call) and not self._has_room():
+            return "its trace has to wait for other work in the background"
+        return None
 
     def _is_being_traced(self, bindings: Bindings, call: Call) -> bool:
         return any(one.bindings is bindings and may_cover(one.inputs, call.layouts) for one in self._pending)
@@ -199,6 +201,8 @@ class Learner:
                 )
             else:
                 self._plan(call, seen, work)
+        if not self._session.is_warming_up:
+            self.watch.note_miss(self._last_miss)
         return learned
 
     def _guards_that_hold(self, bindings: Bindings) -> list[Guards]:
@@ -241,7 +245,9 @@ class Learner:
         with self._refusal_kept(planner), fork_delayed():
             if (binding := planner.cached()) is None:
                 return False
-            self._misses[_kind_of(planner.call)] += not self._session.options.cached_only
+            self._last_miss = "the cache had the latest, but only an eager call can find it there"
+            if not self._session.options.cached_only:
+                self._limit.count(planner.call, self._last_miss)
             self._keep(planner, binding, work)
         return True
 
@@ -259,7 +265,7 @@ class Learner:
         bindings.waits_for_room = forks and not self._has_room()
         if bindings.waits_for_room:
             return
-        self._misses[_kind_of(call)] += 1
+        self._limit.count(call, self._last_miss)
         session.journal.note(EventKind.MISS, self._last_miss)
         if not any(session.plans.of_same_class(planner.parts)):
             background.start_compiler_early(session.options, is_awaited=not forks)
@@ -292,12 +298,16 @@ class Learner:
         self._note_eager("the first call of its kind runs eagerly, to find its plan")
         return True
 
-    def _adopt_finished(self) -> None:
+    def _adopt_finished(self, between_calls: bool = False) -> None:
         journal = self._session.journal
         for pending in [one for one in self._pending if one.task.done()]:
+            # The state may hold only during calls, as where a method turns eval mode on and off again.
+            pending.awaits_a_call = between_calls and pending.is_for_another_state()
+            if pending.awaits_a_call:
+                continue
             self._pending.remove(pending)
             if pending.task.cancelled():  # it was the parent process's
-                self._misses[_kind_of(pending.planner.call)] -= 1
+                self._limit.take_back(pending.planner.call)
             elif error := pending.task.exception():
                 self._stop_forking(error)
             else:
@@ -333,7 +343,7 @@ class Learner:
         try:
             yield
         except Disturbed:
-            self._note_eager("another thread, or a later call, changed the model during its trace")
+            self._note_eager(f"{_first_change(planner.guards)} changed while its plan was being made")
         except NotCached:
             raise
         except CaptureError as error:
@@ -372,5 +382,8 @@ class Learner:
         self._session.journal.note(EventKind.EAGER, reason, self._label or None)
 
 
-def _kind_of(call: Call) -> Any:
-    return call.kinds, call.modes, call.training
+def _first_change(guards: Guards | None) -> str:
+    with contextlib.suppress(CaptureError), failures_contained("looking for changes"):
+        if guards and (changes := guards.changes()):
+            return changes[0].path
+    return "the model"

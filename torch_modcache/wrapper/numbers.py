@@ -1,7 +1,7 @@
 """Decides which ints among a call's arguments are treated as sizes, so that one plan can serve all their values."""
 
 import copy
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch_modcache.cache.plans import Record
@@ -10,6 +10,7 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.structure import Outline, builder, leaf_key
 from torch_modcache.plan.plan import Layouts
+from torch_modcache.wrapper.bindings import Bindings
 
 _MOST_CALLS_REMEMBERED = 64
 _LARGEST = 2**31  # a larger int is an identifier or a seed, and several of them would overflow a size carrier
@@ -24,13 +25,15 @@ class VaryingNumbers:
         self._passed: dict[Outline, set[int]] = {}  # those that the caller varies, such as a timestep
         self._latest: dict[Any, list[Any]] = {}  # the leaves of the last miss, by all of its signature but its ints
 
-    def mark(self, call: Call, planned: Container[Any]) -> None:
-        """A value that has a plan of its own keeps it. `planned` has the signatures of those."""
+    def mark(self, call: Call, known: Mapping[Any, Bindings]) -> None:
+        """A value that has a plan of its own keeps it, for the sizes that it covers. `known` is by signature."""
         outline = call.parts.outline
         if counted := self._counted.get(outline):
             call.treat_as_sizes(sorted(counted))
-        if self._passed and outline in self._passed and call.signature not in planned:
-            call.treat_as_sizes(self._all_of(call))
+        if self._passed and outline in self._passed:
+            bindings = known.get(call.signature)
+            if not (bindings and bindings.has_answer_for(call.layouts)):
+                call.treat_as_sizes(self._all_of(call))
 
     def look_ahead(self, call: Call) -> list[Layouts]:
         """Forward has changed what it was given. If that is a cache which grows, one plan should serve every length."""
