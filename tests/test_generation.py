@@ -115,23 +115,32 @@ def test_a_chat_carries_its_cache_and_needs_three_plans():
 
 
 class Keeper(transformers.LogitsProcessor):
-    """Holds on to every state of a cache."""
+    """Holds on to every state of a cache, and changes the cache and the previous state in place."""
 
-    def __init__(self, cache):
-        self.cache, self.kept = cache, []
+    def __init__(self, cache, part):
+        self.cache, self.part, self.kept = cache, part, []
 
     def __call__(self, ids, scores):
-        self.kept.append(self.cache.layers[1].keys)
+        self.cache.layers[1].keys.mul_(0.9)
+        if self.kept:
+            self.kept[-1].add_(1)
+        self.kept.append(self.part(self.cache.layers[1].keys))
         return scores.flip(1)
 
 
-def test_earlier_states_of_the_cache_stay_as_they_were():
-    fast = wrap(model := language_model("llama"), strict=True)
-    inputs, keepers = prompt(1, 5), [Keeper(transformers.DynamicCache(config=model.config)) for _ in range(2)]
-    for one, keeper in zip((fast, model), keepers, strict=True):
-        one.generate(**inputs, **GREEDY, cache=keeper.cache, logits_processor=[keeper])
-    torch.testing.assert_close(keepers[0].kept, keepers[1].kept)
-    assert modcache.report(fast).compiled_calls == 10
+def test_earlier_states_of_the_cache_share_no_memory_with_it():
+    fast, inputs = wrap(model := language_model("llama"), strict=True), prompt(1, 5)
+    for part in (lambda keys: keys, lambda keys: keys[:, :, -2:], torch.Tensor.detach):
+        keepers = [Keeper(transformers.DynamicCache(config=model.config), part) for _ in range(2)]
+        ours, theirs = (
+            one.generate(**inputs, **GREEDY, cache=keeper.cache, logits_processor=[keeper])
+            for one, keeper in zip((fast, model), keepers, strict=True)
+        )
+        assert torch.equal(ours, theirs)
+        torch.testing.assert_close(keepers[0].kept, keepers[1].kept, rtol=1e-4, atol=1e-4)
+        memory = [sum(one.untyped_storage().nbytes() for one in keeper.kept) for keeper in keepers]
+        assert memory[0] < 5 * memory[1]
+    assert modcache.report(fast).eager_calls == 2
 
 
 @pytest.mark.parametrize(

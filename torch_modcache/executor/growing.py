@@ -29,6 +29,8 @@ class _Buffer:
         memory = first.new_empty(len(tensors), capacity, *first.shape[:dim], *first.shape[dim + 1 :])
         self._memory = memory.movedim(1, self._dim)
         self.tensors = self._views()
+        self._own_users = self._users() - len(self.tensors)
+        self._earlier: list[weakref.ref[torch.Tensor]] = []
         for view, tensor in zip(self.tensors, tensors, strict=True):
             view.copy_(tensor)
 
@@ -43,18 +45,35 @@ class _Buffer:
         self._memory.narrow(self._dim, self._stop, count).copy_(torch.stack(rows))
         self._stop += count
         self._start = self._stop - length
-        self.tensors = self._views()
+        self._earlier, self.tensors = list(map(weakref.ref, self.tensors)), self._views()
+
+    def release_earlier(self) -> bool:
+        """Those from before the latest rows. False: somebody holds further views, which cannot be found."""
+        earlier, self._earlier = self._earlier, []
+        if not earlier or not (others := self._users() - self._own_users - len(self.tensors)):
+            return True
+        if others > sum(reference() is not None for reference in earlier):
+            return False
+        _give_own_memory(earlier)
+        return True
 
     def release(self) -> None:
-        """Tensors that somebody still holds get the plain model's layout, and memory of their own."""
         references, self.tensors = list(map(weakref.ref, self.tensors)), ()
-        for reference in references:
-            if (tensor := reference()) is not None:
-                tensor.data = tensor.clone(memory_format=torch.contiguous_format)
+        _give_own_memory(references)
+
+    def _users(self) -> int:
+        return int(internals.storage_use_count(internals.storage_address(self._memory)))
 
     def _views(self) -> Sequence[torch.Tensor]:
         with internals.BelowAutogradViews():  # or autograd would keep the buffer alive for a released tensor
             return self._memory.narrow(self._dim, self._start, self._stop - self._start).unbind()
+
+
+def _give_own_memory(references: list[weakref.ref[torch.Tensor]]) -> None:
+    """To the tensors that somebody still holds, in the plain model's layout."""
+    for reference in references:
+        if (tensor := reference()) is not None:
+            tensor.data = tensor.clone(memory_format=torch.contiguous_format)
 
 
 class GrowingCaches:
@@ -63,6 +82,7 @@ class GrowingCaches:
     def __init__(self) -> None:
         self.number = next(_numbers)
         self._buffers: dict[int, _Buffer] = {}  # by the position of the first of its tensors among a call's
+        self._views_are_kept = False
 
     def laid_out(self, plan: Plan, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs, with those that grow in buffers. One that is new, or has been reordered or cropped, is copied."""
@@ -81,6 +101,12 @@ class GrowingCaches:
             buffer = self._buffers[group[0].input] = _Buffer(buffer.tensors, group[0].dim, count)
         buffer.append(rows, length)
         return buffer.tensors
+
+    def part_from_earlier_tokens(self) -> None:
+        """After forward. As in eager, a write to the cache must not change what was kept of it, or the reverse."""
+        self._views_are_kept |= not all(buffer.release_earlier() for buffer in self._buffers.values())
+        if self._views_are_kept:  # each would otherwise hold on to a whole buffer
+            self.release()
 
     def release(self) -> bool:
         """Returns whether there was anything to release."""

@@ -13,9 +13,12 @@ from torch_modcache import huggingface, internals
 from torch_modcache.guards.weight_hooks import is_weight_hook
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.wrapper.diversion import diverted, has_any_hook
+from torch_modcache.wrapper.inner_calls import serve_inner
 from torch_modcache.wrapper.metering import DividedWork, Gauge
 from torch_modcache.wrapper.session import Session
 
+# Python may take another branch at any time. A prime, so that a branch which comes up at regular turns is met.
+CALLS_BETWEEN_LOOKS = 31
 _TALK_TO_OTHER_PROCESSES = (torch.nn.parallel.DistributedDataParallel,)
 
 
@@ -33,6 +36,7 @@ class ChildDispatch:
         self._servers = _Servers(session, name, make_dispatcher)
         self._gauge = Gauge()
         self._arrangement: Any = None
+        self._calls = 0
 
     @property
     def has_served(self) -> bool:
@@ -54,7 +58,8 @@ class ChildDispatch:
         is_due = self._gauge.is_due(self._arrangement)
         # It may call a module further down directly, as in `self.model.encoder(x)`. Diverting them all takes time, and
         # makes their guards look closer, so that is only done in a few calls.
-        if is_due or self._session.is_warming_up:
+        self._calls += 1
+        if is_due or self._session.is_warming_up or not self._calls % CALLS_BETWEEN_LOOKS:
             parts = {part: name for name, part in self._model.named_modules() if name and _is_part(part)}
         else:
             further_down = (_submodule(self._model, name) for name in servers.called.difference(parts.values()))
@@ -82,7 +87,7 @@ class _Servers:
             made = self._make_dispatcher(part, self._session, f"{self._prefix}.{name}".lstrip("."))
             dispatcher = self.dispatchers.setdefault(part, made)
             self.called = self.called | {name}
-        return dispatcher.answer(args, kwargs)
+        return serve_inner(dispatcher.answer, args, kwargs)
 
 
 def hooked_modules(model: torch.nn.Module) -> dict[str, Any]:

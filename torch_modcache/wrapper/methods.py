@@ -20,11 +20,12 @@ from torch_modcache.guards import generating, watcher
 from torch_modcache.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.wrapper import metering
-from torch_modcache.wrapper.children import ChildDispatch
+from torch_modcache.wrapper.children import CALLS_BETWEEN_LOOKS, ChildDispatch
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.diversion import Serve, serve_part
 from torch_modcache.wrapper.division import SHARE_WORTH_CAPTURING
 from torch_modcache.wrapper.functions import module_for
+from torch_modcache.wrapper.inner_calls import serve_inner
 from torch_modcache.wrapper.session import Session
 
 _CALLS_ALWAYS_WATCHED = 4
@@ -39,7 +40,10 @@ _thread = _Thread()
 
 def serve_user(session: Session, serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any], label: Any = "") -> Any:
     """The way in for each call that the report counts."""
-    answer = serve(args, kwargs) if metering.current.work is None else serve_part(serve, args, kwargs)
+    if metering.current.work is None:
+        answer = serve_inner(serve, args, kwargs)
+    else:
+        answer = serve_part(functools.partial(serve_inner, serve), args, kwargs)
     if not session.uses.methods_under_way:
         session.conclude(answer, label)
     return session.journal.count(answer)
@@ -130,7 +134,7 @@ class _Method:
             return wrapper if result is self._model else result
         # Most methods compute nothing, and a framework may call dozens of them for each step.
         is_idle = self._idle_calls >= _CALLS_ALWAYS_WATCHED and self._idle_calls.bit_count() > 1
-        if is_idle and not session.is_warming_up:
+        if is_idle and self._idle_calls % CALLS_BETWEEN_LOOKS and not session.is_warming_up:
             self._idle_calls += 1
             return function(wrapper, *args, **kwargs)
 

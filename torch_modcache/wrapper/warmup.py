@@ -12,6 +12,8 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.wrapper import inner_calls
+from torch_modcache.wrapper.diversion import Serve
 from torch_modcache.wrapper.dynamic_rope import DynamicRope
 from torch_modcache.wrapper.prompts import other_calls
 from torch_modcache.wrapper.saved_state import SavedState
@@ -88,10 +90,10 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
         if _generates(fast):
             _rehearse_generation(session, fast, call)
         else:
-            others = _with_sizes_of_one(fast, call) if session.options.dynamic else []
-            # The caller's own sizes come first for their errors, and last for the report.
-            for tensors in [call.tensors, *others, call.tensors] if others else [call.tensors]:
-                _rehearse(session, fast, call, tensors)
+            _rehearse(session, fast, call, call.tensors)
+            if session.options.dynamic:
+                _rehearse_sizes_of_one(session, fast, call)
+                _rehearse(session, fast, call, call.tensors)  # last, for the report
     journal.compiled_calls, journal.eager_calls = counts
 
 
@@ -107,6 +109,36 @@ def _rehearse_generation(session: Session, generate: Callable[..., Any], call: R
                 Rehearsal(call.modules, (), {}).run(other, [])
         session.wait()
     _rehearse(session, generate, call, call.tensors)
+
+
+def _rehearse_sizes_of_one(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
+    others = _with_sizes_of_one(fast, call)
+    for tensors in others:
+        _rehearse(session, fast, call, tensors)
+    pairs = (pair for tensors in others for pair in zip(tensors, call.tensors, strict=True))
+    if all(new.shape[:1] == old.shape[:1] for new, old in pairs):  # the batch is made inside, as from texts or images
+        with inner_calls.announced_to(_InnerRehearsals(session, call.modules)):
+            call.run(fast, call.tensors)
+
+
+class _InnerRehearsals:
+    """Varies the sizes of the modules' own inputs. That happens in the middle of the call, for its modes and state."""
+
+    def __init__(self, session: Session, modules: Sequence[torch.nn.Module]) -> None:
+        self._session, self._modules = session, modules
+        self._done: set[Any] = set()
+
+    def __call__(self, serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def call_module(*args: Any, **kwargs: Any) -> None:
+            serve(args, kwargs)
+
+        call = Rehearsal(self._modules, args, kwargs)
+        kind = serve, tuple(kwargs), tuple((tensor.dtype, tensor.ndim) for tensor in call.tensors)
+        if kind not in self._done:  # as in a loop over batches or timesteps
+            self._done.add(kind)
+            for tensors in _with_sizes_of_one(call_module, call):
+                _rehearse(self._session, call_module, call, tensors)
+        return bool(call.tensors)
 
 
 def _rehearse(session: Session, fast: Callable[..., Any], call: Rehearsal, tensors: list[torch.Tensor]) -> None:
