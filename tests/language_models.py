@@ -14,7 +14,7 @@ _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0
 _GPT2 = {"vocab_size": 50, "n_embd": 32, "n_layer": 3, "n_head": 2, "initializer_range": 0.2}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0}
 _MAKERS = {
-    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES)),
+    "llama": lambda **settings: transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**_SIZES, **settings})),
     "sliding window": lambda **settings: transformers.MistralForCausalLM(
         transformers.MistralConfig(**{**_SIZES, "sliding_window": 6, **settings})
     ),
