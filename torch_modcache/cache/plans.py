@@ -11,6 +11,7 @@ import torch
 
 from torch_modcache.cache import memory
 from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.checking.choice import Choice
 from torch_modcache.digests import Parts, digest, digest_json, source_digest
 from torch_modcache.plan.plan import Plan
 
@@ -36,9 +37,11 @@ class Record:
     entry: Entry
 
     @classmethod
-    def of(cls, parts: Parts, plan: Plan, value_digests: dict[str, str], **facts: Any) -> "Record":
+    def of(
+        cls, parts: Parts, plan: Plan, value_digests: dict[str, str], choice: Choice | None = None, **facts: Any
+    ) -> "Record":
         header = {"parts": parts, "plan": plan.digest, "label": parts["model class"], **facts}
-        payload = f"{json.dumps(plan.to_json())}\n{json.dumps(value_digests)}".encode()
+        payload = "\n".join(map(json.dumps, [plan.to_json(), value_digests, choice and choice.to_json()])).encode()
         return cls(_key_prefix(parts) + digest_json(header)[:16], Entry(header, payload))
 
     @classmethod
@@ -67,7 +70,16 @@ class Record:
         return Plan.from_json(json.loads(self.entry.payload.partition(b"\n")[0]))
 
     def value_digests(self) -> dict[str, str]:
-        return dict(json.loads(self.entry.payload.partition(b"\n")[2]))
+        return dict(json.loads(self.entry.payload.split(b"\n")[1]))
+
+    def choice(self) -> Choice | None:
+        """Of precisions, if the plan has been lowered."""
+        data = json.loads(self.entry.payload.rpartition(b"\n")[2])
+        return Choice.from_json(data) if data else None
+
+    def with_choice(self, choice: Choice) -> "Record":
+        facts = {name: fact for name, fact in self.entry.header.items() if name not in ("parts", "plan", "verified")}
+        return Record.of(self["parts"], choice.plan, self.value_digests(), choice, **facts).verified()
 
 
 def plan_parts(model_class: str, **others: str) -> dict[str, str]:

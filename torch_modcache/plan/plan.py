@@ -64,14 +64,6 @@ class Training(NamedTuple):
     differentiable: list[bool]  # for each output
 
 
-class Accuracy(NamedTuple):
-    """Of a plan with lowered layers, against the plain model, on the call that it was made from."""
-
-    error: float  # the largest, over the results, of the difference's norm over the result's
-    cosine: float  # the smallest
-    layers: dict[str, str]  # the precision that each has
-
-
 @dataclass(frozen=True)
 class Plan:
     """Values are numbered: the call's tensors, the weights, the constants, then what the subgraphs write."""
@@ -90,7 +82,6 @@ class Plan:
     random: bool
     training: Training | None = None
     arithmetic: list[Expression] | None = None  # the operations of each forward subgraph. Packed models lack it.
-    accuracy: Accuracy | None = None  # if a precision was asked for. Packed models lack it too.
     appends: Sequence[Append] = ()
 
     @cached_property
@@ -232,8 +223,6 @@ class Plan:
             "outputs": [Output(*output) for output in data["outputs"]],
             "appends": tuple(Append(*append) for append in data.get("appends", ())),
         }
-        if data.get("accuracy"):
-            typed["accuracy"] = Accuracy(*data["accuracy"])
         if data.get("training"):
             training = Training(*data["training"])
             backward = {position: Backward(*one) for position, one in training.backward.items()}

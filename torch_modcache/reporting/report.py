@@ -1,5 +1,6 @@
 """What `report` returns."""
 
+import math
 import os
 from collections import Counter
 from dataclasses import asdict, dataclass
@@ -13,15 +14,16 @@ from torch_modcache.reporting.subgraph import SubgraphReport
 
 @dataclass(frozen=True)
 class PrecisionReport:
-    """What lowering has cost, against the plain model, on the call that the latest plan was made from."""
+    """What lowering has cost, against the plain model, on the latest call that was measured."""
 
-    error: float  # the norm of the difference over that of the result, for the worst of the results
+    error: float  # the norm of the difference over that of the result, for the worst of the results. NaN: none yet.
     cosine: float
     layers: dict[str, str]  # the precision of each
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {precision}" for precision, count in Counter(self.layers.values()).most_common())
-        return f"layers: {counts or 'none to lower'}; error: {self.error:.2%}, cosine: {self.cosine:.4f}"
+        cost = "not measured yet" if math.isnan(self.error) else f"{self.error:.2%}, cosine: {self.cosine:.4f}"
+        return f"layers: {counts or 'none to lower'}; error: {cost}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -18,6 +18,7 @@ from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.structure import Flattened, Unread, builder
 from torch_modcache.guards.weight_hooks import DerivedWeight
+from torch_modcache.wrapper.precision_monitor import PrecisionMonitor
 
 
 class Live(NamedTuple):
@@ -53,6 +54,7 @@ class Binding:
         self.shared = {id(leaf) for leaf in parts.leaves if id(leaf) in snapshot.seen}
         # In training, the plan is compared with the model just before its first use, and not at once.
         self.pending_check: Callable[[Binding, Call], None] | None = None
+        self.precision: PrecisionMonitor | None = None  # if the plan has been lowered
         self.reads = snapshot.reads
         self._fingerprint = snapshot.digest, snapshot.set_orders
         self._constants = [constants[name] for name in plan.constants]

@@ -9,6 +9,7 @@ from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError
 from torch_modcache.executor.faults import InputRefused
+from torch_modcache.executor.schedule import Schedule
 from torch_modcache.guards import generating, watcher
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import apply_changes
@@ -21,6 +22,7 @@ from torch_modcache.wrapper.dynamic_rope import DynamicRope
 from torch_modcache.wrapper.functions import FunctionModule, is_training
 from torch_modcache.wrapper.learner import Learned, Learner
 from torch_modcache.wrapper.metering import counted_as_eager
+from torch_modcache.wrapper.precision_monitor import PrecisionMonitor, Verdict
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.uses import Use
 from torch_modcache.wrapper.verify import check_call
@@ -111,6 +113,10 @@ class Dispatcher:
             if schedule.awaited:
                 session.journal.note(EventKind.EAGER, "code is still compiling")
             return self._plain(call.args, call.kwargs, sized)
+        if binding.precision and (
+            answer := self._answer_if_too_inexact(binding.precision, bound, call, schedule, state)
+        ):
+            return answer
         try:
             if session.options.check:
                 check_call(self.model, binding, sized, call, state)
@@ -130,6 +136,31 @@ class Dispatcher:
             return Answer(result, run.ran_code, sized)
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
         return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call.args, call.kwargs)
+
+    def _answer_if_too_inexact(
+        self, monitor: PrecisionMonitor, bound: BoundPlan, call: Call, schedule: Schedule, state: list[torch.Tensor]
+    ) -> Answer | None:
+        (binding, sized), session = bound, self.session
+        reason = "its error at the lowered precision is over the limit"
+        try:
+            is_replaced = sized.router is not binding.router  # by another thread
+            verdict = (
+                Verdict.CHOSEN_AGAIN
+                if is_replaced
+                else monitor.review(sized, schedule, call, state, session.is_warming_up)
+            )
+        except NoDeviceError:
+            raise
+        except Exception as error:  # mostly the input's fault, and then the plain model raises too
+            verdict, reason = Verdict.TOO_INEXACT, f"measuring its precision failed with {type(error).__name__}"
+        if verdict is Verdict.FITS:
+            return None
+        if verdict is Verdict.TOO_INEXACT:
+            session.journal.note(EventKind.EAGER, reason, self._label or None)
+            return self._plain(call.args, call.kwargs, UncountedWork())
+        session.take_up_choice(binding, self._label)
+        self._bindings[call.signature].sized_plans.clear()
+        return self.answer(call.args, call.kwargs)
 
     def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         self.session.answer_eagerly(reason, self._label)

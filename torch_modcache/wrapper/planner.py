@@ -12,6 +12,8 @@ from torch_modcache.cache.plans import PlanCache, Record, Refusal, plan_parts
 from torch_modcache.capture.capture import capture
 from torch_modcache.capture.dynamic import differing_everywhere
 from torch_modcache.capture.time_limit import limit_for, time_limited
+from torch_modcache.checking.choice import Choice
+from torch_modcache.checking.distance import UNMEASURED, Distance
 from torch_modcache.compiler.targets import for_training
 from torch_modcache.devices import find_device
 from torch_modcache.digests import changed_parts
@@ -24,7 +26,7 @@ from torch_modcache.guards.observation import Observation, survey
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.weight_hooks import attributes_kept
-from torch_modcache.plan.plan import Layouts, Plan
+from torch_modcache.plan.plan import Layouts
 from torch_modcache.plan.symbols import tracing_lock
 from torch_modcache.reporting.journal import Event, EventKind, Journal
 from torch_modcache.reporting.torch_logs import tracer_logs_dropped
@@ -32,6 +34,7 @@ from torch_modcache.wrapper import precision
 from torch_modcache.wrapper.binding import Binding, ResultForm
 from torch_modcache.wrapper.misses import Miss
 from torch_modcache.wrapper.placement import placement_request
+from torch_modcache.wrapper.precision_monitor import PrecisionMonitor
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.verify import inputs_to_run_again, verify
 
@@ -50,6 +53,7 @@ class Findings(NamedTuple):
     events: list[Event]
     traces: int
     seconds: float
+    distance: Distance  # of a lowered plan, on the traced call
 
 
 class Planner:
@@ -79,6 +83,7 @@ class Planner:
         self._snapshots: dict[str, Snapshot] = {}
         self._cached_layouts: list[Layouts] = []  # of plans for the same state that do not cover the call
         self._constants: dict[str, torch.Tensor] = {}
+        self._distance = UNMEASURED
         self._record: Record | None = None
         self._refusal: Refusal | None = None
         self._result_form: ResultForm | None = None
@@ -161,7 +166,13 @@ class Planner:
                     self._record = self._record.verified()
         journal = self._journal
         return Findings(
-            self._record, self._refusal, self._constants, journal.events(), journal.traces, journal.trace_seconds
+            self._record,
+            self._refusal,
+            self._constants,
+            journal.events(),
+            journal.traces,
+            journal.trace_seconds,
+            self._distance,
         )
 
     def adopt(self, findings: Findings) -> Binding:
@@ -179,6 +190,7 @@ class Planner:
             binding = Binding(router, snapshot, findings.constants, self._result_form)
             if not record.is_verified:
                 binding.pending_check = partial(_verify_later, self._plans, record, self._model)
+            self._monitor_precision(binding, record, findings.distance)
             return binding
 
     def located(self, error: CaptureError) -> CaptureError:
@@ -234,7 +246,14 @@ class Planner:
                 self._verify(binding, record, snapshot)
         except CaptureError:
             return None
+        self._monitor_precision(binding, record, UNMEASURED)
         return binding
+
+    def _monitor_precision(self, binding: Binding, record: Record, distance: Distance) -> None:
+        if self._precision and (choice := record.choice()):
+            keep = None if self._options.cached_only else _ChoiceKeeper(self._plans, record)
+            binding.precision = PrecisionMonitor(choice, distance, keep)
+            binding.router.awaits_measurement = True
 
     def _bind(self, digest: str, plan: Any, snapshot: Snapshot, constants: dict[str, torch.Tensor]) -> Binding:
         form = ResultForm.of(self._seen.outcome, snapshot.seen, self.call)
@@ -288,22 +307,23 @@ class Planner:
         facts |= {"dynamic": self._options.dynamic, "sizes may vary": self.sizes_may_vary, "counters": call.counters}
         self._constants = captured.constants
         if self._precision and not plan.training:
-            plan = self._verified_and_lowered(binding, snapshot)
+            choice, self._distance = self._verified_and_lowered(binding, snapshot)
+            plan = choice.plan
             binding = self._bind(plan.digest, plan, snapshot, captured.constants)
-            self._record = Record.of(self.parts, plan, snapshot.value_digests(), **facts).verified()
+            self._record = Record.of(self.parts, plan, snapshot.value_digests(), choice, **facts).verified()
             self._plans.keep(self._record)
+            self._monitor_precision(binding, self._record, self._distance)
         else:
             self._verify(binding, Record.of(self.parts, plan, snapshot.value_digests(), **facts), snapshot)
         return binding
 
-    def _verified_and_lowered(self, binding: Binding, snapshot: Snapshot) -> Plan:
+    def _verified_and_lowered(self, binding: Binding, snapshot: Snapshot) -> tuple[Choice, Distance]:
         """The plan is compared with the model while it is still exact."""
         plan, call = binding.router.plan, self.call
         with attributes_kept(snapshot.derived_weights):
             verify(self._model, binding, call, self._seen, at_other_sizes=True)
-        sources = [*inputs_to_run_again(plan, call, self._seen), *(binding.state or ())]
-        sizes = plan.sizes_for(call.layouts) or {}
-        return precision.lowered_plan(plan, self._precision, self._model, self._name, sources, sizes)
+        inputs = inputs_to_run_again(plan, call, self._seen)
+        return precision.first_choice(plan, self._precision, self._model, self._name, call, inputs, binding.state or [])
 
     def _facts(self, snapshot: Snapshot) -> dict[str, Any]:
         state = {"reads": snapshot.reads.to_json(), "state": snapshot.digest}
@@ -328,6 +348,18 @@ class Planner:
                 refusal = refusal._replace(reason="its trace failed when the cache was filled")
             self._record = Record.of_refusal(self.parts, refusal, **self._facts(self._before))
             self._plans.keep(self._record)
+
+
+class _ChoiceKeeper:
+    """Puts a new choice of precisions in the place of the cached one."""
+
+    def __init__(self, plans: PlanCache, record: Record) -> None:
+        self._plans, self._record = plans, record
+
+    def __call__(self, choice: Choice) -> None:
+        earlier, self._record = self._record, self._record.with_choice(choice)
+        self._plans.remove(earlier)
+        self._plans.keep(self._record)
 
 
 def _verify_later(plans: PlanCache, record: Record, model: torch.nn.Module, binding: Binding, call: Call) -> None:

@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ import torch
 from torch_modcache.cache.encrypted import EncryptedCodeCache
 from torch_modcache.cache.plans import PlanCache
 from torch_modcache.cache.shared import open_store
+from torch_modcache.checking.choice import Choice
 from torch_modcache.compiler.builds import InProcessCompile
 from torch_modcache.compiler.finder import CodeFinder
 from torch_modcache.compiler.packed_code import PackedCode
@@ -25,12 +26,15 @@ from torch_modcache.executor.schedule import Schedule
 from torch_modcache.forking import end_openmp_threads_at_each_fork
 from torch_modcache.options import Options
 from torch_modcache.plan.channels import carry_layouts
-from torch_modcache.plan.plan import Accuracy, Plan
+from torch_modcache.plan.plan import Plan
 from torch_modcache.reporting.journal import Answer, EventKind, Journal
-from torch_modcache.reporting.report import PrecisionReport, Report
+from torch_modcache.reporting.report import Report
 from torch_modcache.reporting.subgraph import SubgraphReport
 from torch_modcache.reporting.work import Arithmetic, Work
 from torch_modcache.wrapper.autotuning import Autotuning
+from torch_modcache.wrapper.binding import Binding
+from torch_modcache.wrapper.precision_monitor import PrecisionMonitor
+from torch_modcache.wrapper.precision_report import report_on, warning_about
 from torch_modcache.wrapper.uses import Use, Uses
 from torch_modcache.wrapper.waiting import wait_for
 
@@ -61,6 +65,7 @@ class Session:
         self.cause_of_division = ""
         self.is_review_due = False  # whether the share of compiled arithmetic may have changed
         self._reviewed_divisions = 0
+        self._reviewed_choices: WeakSet[Choice] = WeakSet()
         self._latest_work: dict[Any, Work | None] = {}
         self._warming_threads: list[int] = []
         # Engines are as large as the model, so they never go to a shared tier.
@@ -79,6 +84,16 @@ class Session:
             laid_out = carry_layouts(plan) if self.options.freeze and not self._is_packed else plan
             router = Router(laid_out, self._finder, self._engine_cache)
         return self._routers.setdefault(digest, router)
+
+    def take_up_choice(self, binding: Binding, label: str) -> None:
+        """Gives the binding the plan for the precisions that its monitor has chosen, and lets go of the old one."""
+        assert binding.precision
+        plan, earlier = binding.precision.choice.plan, binding.router
+        if (router := self.router_for(plan.digest, plan)) is not earlier:
+            binding.router, router.awaits_measurement = router, True
+            self._routers = {digest: other for digest, other in list(self._routers.items()) if other is not earlier}
+            self.uses.last_prepared.pop(earlier, None)
+            self.journal.note(EventKind.MISS, "the layers' precisions were chosen again for new data", label or None)
 
     @cached_property
     def _training_finder(self) -> CodeFinder:
@@ -125,6 +140,15 @@ class Session:
         self._latest_work[label] = answer.work
         if self.is_review_due and answer.work:
             self._warn_if_mostly_eager(answer.work)
+        if self.options.precision and (answer.ran_code or not self.divisions):  # else some parts may lack plans
+            self._warn_if_mostly_wider()
+
+    def _warn_if_mostly_wider(self) -> None:
+        choices = [monitor.choice for monitor in _monitors_of(list(self.uses.in_last_call.values()))]
+        if not all(choice in self._reviewed_choices for choice in choices):
+            self._reviewed_choices.update(choices)
+            if message := warning_about(choices):
+                self.journal.warn_once("wider", message)
 
     def _warn_if_mostly_eager(self, work: Work) -> None:
         if self._reviewed_divisions != self.divisions:  # the next call goes another way
@@ -181,7 +205,7 @@ class Session:
             timings=timed[-1] if timed else {},
             compiled_share=Arithmetic.of_all(works).compiled_share if self._latest_work else None,
             trace_seconds=journal.trace_seconds,
-            precision=_precision_report([found for use in uses.values() if (found := use.sized.plan.accuracy)]),
+            precision=report_on(_monitors_of(uses.values())),
         )
 
     def announce_failures(self, schedule: Schedule) -> None:
@@ -197,11 +221,8 @@ class Session:
         self.journal.warn_eager(f"{name or 'the model'} runs eagerly", reason)
 
 
-def _precision_report(parts: list[Accuracy]) -> PrecisionReport | None:
-    if not parts:
-        return None
-    layers = {name: precision for part in parts for name, precision in part.layers.items()}
-    return PrecisionReport(max(part.error for part in parts), min(part.cosine for part in parts), layers)
+def _monitors_of(uses: Iterable[Use]) -> list[PrecisionMonitor]:
+    return [holder.precision for holder, _ in uses if isinstance(holder, Binding) and holder.precision]
 
 
 def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:

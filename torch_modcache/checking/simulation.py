@@ -1,0 +1,85 @@
+"""Runs one call of an exact plan with the rounding that its layers would have at some precisions."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.checking.choice import Choice, Precisions
+from torch_modcache.checking.distance import Distance, Example, results_to_measure
+from torch_modcache.plan.lowering import Role, Site, by_feature
+from torch_modcache.plan.quantizing import INT4_GROUP, Weight, rounded_as_bytes, rounded_in_groups
+
+AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
+
+
+class Simulation:
+    def __init__(self, choice: Choice, example: Example, largest_byte: int) -> None:
+        self.choice, self._example, self._largest_byte = choice, example, largest_byte
+        self._sites = [{site.position: site for site in sites} for sites in choice.sites]
+        self._distances: dict[tuple[str | None, ...], Distance] = {}
+
+    @cached_property
+    def exact(self) -> list[torch.Tensor]:
+        return self.results(lambda _, operator, args, kwargs: operator(*args, **kwargs), {})
+
+    def distance(self, precisions: Precisions) -> Distance:
+        key = tuple(site.nearest(precisions[path]) for path, site in self.choice.site_of.items())
+        if key not in self._distances:
+            results = self.results(lambda site, *call: self.layer(precisions[site.path], site, *call), precisions)
+            self._distances[key] = self._example.distance(results, self.exact)
+        return self._distances[key]
+
+    def is_telling(self, distance: Distance) -> bool:
+        """A lowered layer spreads a NaN further than the exact one does, which says nothing about its accuracy."""
+        return math.isfinite(distance.error) or not any(one.isnan().any() for one in self.exact)
+
+    def layer(self, asked: str | None, site: Site, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        role, at_x, at_weight = site.operands
+        if precision := site.nearest(asked):
+            args, x, weight = list(args), args[at_x], args[at_weight]
+            args[at_weight] = by_feature(Weight.of(by_feature(weight, role), precision).widened(weight.dtype), role)
+            if precision == "int8" and x.numel():
+                is_pointwise = role is Role.LINEAR or (weight[0, 0].numel() == 1 and not any(args[4]))
+                args[at_x] = rounded_as_bytes(x, [1] if is_pointwise else [*range(1, x.ndim)], self._largest_byte)
+            elif precision != "bf16" and role is Role.LINEAR and x.numel() and x.shape[1] % INT4_GROUP == 0:
+                args[at_x] = rounded_in_groups(x)
+            elif role is not Role.EMBEDDING:
+                args[at_x] = x.to(torch.bfloat16).to(x.dtype)
+        return operator(*args, **kwargs)
+
+    def results(self, at_layer: AtLayer, precisions: Precisions) -> list[torch.Tensor]:
+        """A model that returns only choices, such as classes, is measured at its last layer."""
+        plan, run = self.choice.exact_plan, _Run(at_layer, precisions)
+        values = self._example.values(plan, lambda position: partial(run.call, self._sites[position], count()))
+        return results_to_measure(plan, values, self.choice.predicts_tokens) or run.last_layer
+
+
+class _Run:
+    """Calls the operators of one pass through a plan."""
+
+    def __init__(self, at_layer: AtLayer, precisions: Precisions) -> None:
+        self._at_layer, self._precisions = at_layer, precisions
+        self._lowered_lately = deque[bool](maxlen=3)  # as many layers as make a query, a key and a value
+        self.last_layer: list[torch.Tensor] = []
+
+    def call(
+        self,
+        sites: Mapping[int, Site],
+        positions: Iterator[int],
+        operator: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if site := sites.get(next(positions)):
+            self._lowered_lately.append(bool(site.nearest(self._precisions.get(site.path))))
+            self.last_layer = [self._at_layer(site, operator, args, kwargs)]
+            return self.last_layer[0]
+        if operator is internals.cpu_attention and any(self._lowered_lately):
+            args = [*(one.to(torch.bfloat16).to(one.dtype) for one in args[:3]), *args[3:]]
+        return operator(*args, **kwargs)
