@@ -5,7 +5,7 @@ or if it can have none, as in shared memory.
 """
 
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,14 @@ from torch_modcache.plan.spans import exact_copy, span_length, span_of
 _READINGS = "_modcache_readings"  # an attribute of a storage
 
 _lock = new_lock()
+
+
+def _address_from_its_parts(weight: torch.Tensor) -> int:
+    return int(internals.data_address(weight) + weight.storage_offset() * weight.element_size())
+
+
+# `data_ptr` would drop the flag. Older versions of torch lack the quick way.
+_address: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", _address_from_its_parts)
 
 
 class Stamp(NamedTuple):
@@ -41,8 +49,7 @@ class _Marks(NamedTuple):
     """What tells cheaply that no flagged weight has been written."""
 
     flags_set: int
-    storages: list[int]
-    offsets: list[int]
+    addresses: list[int]
     versioned: list[int] | None  # positions, unless it is all. Inference tensors have no version.
     versions: list[int]
     flagged: list[int] | None  # likewise
@@ -86,8 +93,7 @@ def stamps(weights: Iterable[torch.Tensor]) -> tuple[Stamp, ...]:
 def _are_unwritten(weights: Sequence[torch.Tensor], marks: _Marks) -> bool:
     """Each test is one pass in C. The count comes last, because a flag that is up may have been set again."""
     return (
-        list(map(internals.storage_address, weights)) == marks.storages
-        and list(map(torch.Tensor.storage_offset, weights)) == marks.offsets
+        list(map(_address, weights)) == marks.addresses
         and list(map(internals.read_version, _those_at(marks.versioned, weights))) == marks.versions
         and all(map(internals.is_copy_on_write, _those_at(marks.flagged, weights)))
         and WriteFlag.times_set == marks.flags_set
@@ -101,17 +107,16 @@ def _those_at(positions: list[int] | None, weights: Sequence[torch.Tensor]) -> S
 def _looked_at(weights: Sequence[torch.Tensor]) -> tuple[tuple[Stamp, ...], _Marks]:
     with _lock:
         flags_set = WriteFlag.times_set
-        storages, offsets = list(map(internals.storage_address, weights)), [one.storage_offset() for one in weights]
+        storages, addresses = set(map(internals.storage_address, weights)), list(map(_address, weights))
         looks = list(map(_look, weights))
         # Setting the flag for one weight may have hidden a write to an earlier one on the same storage.
-        if len(set(storages)) == len(storages):
+        if len(storages) == len(weights):
             flags_set = WriteFlag.times_set
     versions = {n: look.stamp.version for n, look in enumerate(looks) if look.stamp.version is not None}
     flagged = [n for n, look in enumerate(looks) if look.is_flagged]
     marks = _Marks(
         flags_set,
-        storages,
-        offsets,
+        addresses,
         versioned=list(versions) if len(versions) < len(looks) else None,
         versions=list(versions.values()),
         flagged=flagged if len(flagged) < len(looks) else None,
@@ -133,7 +138,7 @@ def _look(weight: torch.Tensor) -> _Look:
         elif earlier and (earlier.flag_number, earlier.stamp.version) == (flag.number, version):
             return _Look(earlier.stamp, True)
         number = flag.number
-    stamp = Stamp(internals.data_address(weight), version, _digest(weight))
+    stamp = Stamp(_address(weight), version, _digest(weight))
     with _lock:
         if earlier and earlier.stamp.digest != stamp.digest:
             number = 0  # a writer in another thread may have its pointer already, so the next look reads once more
@@ -144,11 +149,7 @@ def _look(weight: torch.Tensor) -> _Look:
 
 
 def _digest(weight: torch.Tensor) -> int:
-    """Through a pointer that drops no flag."""
     if not weight.is_cpu:
         weight = span_of(weight).cpu()
-    size = weight.element_size()
-    memory = ctypes.c_char * (span_length(weight.shape, weight.stride()) * size)
-    return xxhash.xxh3_64_intdigest(
-        memory.from_address(internals.data_address(weight) + weight.storage_offset() * size)
-    )
+    memory = ctypes.c_char * (span_length(weight.shape, weight.stride()) * weight.element_size())
+    return xxhash.xxh3_64_intdigest(memory.from_address(_address(weight)))
