@@ -1,9 +1,10 @@
 """What frozen code needs of its weights, worked out on its first call and again after they have changed."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -62,15 +63,55 @@ def _out_of_core_dumps(preparation: Preparation, weights: list[torch.Tensor]) ->
     return hidden
 
 
+class _ThisCall(threading.local):
+    watch: Watch | None = None  # that has held at its start
+
+
+_this_call = _ThisCall()
+
+
+class JointWatch:
+    """Tests the frozen weights of a whole plan at the start of a call. Between two subgraphs the processor's caches
+    are cold, and the same tests take several times as long."""
+
+    def __init__(self, positions: list[int]) -> None:
+        """`positions` are among the plan's weights and constants."""
+        self.positions = positions
+        self._watch: Watch | None = None
+
+    def start_call(self, state: list[torch.Tensor]) -> None:
+        weights, watch = [state[position] for position in self.positions], self._watch
+        if not (watch and watch.holds_for(weights)):
+            watch = self._watch = Watch(weights)
+        _this_call.watch = watch
+
+    @staticmethod
+    def end_call() -> None:
+        _this_call.watch = None
+
+
+class _Held(NamedTuple):
+    prepared: PreparedWeights
+    covered_by: Watch | None  # a plan's watch that has the same stamps, so that its test serves
+
+
 class Frozen:
     def __init__(self, function: Function, preparation: Preparation) -> None:
         self.function, self._preparation = function, preparation
-        self._prepared: PreparedWeights | None = None
+        self._held: _Held | None = None
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        preparation, prepared = self._preparation, self._prepared
-        weights = [arguments[position] for position in preparation.reads]
+        held, joint = self._held, _this_call.watch
+        if not (held and joint and held.covered_by is joint):
+            del held
+            held = self._refreshed([arguments[position] for position in self._preparation.reads], joint)
+        return self.function([*[arguments[position] for position in self._preparation.keeps], *held.prepared.tensors])
+
+    def _refreshed(self, weights: list[torch.Tensor], joint: Watch | None) -> _Held:
+        prepared = held.prepared if (held := self._held) else None
         if not (prepared and prepared.watch.holds_for(weights)):
-            prepared = self._prepared = None  # first, so that memory never holds both
-            prepared = self._prepared = PreparedWeights.of(preparation, weights)
-        return self.function([*[arguments[position] for position in preparation.keeps], *prepared.tensors])
+            prepared = held = self._held = None  # first, so that memory never holds both
+            prepared = PreparedWeights.of(self._preparation, weights)
+        is_covered = joint and set(joint.stamps).issuperset(prepared.watch.stamps)
+        held = self._held = _Held(prepared, joint if is_covered else None)
+        return held

@@ -90,6 +90,14 @@ class Route:
         trust = Trust(lambda: code.kernels_agreed, partial(setattr, code, "kernels_agreed", True), self._refuse_kernels)
         return FirstRunCheck(self.interpreter, self.at_home, code.request.tolerance, trust)
 
+    def frozen_values(self, code: SubgraphCode) -> list[int]:
+        """The plan's weights from which the code prepares its own, if it reads them where they are, on the CPU."""
+        preparation = found.code.preparation if (found := code.found) else None
+        if not preparation or self.is_away or self.subgraph.home != "cpu":
+            return []
+        reads = (position - bool(self.at_home.graph.symbols) for position in preparation.reads)
+        return [self.weights[position] for position in reads if position in self.weights]
+
     def reject(self, reason: str) -> None:
         self.rejection = reason
         epoch.advance()

@@ -16,8 +16,9 @@ from torch_modcache.concurrency import new_lock
 from torch_modcache.devices import find_device
 from torch_modcache.devices.health import Health, epoch
 from torch_modcache.errors import NoDeviceError
+from torch_modcache.executor.prepared import JointWatch
 from torch_modcache.executor.route import Route
-from torch_modcache.executor.runnable import Runnable
+from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
 from torch_modcache.plan.expressions import Expression, renamed
 from torch_modcache.plan.plan import Plan, hold
@@ -85,6 +86,7 @@ class Router:
             for subgraph in plan.subgraphs
         ]
         self.latest_sized: tuple[Mapping[str, int], Any] = {}, None  # the last sized plan's sizes and subgraphs
+        self.joint_watch: JointWatch | None = None
         self._standing: _Standing | None = None
         self._current = [routes[0] for routes in self.routes]
         self._homes = [find_device(name) for name in dict.fromkeys(subgraph.home for subgraph in plan.subgraphs)]
@@ -112,6 +114,7 @@ class Router:
             settling = _Settling(sizes, state, may_compile=not mid_call)
             subgraphs = [self._choose(position, settling) for position in range(len(self.routes))]
             self._finish_moves(settling.moves)
+            self._watch_jointly(subgraphs)
             failures = [BuildFailure(one.route.subgraph.name, why) for one in subgraphs if (why := one.failure)]
             # The plain model beats eager kernels run one by one, but it knows no device except its own.
             has_code = not failures or any(one.is_compiled or one.route.is_away for one in subgraphs)
@@ -124,6 +127,14 @@ class Router:
                 failures=failures,
                 is_useful=self.has_started and has_code,
             )
+
+    def _watch_jointly(self, subgraphs: list[ReadySubgraph]) -> None:
+        values = {
+            value for one in subgraphs if one.runner is Runner.CODE for value in one.route.frozen_values(one.code)
+        }
+        positions = sorted(value - len(self.plan.inputs) for value in values)
+        if not (self.joint_watch and self.joint_watch.positions == positions):
+            self.joint_watch = JointWatch(positions) if positions else None
 
     def take_routes_of(self, other: "Router") -> None:
         with self._lock:

@@ -95,8 +95,11 @@ class SizedPlan:
         run = Run(schedule, [*inputs, *state, *self._blanks], state)
         if in_place and plan.updates:
             run.in_place = InPlaceWrites()
+        joint_watch = self.router.joint_watch if schedule else None
         while True:
             try:
+                if joint_watch:
+                    joint_watch.start_call(state)
                 self._forward(run)
                 return run
             except BaseException as error:
@@ -106,6 +109,9 @@ class SizedPlan:
                     run.in_place.undo()
                 if not isinstance(error, _StartAgain):
                     raise
+            finally:
+                if joint_watch:
+                    joint_watch.end_call()
             run.values, run.ran_code = [*inputs, *state, *self._blanks], False
 
     def arithmetic(self) -> Arithmetic:
