@@ -7,7 +7,7 @@ import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.devices.health import epoch
-from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError
+from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError, summarize
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.guards import generating, watcher
@@ -51,6 +51,7 @@ class Dispatcher:
         if self._rope.is_due():
             with self._rope.updated_in_place():
                 return self.answer(args, kwargs)
+        self.learner.watch.calls += 1
         try:
             call = Call(args, kwargs, self.model.training)
         except CaptureError as error:
@@ -124,8 +125,8 @@ class Dispatcher:
             run = binding.compute(sized, schedule, call, state)
         except CaptureError as error:
             reason = str(error)
-        except InputRefused:
-            reason = None
+        except InputRefused as error:
+            reason, failure = None, summarize(error.__cause__) if error.__cause__ and not error.args else str(error)
         else:
             if run.failures:  # so ask for the code of the new routes
                 with contextlib.suppress(NoDeviceError):  # this call has its answer
@@ -135,7 +136,11 @@ class Dispatcher:
                 weight.refresh()
             return Answer(result, run.ran_code, sized)
         # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
-        return self._refuse(reason, call.args, call.kwargs) if reason else self._plain(call.args, call.kwargs)
+        if reason:
+            return self._refuse(reason, call.args, call.kwargs)
+        answer = self._plain(call.args, call.kwargs)  # which raises if the input is at fault
+        self.learner.watch.note_failure(f"its plan does not take the values of these inputs ({failure})")
+        return answer
 
     def _answer_if_too_inexact(
         self, monitor: PrecisionMonitor, bound: BoundPlan, call: Call, schedule: Schedule, state: list[torch.Tensor]
