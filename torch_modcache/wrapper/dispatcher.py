@@ -156,13 +156,17 @@ class Dispatcher:
             )
         except NoDeviceError:
             raise
+        except (CaptureError, InputRefused):  # the call itself meets that too
+            return None
         except Exception as error:  # mostly the input's fault, and then the plain model raises too
             verdict, reason = Verdict.TOO_INEXACT, f"measuring its precision failed with {type(error).__name__}"
         if verdict is Verdict.FITS:
             return None
         if verdict is Verdict.TOO_INEXACT:
+            answer = self._plain(call.args, call.kwargs, UncountedWork())
             session.journal.note(EventKind.EAGER, reason, self._label or None)
-            return self._plain(call.args, call.kwargs, UncountedWork())
+            self.learner.watch.note_failure(reason)
+            return answer
         session.take_up_choice(binding, self._label)
         self._bindings[call.signature].sized_plans.clear()
         return self.answer(call.args, call.kwargs)
