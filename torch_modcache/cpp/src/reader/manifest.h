@@ -62,7 +62,7 @@ struct Preparation {
 };
 
 struct Code {
-  std::string graph, target, backend, torch_version, platform;
+  std::string graph, target, backend, torch_version, revision, platform;
   std::vector<std::string> cpu_flags;
   std::vector<Expression> conditions;
   std::string_view bytes;

@@ -21,6 +21,8 @@ namespace {
 
 // A library that calls operators through the dispatcher wants their list in a named file beside it.
 constexpr std::string_view kNoDispatchedOperators = "null\n";
+// Code of other revisions can give wrong results, or be called differently. backends/inductor/backend.py has the same.
+constexpr std::string_view kRevision = "2";
 
 Function load_inductor(const std::string& path, const std::string& device, std::size_t output_count) {
   const auto& create = torch::inductor::getAOTIModelRunnerRegistry().at(device.substr(0, device.find(':')));
@@ -63,7 +65,8 @@ std::optional<LoadedCode> load_code(const Code& code, const Graph& graph, const 
   if (code.backend == "torchscript") return {{load_torchscript(code.bytes), code.backend, "memory", code.conditions}};
 #endif
   const bool is_inductor = code.backend == "inductor" || code.backend == "inductor-avx2";
-  if (!is_inductor || !starts_with(code.bytes, kNoDispatchedOperators)) return std::nullopt;
+  if (!is_inductor || code.revision != kRevision || !starts_with(code.bytes, kNoDispatchedOperators))
+    return std::nullopt;
   require_fit(code);
   const LibraryFile file = library_file(code.bytes.substr(kNoDispatchedOperators.size()), options.allow_temporary_file);
   return {{load_inductor(file.path, code.target, graph.outputs.size()), code.backend, file.kind, code.conditions,
