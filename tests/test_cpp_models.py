@@ -57,7 +57,6 @@ def test_plans_sizes_state_and_results(driver, load, backend):
         ([wide], {"x": wide}),
         ({"x": turned, "mask": None, "scale": 1.0}, {"x": turned}),
         ({"x": X, "mask": X + 1, "scale": 2.0}, {"x": X, "mask": X + 1, "scale": 2.0}),
-        ([X, X + 1], {"x": X, "mask": X + 1, "scale": 2.0}),  # the only value that it was packed with
     ]:
         reply, expected = driver.ask(run=call), model(**python)
         tensors = {"pair.left": expected["pair"].left, "list[0]": expected["list"][0], "list[1]": expected["list"][1]}
@@ -79,10 +78,31 @@ def test_input_outside_what_was_packed(driver, load):
         ({"x": 1}, "x: expected .*; got 1"),
         ({"x": X, "y": X}, "y: expected it to be left out"),
         ({"x": X, "mask": X, "scale": 4.0}, r"scale: expected 2\., or 3\.; got 4\."),
-        ([X, X], r"could mean \(x, mask, scale=2\.\) or \(x, mask, scale=3\.\)"),
+        ([X, X], r"scale: expected 2\., or 3\.; got nothing"),
     ]:
         with pytest.raises(CppError, match=f"InputMismatchError: .*{message}"):
             driver.ask(run=call)
+
+
+class Scaled(nn.Module):
+    def forward(self, x, power, scale=1.0, extras=None, **others):
+        return x**power * scale + (extras is not None) + others.get("shift", 0)
+
+
+@pytest.mark.parametrize("given", [{"scale": 2.0}, {"shift": 1}, {"extras": []}])
+def test_an_argument_that_is_left_out_means_forwards_default(driver, load, given):
+    modcache.warmup(fast := wrap(model := Scaled()), X, 2, **given)
+    load(fast)
+    for call in ([X], {"x": X, "power": 2}):
+        with pytest.raises(CppError, match=f"InputMismatchError: {next(iter(given))}: expected .*; got nothing"):
+            driver.ask(run=call)
+    modcache.warmup(fast, X, 2)
+    load(fast)
+    torch.testing.assert_close(driver.run(X)["outputs"][""], model(X, 2))  # `power` has no default, and only one value
+    modcache.warmup(fast, X, 3)
+    load(fast)
+    with pytest.raises(CppError, match=r"could mean \(x, power=2\) or \(x, power=3\)"):
+        driver.run(X)
 
 
 def test_changes_to_an_input_reach_the_caller(driver, load):

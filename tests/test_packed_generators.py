@@ -107,14 +107,6 @@ def test_streaming_and_refusals(tmp_path):
     assert not hasattr(modcache.load(FORMATS / "1-model.enc", KEY), "generate")
 
 
-def test_pack_says_what_it_leaves_out(tmp_path):
-    (model := language_model("llama")).generation_config.repetition_penalty = 1.2
-    with pytest.warns(modcache.ModcacheWarning, match="does not apply the model's repetition_penalty"):
-        packed(model, tmp_path / "model.enc", prompt(1, 5))
-    with pytest.raises(modcache.ModcacheError, match="static cache"):
-        packed(language_model("llama"), tmp_path / "static.enc", {**prompt(1, 5), "cache_implementation": "static"})
-
-
 def test_a_file_of_version_2_generates_without_transformers(tmp_path):
     source = f"""
         run = modcache.load("{FORMATS / "2-generator.enc"}", "{KEY}")

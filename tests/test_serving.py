@@ -24,6 +24,8 @@ from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.cli import main
+from torch_modcache.serving.protocol import Message
+from torch_modcache.serving.service import Service
 
 KEY, TOKEN = TESTS / "formats" / "not-secret.key", "a token that is not secret"
 IDS, X = torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.ones(1, 8)
@@ -172,6 +174,22 @@ def test_other_addresses_need_a_token(tmp_path):
     assert b"give --token-file" in subprocess.run(command, capture_output=True).stderr
 
 
+class Scaled(nn.Module):
+    def forward(self, x, power, scale=1.0, extras=None, **others):
+        return x**power * scale + (extras is not None) + others.get("shift", 0)
+
+
+@pytest.mark.parametrize("given", [{"scale": 2.0}, {"shift": 1}, {"extras": []}])
+def test_a_parameter_that_is_left_out_means_forwards_default(tmp_path, given):
+    modcache.warmup(fast := wrap(model := Scaled()), X, 2, **given)
+    modcache.pack(fast, path := tmp_path / "model.enc", KEY)
+    service = Service(modcache.load(path, KEY, backend="eager"), "model", 8, 8)
+    with pytest.raises(modcache.InputMismatchError, match=f"{next(iter(given))}: expected .*; got nothing"):
+        service.call(Message({"parameters": {"power": 2}}, {"x": X}))
+    reply = service.call(Message({"parameters": given}, {"x": X}))  # `power` has no default, and only one value
+    torch.testing.assert_close(reply.tensors["output"], model(X, 2, **given))
+
+
 def test_generation_and_sigterm(tmp_path):
     (fast := wrap(model := language_model("llama"))).generate(**(inputs := prompt(1, 5)), **GREEDY)
     modcache.pack(fast, path := tmp_path / "llama.enc", KEY)
@@ -180,9 +198,14 @@ def test_generation_and_sigterm(tmp_path):
         assert torch.equal(run.generate(**inputs, **GREEDY), model.generate(**inputs, **GREEDY))
         sampled = {"do_sample": True, "seed": 3, "top_p": 0.9}
         assert torch.equal(run.generate(**inputs, **sampled), modcache.load(path, KEY).generate(**inputs, **sampled))
+        rules = {"max_length": 30, "repetition_penalty": 1.5, "bad_words_ids": [[7], [8, 9]], "eos_token_id": None}
+        assert torch.equal(run.generate(**inputs, **rules), model.generate(**inputs, **rules))
+        for settings, message in [({"num_beams": 2}, "cannot follow num_beams"), ({"max_length": 306}, "0 to 300")]:
+            with pytest.raises(modcache.InputMismatchError, match=message):
+                run.generate(**inputs, **settings)
         ids = {"name": "input_ids", "datatype": "INT64", "shape": [1, 5], "data": inputs["input_ids"].tolist()}
-        _, reply = post(server.address, {"inputs": [ids], "parameters": GREEDY}, {}, "/v2/models/llama/infer")
-        assert reply["outputs"][0]["data"] == model.generate(**inputs, **GREEDY)[0].tolist()
+        _, reply = post(server.address, {"inputs": [ids], "parameters": rules}, {}, "/v2/models/llama/infer")
+        assert reply["outputs"][0]["data"] == model.generate(**inputs, **rules)[0].tolist()
         assert post(server.address, {}, {"Origin": "null"}, "/v2/models/llama/infer")[0] == 403
         with pytest.raises(modcache.InputMismatchError, match="from 0 to 300"):
             run.generate(**inputs, max_new_tokens=301)

@@ -10,7 +10,7 @@ ENCODINGS = "_encodings"
 # The method that calls forward once for each token.
 GENERATE = "generate"
 MASK = "attention_mask"
-_PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
+PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
 _CACHES = ("cache", "past_key_values")  # the name has changed between versions
 _NOT_FOR_A_REHEARSAL = ("max_length", "min_length", "stopping_criteria", "return_dict_in_generate")
 
@@ -63,7 +63,7 @@ def prompt_of(args: Any, kwargs: dict[str, Any]) -> tuple[str, torch.Tensor] | N
     given = {**dict(zip(("inputs", "other"), args, strict=False)), **kwargs}
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor) and name != MASK}
     is_alone = len(tensors) == 1 and "other" not in given and all(map(_is_empty, cache_in(given).values()))
-    return next(((name, one) for name, one in tensors.items() if name in _PROMPTS and is_alone and one.numel()), None)
+    return next(((name, one) for name, one in tensors.items() if name in PROMPTS and is_alone and one.numel()), None)
 
 
 def without_a_streamer(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def without_a_streamer(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_for_a_rehearsal(kwargs: dict[str, Any]) -> dict[str, Any]:
-    left_out = (*_PROMPTS, MASK, *_CACHES, *_NOT_FOR_A_REHEARSAL)
+    left_out = (*PROMPTS, MASK, *_CACHES, *_NOT_FOR_A_REHEARSAL)
     return {name: value for name, value in kwargs.items() if name not in left_out}
 
 
@@ -107,29 +107,30 @@ _DECODER_FEEDS = {"input_ids": "tokens", "position_ids": "positions", MASK: "mas
 _AFTER_AN_ENCODER = {f"decoder_{name}": feed for name, feed in _DECODER_FEEDS.items()} | {
     **{MASK: "source mask", "encoder_outputs.last_hidden_state": "encoded", "cache_position": "steps"}
 }
-_ENCODER_FEEDS = {**dict.fromkeys(_PROMPTS, "source"), MASK: "source mask"}
-_SAMPLING_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
-_OTHER_SETTINGS = {
-    **{"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_p": 0, "typical_p": 1},
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "forced_decoder_ids"), ()),
-    **{"max_length": 20, "min_new_tokens": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "encoder_no_repeat_ngram_size": 0},
-    **{"encoder_repetition_penalty": 1, "num_return_sequences": 1, "guidance_scale": 1, "penalty_alpha": 0},
-    **dict.fromkeys(("exponential_decay_length_penalty", "top_h", "watermarking_config", "dola_layers")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "stop_strings")),
-}
+_ENCODER_FEEDS = {**dict.fromkeys(PROMPTS, "source"), MASK: "source mask"}
 LOGITS, ENCODED = "logits", "last_hidden_state"
-DEFAULT_NEW_TOKENS = 20
+# Arguments of forward that hold the generation's own state, or only choose what else it returns.
+NOT_FOR_THE_LOGITS = (
+    *(*_CACHES, "encoder_outputs", "use_cache", "return_dict", "logits_to_keep"),
+    *("output_attentions", "output_hidden_states"),
+)
+LOGGER = "transformers"
+WHISPER_TOKENIZER = "transformers.models.whisper.tokenization_whisper"
+_MODELS_THAT_RESTART = ("phi3", "phimoe", "phi4_multimodal")
 
 
 def encoder_of(model: Any) -> Any:
     return model.get_encoder() if getattr(getattr(model, "config", None), "is_encoder_decoder", False) else None
 
 
-def feed_for(path: str, has_encoder: bool, is_encoder: bool) -> str | None:
+def feed_for(path: str, model: Any, is_encoder: bool) -> str | None:
     """`path` leads from forward's keyword arguments to a tensor or a number."""
     name, _, rest = path.partition(".")
     if name in _CACHES:
         return "past" if rest.endswith("cumulative_length") else f"cache.{rest}"
+    if path == MASK and is_whisper(model):  # which takes one and never reads it
+        return None
+    has_encoder = encoder_of(model) is not None
     return (_ENCODER_FEEDS if is_encoder else _AFTER_AN_ENCODER if has_encoder else _DECODER_FEEDS).get(path)
 
 
@@ -137,25 +138,32 @@ def is_window(feed: str | None) -> bool:
     return bool(feed and feed.endswith("sliding_window"))
 
 
-def generation_settings(model: Any) -> dict[str, Any]:
-    config = getattr(model, "generation_config", None)
-
-    def setting(name: str, default: Any = None) -> Any:
-        return default if getattr(config, name, None) is None else getattr(config, name)
-
-    ends = setting("eos_token_id", [])
-    return {
-        **{name: type(default)(setting(name, default)) for name, default in _SAMPLING_DEFAULTS.items()},
-        "end_tokens": [ends] if isinstance(ends, int) else list(ends),
-        "max_new_tokens": setting("max_new_tokens", DEFAULT_NEW_TOKENS),
-        "pad_token": setting("pad_token_id"),
-        "start_token": setting("decoder_start_token_id", setting("bos_token_id")) if encoder_of(model) else None,
-    }
+def _from_config(model: Any, name: str) -> Any:
+    return getattr(getattr(model, "config", None), name, None)
 
 
-def settings_that_cannot_be_packed(model: Any) -> list[str]:
-    values = {name: getattr(getattr(model, "generation_config", None), name, None) for name in _OTHER_SETTINGS}
-    return [name for name, value in values.items() if value not in (None, [], _OTHER_SETTINGS[name])]
+def is_whisper(model: Any) -> bool:
+    return bool(_from_config(model, "model_type") == "whisper" and encoder_of(model) is not None)
+
+
+def position_limit(model: Any) -> int | None:
+    limit = _from_config(model, "max_target_positions" if is_whisper(model) else "max_position_embeddings")
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def restart_length(model: Any) -> int | None:
+    """Past it, these models switch to the long factors of their rotary embedding, and so fill their cache again."""
+    restarts = _from_config(model, "model_type") in _MODELS_THAT_RESTART
+    return _from_config(model, "original_max_position_embeddings") if restarts else None
+
+
+def vocabulary_size(model: Any) -> int:
+    """Of the tokens in a prompt."""
+    reader = model if encoder_of(model) is None else encoder_of(model)
+    try:
+        return len(reader.get_input_embeddings().weight)
+    except (AttributeError, NotImplementedError):
+        return int(_from_config(model, "vocab_size") or 2)
 
 
 LIST_OF_PROCESSORS = "_get_logits_processor"

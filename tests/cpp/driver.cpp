@@ -79,13 +79,33 @@ Json run(const Json& call) {
 
 Json generate(const Json& request) {
   modcache::GenerateOptions options;
-  if (request.contains("max_new_tokens")) options.max_new_tokens = request["max_new_tokens"].get<std::int64_t>();
-  options.min_new_tokens = request.value("min_new_tokens", options.min_new_tokens);
+  const auto take = [&](const char* name, auto& option) {
+    if (request.contains(name)) request[name].get_to(option.emplace());
+  };
+  take("max_new_tokens", options.max_new_tokens);
+  take("min_new_tokens", options.min_new_tokens);
+  take("max_length", options.max_length);
+  take("min_length", options.min_length);
+  take("do_sample", options.do_sample);
+  take("temperature", options.temperature);
+  take("top_k", options.top_k);
+  take("top_p", options.top_p);
+  take("min_p", options.min_p);
+  take("repetition_penalty", options.repetition_penalty);
+  take("no_repeat_ngram_size", options.no_repeat_ngram_size);
+  take("encoder_no_repeat_ngram_size", options.encoder_no_repeat_ngram_size);
+  take("bad_words_ids", options.bad_words);
+  take("suppress_tokens", options.suppress_tokens);
+  take("begin_suppress_tokens", options.begin_suppress_tokens);
+  take("forced_bos_token_id", options.forced_first_token);
+  take("forced_eos_token_id", options.forced_end_tokens);
+  take("eos_token_id", options.end_tokens);
+  take("pad_token_id", options.pad_token);
+  take("decoder_start_token_id", options.start_token);
+  take("language", options.language);
+  take("task", options.task);
+  take("seed", options.seed);
   if (request.contains("attention_mask")) options.attention_mask = decode(request["attention_mask"]).toTensor();
-  if (request.contains("eos_token_id")) options.end_tokens = request["eos_token_id"].get<std::vector<std::int64_t>>();
-  if (request.contains("do_sample")) options.do_sample = request["do_sample"].get<bool>();
-  if (request.contains("top_p")) options.top_p = request["top_p"].get<double>();
-  if (request.contains("seed")) options.seed = request["seed"].get<std::uint64_t>();
   Json reply;
   const auto start = Clock::now();
   options.on_token = [&](const at::Tensor& token) {

@@ -19,12 +19,12 @@ from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
 from torch_modcache.options import Cache, Devices, Options
+from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
 from torch_modcache.packing.generator import Generator
 from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.trees import by_name, decode_signature
-from torch_modcache.packing.writer import MANIFEST_VERSION, VERSION_WITH_GENERATION
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.wrapper.session import Session
 
@@ -58,7 +58,7 @@ def load(
 
 def unpack(members: list[memoryview], options: Options, allow_compile: bool, secret: bytes) -> "PackedModel":
     manifest, graphs = fields.parse_object(members[0], "manifest"), fields.parse_object(members[1], "graphs")
-    if manifest.get("version") not in (MANIFEST_VERSION, VERSION_WITH_GENERATION):
+    if manifest.get("version") not in versions.READABLE:
         raise UnsupportedFileError("the packed model has a newer format than this torch-modcache reads; upgrade it")
     spans = views_of(members[3]).state
     try:
@@ -67,7 +67,9 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
         session = Session(options, secret, PackedCode(manifest["code"], members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
         load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
-        generator = Generator(manifest["generation"], load_plan) if "generation" in manifest else None
+        generator = (
+            Generator(manifest["generation"], manifest["version"], load_plan) if "generation" in manifest else None
+        )
         entries = list(map(load_plan, fields.as_list(manifest["entries"], "plans", not generator, len(members[0]))))
         return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session, generator)
     except ModcacheError:

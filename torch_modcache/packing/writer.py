@@ -2,16 +2,19 @@
 
 import dataclasses
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torch_modcache import huggingface, internals
+from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.inductor import AVX2_FLAGS, InductorAvx2Backend
 from torch_modcache.compiler.finder import CodeFinder
+from torch_modcache.compiler.packed_code import PackedCode
 from torch_modcache.compiler.sources import CodeSources
 from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.compiler.targets import backends_for
@@ -26,7 +29,13 @@ from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
-from torch_modcache.packing.generation_steps import TOKEN, NoStep, Step, step_of
+from torch_modcache.options import Options
+from torch_modcache.packing import versions
+from torch_modcache.packing.generation_check import require_the_models_tokens
+from torch_modcache.packing.generation_plans import HeldStep, generation_of, is_for_generation
+from torch_modcache.packing.generation_steps import TOKEN, UNCACHED
+from torch_modcache.packing.generator import Generator
+from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
@@ -39,12 +48,10 @@ from torch_modcache.reporting.journal import EventKind
 from torch_modcache.wrapper.children import hooked_modules
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.learner import MOST_PLANS, HeldPlan
-from torch_modcache.wrapper.module import Wrapper, dispatcher_of
+from torch_modcache.wrapper.module import dispatcher_of
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.waiting import wait_for
 
-# A file has the lowest version that can hold it, so that earlier loaders open all that they can.
-MANIFEST_VERSION, VERSION_WITH_GENERATION = 1, 2
 _NOT_PACKED = ("training", "arithmetic", "accuracy")
 
 
@@ -72,12 +79,17 @@ def pack(
     dispatcher.session.wait_for_traces()
     small_weights = SmallWeights()
     left_out: list[str] = []  # why
-    held = [packed for one in dispatcher.learner.current_plans() for packed in _packable(one, small_weights, left_out)]
-    steps = list(_generation_steps(fast, small_weights, left_out))
+    of_forward = [one for one in dispatcher.learner.current_plans() if not is_for_generation(one, dispatcher.model)]
+    held = [packed for one in of_forward for packed in _packable(one, small_weights, left_out)]
+    generation = generation_of(fast, left_out)
+    steps = [(_packable_step(one, small_weights), one.step) for one in (generation.steps if generation else ())]
     if left_out and not held and not steps:
         raise ModcacheError(f"there is no plan to pack, because {'; and '.join(dict.fromkeys(left_out))}")
     for reason in left_out:
         dispatcher.session.journal.warn_once(("pack", reason), f"a plan is left out, because {reason}")
+    if steps and not any(step.stage in (TOKEN, UNCACHED) for _, step in steps):
+        advice = "there is no plan for further tokens; generate at least three before packing"
+        dispatcher.session.journal.warn_once("pack tokens", advice)
     if _lacks_a_batch_of_one([one.plan for one in held]):
         advice = "no packed plan takes a batch of 1, since a dynamic size starts at 2; warm up with such a batch too"
         dispatcher.session.journal.warn_once("pack batch", advice)
@@ -92,17 +104,18 @@ def pack(
     step_entries = [_stored_plan(packable, weights) | step.to_json() for packable, step in steps]
     graphs = {key: one for entry in (*entries, *step_entries) for key, one in entry["plan"].pop("graphs").items()}
     index, code = _collect_code(dispatcher, [*held, *(packable for packable, _ in steps)], isa)
-    manifest = {
-        "version": MANIFEST_VERSION,
+    manifest: dict[str, Any] = {
+        "version": versions.WITH_GENERATION if generation else versions.WITHOUT_GENERATION,
         "name": type(dispatcher.model).__name__,
         "signature": encode_signature(signature),
         "entries": entries,
         "layouts": {name: TensorSpec.of(tensor) for name, tensor in weights.values()},
         "code": index,
     }
-    if steps:
-        generation = {**huggingface.generation_settings(dispatcher.model), "entries": step_entries}
-        manifest |= {"version": VERSION_WITH_GENERATION, "generation": generation}
+    if generation:
+        manifest["generation"] = {**generation.config.to_json(), "entries": step_entries}
+        generator = _as_loaded(manifest, graphs, code, dict(weights.values()))
+        require_the_models_tokens(generator, dispatcher.model, generation.steps)
     # With the memory as it lies, since code relies on the strides.
     stored = as_member({name: span_of(tensor) for name, tensor in weights.values()})
     members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(code), stored]
@@ -128,8 +141,6 @@ def _packable(held: HeldPlan, small_weights: SmallWeights, left_out: list[str]) 
     """A plan that takes ints as sizes is packed once for each set of values that it has been called with."""
     bindings, binding, state = held
     plan, count = binding.router.plan, len(bindings.counters)
-    if _keeps_a_cache(held):
-        return
     result = None
     if binding.changes_arguments and not (plan.training or count) and (plain := as_a_plain_result(held, plan)):
         plan, result = plain
@@ -157,33 +168,21 @@ def _packable(held: HeldPlan, small_weights: SmallWeights, left_out: list[str]) 
         yield _Packable(held, carry_layouts(fixed), leaves, carriers + state, run_at, result)
 
 
-def _keeps_a_cache(held: HeldPlan) -> bool:
-    plan = held.binding.router.plan
-    return held.bindings.is_generating and bool(held.binding.changes_arguments or plan.appends or plan.updates)
+def _packable_step(step: HeldStep, small_weights: SmallWeights) -> _Packable:
+    bindings, binding, state = step.held
+    plan, state = small_weights.stored_in(step.plan, state)
+    run_at = [sized.sizes for owner, sized in list(bindings.sized_plans.values()) if owner is binding]
+    return _Packable(step.held, carry_layouts(plan), [], state, run_at)
 
 
-def _generation_steps(fast: Any, small_weights: SmallWeights, left_out: list[str]) -> Iterator[tuple[_Packable, Step]]:
-    top = dispatcher_of(fast)
-    encoder, journal, stages = huggingface.encoder_of(top.model), top.session.journal, set()
-    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
-    for dispatcher in (top, *(methods.dispatchers_of_parts() if methods else ())):
-        is_encoder = dispatcher.model is encoder
-        for held in dispatcher.learner.current_plans():
-            if not (_keeps_a_cache(held) or (is_encoder and held.bindings.is_generating)):
-                continue
-            try:
-                step = step_of(held, encoder is not None, is_encoder)
-            except NoStep as reason:
-                left_out.append(str(reason))
-                continue
-            stages.add(step.stage)
-            plan, state = small_weights.stored_in(held.binding.router.plan, held.state)
-            run_at = [sized.sizes for owner, sized in list(held.bindings.sized_plans.values()) if owner is held.binding]
-            yield _Packable(held, carry_layouts(plan), [], state, run_at), step
-    if stages and TOKEN not in stages:
-        journal.warn_once("pack tokens", "there is no plan for further tokens; generate at least three before packing")
-    if stages and (names := huggingface.settings_that_cannot_be_packed(top.model)):
-        journal.warn_once("pack settings", f"a packed generator does not apply the model's {', '.join(names)}")
+def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch.Tensor]) -> Generator:
+    """The generator that `load` would make of the file, but on the model's own weights."""
+    manifest, graphs = json.loads(to_json(manifest)), json.loads(to_json(graphs))
+    packed_code = PackedCode(manifest["code"], memoryview(code), may_write_files=False)
+    session = Session(Options("eager", cache=False, freeze=True), None, packed_code)
+    weights = {name: tensor.detach() for name, tensor in weights.items()}
+    load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
+    return Generator(manifest["generation"], manifest["version"], load_plan)
 
 
 def _entry(

@@ -16,7 +16,7 @@ import torch
 
 from torch_modcache.errors import ExpiredError, InputMismatchError, NoDeviceError, ServerError
 from torch_modcache.guards.structure import attributes_of
-from torch_modcache.packing.generator import collected, require_prompts
+from torch_modcache.packing.generator import collected, head_of_result, prompt_among
 from torch_modcache.packing.trees import Build, builder_of, by_name, decode_signature, literal, path_to
 from torch_modcache.serving import protocol
 from torch_modcache.serving.addresses import DEFAULT, Address, token_from
@@ -152,19 +152,23 @@ class ServedModel:
             raise AttributeError(f"this served model has no {name}")
         return getattr(self, f"_{name}")
 
-    def _generate(self, input_ids: torch.Tensor, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
-        require_prompts(input_ids)
-        start = self._about["start_token"]
-        prompt = input_ids.cpu() if start is None else torch.full((len(input_ids), 1), start, device="cpu")
-        return collected(self._stream(input_ids, **settings), prompt, streamer)
+    def _generate(self, input_ids: Any = None, *, streamer: Any = None, **named: Any) -> torch.Tensor:
+        given, settings = prompt_among(input_ids, named)
+        if (start := self._about["start_token"]) is not None and settings.get("decoder_start_token_id") is not None:
+            start = int(settings["decoder_start_token_id"])
+        head = head_of_result(given.cpu(), start, self._about.get("is_speech", False))
+        return collected(self._stream(given, **settings), head, streamer)
 
-    def _stream(
-        self, input_ids: torch.Tensor, *, attention_mask: Any = None, **settings: Any
-    ) -> Iterator[torch.Tensor]:
-        require_prompts(input_ids)
-        tensors = {"input_ids": input_ids, **({} if attention_mask is None else {"attention_mask": attention_mask})}
-        values = {name: _plain(name, value) for name, value in settings.items() if value is not None}
-        if values.get("do_sample", self._about["samples"]) and "seed" not in values:
+    def _stream(self, input_ids: Any = None, *, attention_mask: Any = None, **named: Any) -> Iterator[torch.Tensor]:
+        given, settings = prompt_among(input_ids, named)
+        tensors = {"input_ids": given, **({} if attention_mask is None else {"attention_mask": attention_mask})}
+        values = {name: _plain(name, value) for name, value in settings.items()}
+        samples = (
+            values.get("temperature")
+            if self._about.get("is_speech")
+            else values.get("do_sample", self._about["samples"])
+        )
+        if samples and values.get("seed") is None:
             values["seed"] = int(torch.randint(2**62, (), device="cpu"))  # so that torch.manual_seed has its effect
         with self._connections.response(f"{self._path}/generate_stream", *_request(tensors, values)) as response:
             event: dict[str, Any] = {}
@@ -197,6 +201,8 @@ def _flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], d
                 tensors[path] = value
             else:
                 values[path] = {"same as": first}
+        elif isinstance(value, Mapping | list | tuple) and not value and path in arguments:
+            values[path] = {} if isinstance(value, Mapping) else []  # or it would look left out
         elif isinstance(value, Mapping | list | tuple) or hasattr(value, "__dict__"):
             items = (
                 value.items()

@@ -1,37 +1,34 @@
 """A packed model as the protocol sees it: tensors and values by name."""
 
+import inspect
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.guards.structure import Flattened
+from torch_modcache.packing.generator import Request
 from torch_modcache.packing.matching import closest_match
 from torch_modcache.packing.reader import PackedModel
-from torch_modcache.packing.trees import encode_signature, leaves_of, same_value, tree_of, value_of
+from torch_modcache.packing.trees import Tree, encode_signature, leaves_of, same_value, tree_of, value_of
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.serving import protocol
 from torch_modcache.serving.protocol import BadMessage, Message
 
 # The parameters that the protocol and Triton's clients use for themselves.
 _NOT_FOR_THE_MODEL = ("binary_data_output", "content_type", "priority", "timeout", "generate")
-_SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(("max_new_tokens", "min_new_tokens", "top_k", "pad_token_id", "seed"), (int,)),
-    **dict.fromkeys(("temperature", "top_p"), (int, float)),
-    **{"do_sample": (bool,), "eos_token_id": (int, list)},
-}
+_INPUTS_OF_GENERATE = {*huggingface.PROMPTS, huggingface.MASK}
 
 
 class Service:
     def __init__(self, model: PackedModel, name: str, most_rows: int, most_new_tokens: int) -> None:
         self.name, self._model, self._generator = name, model, model._generator
         self._most_rows, self._most_new_tokens = most_rows, most_new_tokens
-        self._plans = [
-            (plan, {path: leaf for name, tree in plan.arguments.items() for path, leaf in leaves_of(tree, name)})
-            for plan in model._entries
-        ]
+        self._plans = [(plan, _by_path(plan.arguments)) for plan in model._entries]
         self._devices = {
             path: plan.router.plan.inputs[leaf["tensor"]].device
             for plan, leaves in self._plans
@@ -39,6 +36,7 @@ class Service:
             if "tensor" in leaf
         }
         self._defaults = {name: one.default for name, one in model.__signature__.parameters.items()}
+        self._required = {name for name, one in model.__signature__.parameters.items() if _is_required(one)}
 
     def metadata(self) -> dict[str, Any]:
         inputs, outputs = list[tuple[str, TensorSpec]](), list[tuple[str, TensorSpec]]()
@@ -50,10 +48,15 @@ class Service:
         if not self._plans:
             tokens = TensorSpec("int64", "cpu", [-1, -1], [])
             inputs, outputs = [("input_ids", tokens), ("attention_mask", tokens)], [("sequences", tokens)]
+            if self._generator and self._generator.config.has_encoder:  # whose input may be audio or an image
+                source = self._generator.first_steps()[0].spec_of("source")
+                inputs[0] = "input_ids", source._replace(shape=[-1] * len(source.shape))
         own: dict[str, Any] = {"class": self._model._name, "signature": encode_signature(self._model.__signature__)}
         own |= {"signatures": self._model.signatures(), "generates": bool(self._generator)}
         if self._generator:
-            own |= {"start_token": self._generator.start_token, "samples": self._generator.samples}
+            config = self._generator.config
+            own |= {"start_token": config.settings.decoder_start_token_id, "samples": config.settings.do_sample}
+            own |= {"is_speech": bool(config.speech)}
         tensors = {"inputs": _described(inputs), "outputs": _described(outputs)}
         return {
             "name": self.name,
@@ -71,9 +74,9 @@ class Service:
             raise InputMismatchError("this model was packed only for generate")
         given, is_exact = self._arguments(request), protocol.CALL in request.parameters
         tries = [(plan, leaves, given) for plan, leaves in self._plans]
-        if not is_exact:  # other clients may leave out a value that has only ever been one thing
+        if not is_exact:  # other clients may leave out a value that has no default and has only ever been one thing
             fixed = [
-                {path: leaf for path, leaf in leaves.items() if "value" in leaf and path not in given}
+                {path: leaf for path, leaf in leaves.items() if path not in given and self._may_assume(path, leaf)}
                 for _, leaves in self._plans
             ]
             tries += [
@@ -91,30 +94,35 @@ class Service:
             )
         return Message({}, {name: result.tensors[position] for name, position in _output_names(tree).items()})
 
+    def _may_assume(self, path: str, leaf: Tree) -> bool:
+        return "value" in leaf and path.partition(".")[0].partition("[")[0] in self._required
+
     def tokens(self, request: Message) -> Iterator[torch.Tensor]:
-        if self._generator is None:
-            raise BadMessage("this model had not generated when it was packed")
-        settings = self._values(request)
-        for name, value in settings.items():
-            items = value if isinstance(value, list) else []
-            if type(value) not in _SETTINGS.get(name, ()) or not all(type(item) is int for item in items):
-                raise BadMessage(f"generate takes these settings, as numbers: {', '.join(_SETTINGS)}")
-        if not 0 <= settings.get("max_new_tokens", 0) <= self._most_new_tokens:
-            raise BadMessage(f"max_new_tokens must be from 0 to {self._most_new_tokens}")
-        if "input_ids" not in request.tensors or not request.tensors.keys() <= {"input_ids", "attention_mask"}:
-            raise BadMessage("generate takes the inputs input_ids and, for padded rows, attention_mask")
-        self._require_few_rows(request)
-        settings.setdefault("max_new_tokens", min(self._generator.max_new_tokens, self._most_new_tokens))
-        try:
-            ids, mask = request.tensors["input_ids"], request.tensors.get("attention_mask")
-            return self._generator.stream(ids, attention_mask=mask, **settings)
-        except ValueError as error:  # nothing has run yet, so it tells only of the settings
-            raise (error if isinstance(error, InputMismatchError) else BadMessage(str(error))) from None
+        checked = self._generation(request)
+        assert self._generator
+        return itertools.islice(self._generator.tokens(checked), self._most_new_tokens)
 
     def with_prompt(self, request: Message, tokens: list[torch.Tensor]) -> Message:
-        assert self._generator
-        prompt = self._generator.prompt_for(request.tensors["input_ids"])
-        return Message({}, {"sequences": torch.cat([prompt, *(token[:, None] for token in tokens)], 1)})
+        columns = [self._generation(request).head, *(token[:, None] for token in tokens)]
+        return Message({}, {"sequences": torch.cat(columns, 1)})
+
+    def _generation(self, request: Message) -> Request:
+        if self._generator is None:
+            raise BadMessage("this model had not generated when it was packed")
+        if len(request.tensors.keys() - {huggingface.MASK}) != 1 or request.tensors.keys() - _INPUTS_OF_GENERATE:
+            raise BadMessage("generate takes the inputs input_ids and, for padded rows, attention_mask")
+        self._require_few_rows(request)
+        settings = self._values(request)
+        if (seed := settings.get("seed")) is not None and not (type(seed) is int and -(2**63) <= seed < 2**64):
+            raise BadMessage("seed must be a whole number of 64 bits")
+        try:
+            checked = self._generator.request(**request.tensors, **settings)
+        except (ValueError, TypeError) as error:  # nothing has run yet, so it tells only of the settings
+            raise (error if isinstance(error, InputMismatchError) else BadMessage(str(error))) from None
+        has_own_length = any(settings.get(name) is not None for name in ("max_new_tokens", "max_length"))
+        if has_own_length and checked.lengths.most - checked.lengths.prompt > self._most_new_tokens:
+            raise BadMessage(f"max_new_tokens must be from 0 to {self._most_new_tokens}, and max_length likewise")
+        return checked
 
     def _arguments(self, request: Message) -> dict[str, Any]:
         self._require_few_rows(request)
@@ -126,7 +134,9 @@ class Service:
         tensors = {name: tensor.to(self._devices.get(name, "cpu")) for name, tensor in request.tensors.items()}
         # Our client sends a tensor that is passed twice only once.
         repeats = {
-            name: tensors.get(str(value["same as"])) for name, value in values.items() if isinstance(value, dict)
+            name: tensors.get(str(value["same as"]))
+            for name, value in values.items()
+            if isinstance(value, dict) and value
         }
         return {**tensors, **values, **repeats}
 
@@ -134,8 +144,8 @@ class Service:
         parameters = request.parameters
         if protocol.CALL not in parameters:
             values = {name: value for name, value in parameters.items() if name not in _NOT_FOR_THE_MODEL}
-            if not all(isinstance(value, bool | int | float | str) for value in values.values()):
-                raise BadMessage("a parameter must be a number, a string or a bool")
+            if any(isinstance(value, dict) for value in values.values()):
+                raise BadMessage("a parameter must be a number, a string, a bool, a list or null")
             return values
         try:
             return {name: _literal(value) for name, value in json.loads(parameters[protocol.CALL]).items()}
@@ -148,8 +158,21 @@ class Service:
                 raise BadMessage(f"{name} has {len(tensor)} rows, and this server takes {self._most_rows} at most")
 
 
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return is_named and parameter.default is parameter.empty
+
+
+def _by_path(arguments: dict[str, Tree]) -> dict[str, Tree]:
+    """An empty list or dict stays, since a call that leaves it out means something else."""
+    leaves: dict[str, Tree] = {}
+    for name, tree in arguments.items():
+        leaves |= dict(leaves_of(tree, name)) or {name: tree}
+    return leaves
+
+
 def _literal(data: Any) -> Any:
-    if not isinstance(data, dict) or "same as" in data:
+    if not isinstance(data, dict) or not data or "same as" in data:
         return data
     if "torch" in data and data["torch"] not in [
         name for name, one in vars(torch).items() if isinstance(one, torch.dtype)

@@ -49,10 +49,10 @@ struct Subgraph {
   std::string loaded_from;  // "memory", "memory file" or "temporary file"
 };
 
-// What is left out takes the value that the model had when it was packed.
+// What is left out takes the value that the model had when it was packed. The settings work as in transformers.
 struct GenerateOptions {
   std::optional<std::int64_t> max_new_tokens;
-  std::int64_t min_new_tokens = 0;
+  std::optional<std::int64_t> min_new_tokens;
   std::optional<at::Tensor> attention_mask;
   std::optional<bool> do_sample;
   std::optional<double> temperature, top_p;
@@ -62,6 +62,16 @@ struct GenerateOptions {
   std::optional<std::uint64_t> seed;
   // Gets each new token, one for each row. Generation stops if it returns false.
   std::function<bool(const at::Tensor&)> on_token;
+  std::optional<std::int64_t> max_length, min_length, no_repeat_ngram_size, encoder_no_repeat_ngram_size;
+  std::optional<double> min_p, repetition_penalty;
+  std::optional<std::vector<std::vector<std::int64_t>>> bad_words;
+  std::optional<std::vector<std::int64_t>> suppress_tokens, begin_suppress_tokens, forced_end_tokens;
+  // A negative one switches the model's own off.
+  std::optional<std::int64_t> forced_first_token;
+  // Only for an encoder-decoder.
+  std::optional<std::int64_t> start_token;
+  // Only for Whisper.
+  std::optional<std::string> language, task;
 };
 
 // Any number of threads may call one model. Copies share it.
@@ -75,7 +85,8 @@ class Model {
   // The tensors in the order of forward's parameters.
   Outputs run(const std::vector<at::Tensor>& inputs) const;
   Outputs run_named(const Arguments& arguments) const;
-  // The prompt and then the new tokens, or for an encoder-decoder its start token and the new tokens.
+  // The prompt and then the new tokens, or for an encoder-decoder its start token and the new tokens. Whisper
+  // returns only the new tokens.
   at::Tensor generate(const at::Tensor& input_ids, const GenerateOptions& options = {}) const;
 
   // The arguments that each plan takes, as text.

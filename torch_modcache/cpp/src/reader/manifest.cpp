@@ -86,7 +86,11 @@ Plan parse_plan(const Json& entry) {
   TreeReader arguments(plan.inputs.size(), no_numbers), result(plan.outputs.size(), field(data, "numbers"));
   for (const Json& pair : as_list(field(entry, "arguments"), "arguments")) {
     as_list(pair, "an argument's parts", 2, 2);
+    const std::size_t known = arguments.leaves.size();
     arguments.visit(as_text(pair[0], "argument"), pair[1]);
+    // An empty list or dict stays, since a call that leaves it out means something else.
+    if (arguments.leaves.size() == known)
+      arguments.leaves.push_back({pair[0], std::nullopt, Argument::parse(Json::array(), 0)});
   }
   result.visit("", field(entry, "result"));
   plan.arguments = std::move(arguments.leaves);
@@ -106,21 +110,9 @@ Plan parse_step(const Json& entry) {
   return plan;
 }
 
-Generation parse_generation(const Json& data) {
-  const auto token = [](const Json& one) -> std::int64_t { return as_integer(one, "token", 0, INT64_MAX); };
-  const auto optional_token = [&](const Json& one) { return one.is_null() ? std::nullopt : std::optional(token(one)); };
-  const Json &do_sample = field(data, "do_sample"), &temperature = field(data, "temperature"),
-             &top_p = field(data, "top_p");
-  require(do_sample.is_boolean() && temperature.is_number() && top_p.is_number(), "settings of sampling");
+Generation parse_generation(const Json& data, bool is_version_2) {
   return {each(as_list(field(data, "entries"), "plans", 1), "plans", parse_step),
-          each(field(data, "end_tokens"), "end tokens", token),
-          optional_token(field(data, "pad_token")),
-          optional_token(field(data, "start_token")),
-          do_sample.get<bool>(),
-          temperature.get<double>(),
-          top_p.get<double>(),
-          token(field(data, "top_k")),
-          token(data.value("max_new_tokens", Json(20)))};
+          is_version_2 ? GenerationConfig::parse_version_2(data) : GenerationConfig::parse(data)};
 }
 
 std::optional<Preparation> parse_preparation(const Json& header) {
@@ -183,7 +175,8 @@ void require_consistent(const Plan& plan, const Manifest& manifest) {
 Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std::string_view code,
                          std::string_view weights) {
   const Json data = parse_object(manifest, "manifest"), all_graphs = parse_object(graphs, "graphs");
-  if (field(data, "version") != 1 && field(data, "version") != 2) {
+  const Json& version = field(data, "version");
+  if (version != 1 && version != 2 && version != 3) {
     throw UnsupportedFileError("the packed model has a newer format than this reader knows; upgrade it");
   }
   Manifest parsed;
@@ -196,11 +189,13 @@ Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std
   for (const Json& parameter : as_list(field(data, "signature"), "parameters")) {
     if (const Json& given = field(parameter, "default"); given.contains("value")) {
       parsed.defaults[as_text(field(parameter, "name"), "parameter")] = Argument::parse(given["value"], 0);
+    } else if (given.is_null() && !starts_with(as_text(field(parameter, "kind"), "parameter"), "VAR_")) {
+      parsed.required.insert(as_text(field(parameter, "name"), "parameter"));
     }
   }
   for (const auto& graph : all_graphs.items()) parsed.graphs.emplace(graph.key(), Graph::parse(graph.value()));
   parsed.code = each(field(data, "code"), "code", [&](const Json& item) { return parse_code(item, code); });
-  if (data.contains("generation")) parsed.generation = parse_generation(data["generation"]);
+  if (data.contains("generation")) parsed.generation = parse_generation(data["generation"], version == 2);
   parsed.plans = each(as_list(field(data, "entries"), "plans", parsed.generation.plans.empty()), "plans", parse_plan);
   for (const Plan& plan : parsed.generation.plans) require_consistent(plan, parsed);
   for (const Plan& plan : parsed.plans) require_consistent(plan, parsed);

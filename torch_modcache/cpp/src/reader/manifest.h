@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "reader/generation_config.h"
 #include "reader/graph.h"
 
 namespace modcache::detail {
@@ -76,11 +77,7 @@ struct Weight {
 
 struct Generation {
   std::vector<Plan> plans;
-  std::vector<std::int64_t> end_tokens;
-  std::optional<std::int64_t> pad_token, start_token;
-  bool do_sample = false;
-  double temperature = 1, top_p = 1;
-  std::int64_t top_k = 0, max_new_tokens = 0;
+  GenerationConfig config;
 };
 
 struct Manifest {
@@ -89,6 +86,7 @@ struct Manifest {
                         std::string_view weights);
 
   std::map<std::string, Argument> defaults;
+  std::set<std::string> required;  // the parameters that have no default
   std::vector<Plan> plans;
   Generation generation;
   std::map<std::string, Graph> graphs;

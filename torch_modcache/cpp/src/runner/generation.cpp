@@ -1,20 +1,18 @@
 #include "runner/generation.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/isin.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
+#include "runner/token_choice.h"
+
 namespace modcache::detail {
 namespace {
-
-constexpr double kNever = -std::numeric_limits<double>::infinity();
 
 // A tensor of a key/value cache, with its growing dimension outermost and room for further rows.
 class GrowingTensor {
@@ -44,39 +42,58 @@ class GrowingTensor {
 // Runs one plan after another on values that it keeps by name.
 class Steps {
  public:
-  Steps(const Generation& generation, const std::vector<Program>& programs)
-      : plans_(generation.plans), programs_(programs) {}
-
   // `needed_mask` names the mask that hides something, if one does.
-  void run(const std::string& stage, const std::string& needed_mask) {
+  Steps(const Generation& generation, const std::vector<Program>& programs, std::mutex* turns, std::string needed_mask)
+      : plans_(generation.plans), programs_(programs), turns_(turns), needed_mask_(std::move(needed_mask)) {}
+
+  bool has_cache() const {
+    return std::none_of(plans_.begin(), plans_.end(), [](const Plan& plan) { return plan.stage == "uncached"; });
+  }
+
+  void encode(const at::Tensor& source, const at::Tensor& mask) {
+    values_ = {{"source", source}, {"source mask", mask}};
+    run("encode");
+  }
+
+  // At each position of `sequence` after the first `past`, which the cache holds, or only at the last.
+  at::Tensor logits(const at::Tensor& sequence, const at::Tensor& mask, const at::Tensor& positions,
+                    std::int64_t past) {
+    values_["tokens"] = sequence.slice(1, past).contiguous();
+    values_["positions"] = positions.slice(1, past).contiguous();
+    values_["mask"] = mask;
+    values_["steps"] = at::arange(past, sequence.size(1), positions.options());
+    values_["past"] = at::zeros({}, at::kByte).expand({past});
+    run(past ? "token" : has_cache() ? "prompt" : "uncached");
+    return values_.at("logits");
+  }
+
+ private:
+  void run(const std::string& stage) {
     std::optional<std::size_t> best;
     Sizes sizes;
     for (std::size_t n = 0; n < plans_.size(); ++n) {
       const Plan& plan = plans_[n];
-      const auto is_the_mask = [&](const Leaf& leaf) { return leaf.path == needed_mask; };
+      const auto is_the_mask = [&](const Leaf& leaf) { return leaf.path == needed_mask_; };
       const bool can_hide =
-          needed_mask.empty() || std::any_of(plan.arguments.begin(), plan.arguments.end(), is_the_mask);
+          needed_mask_.empty() || std::any_of(plan.arguments.begin(), plan.arguments.end(), is_the_mask);
       const bool is_simpler = !best || plan.inputs.size() < plans_[*best].inputs.size();
       if (Sizes found; plan.stage == stage && can_hide && is_simpler && fits(plan, found)) best = n, sizes = found;
     }
     if (!best) {
-      const at::Tensor& given = values.at(stage == "encode" ? "source" : "tokens");
-      throw InputMismatchError(c10::str("no packed plan takes ", needed_mask.empty() ? "" : "padded ",
+      const at::Tensor& given = values_.at(stage == "encode" ? "source" : "tokens");
+      throw InputMismatchError(c10::str("no packed plan takes ", needed_mask_.empty() ? "" : "padded ",
                                         name_of(given.scalar_type()), given.sizes(), " at the stage ", stage,
                                         "; call warmup(fast.generate, ...) before packing"));
     }
     run_plan(plans_[*best], programs_[*best], sizes);
   }
 
-  std::map<std::string, at::Tensor> values;
-
- private:
   bool fits(const Plan& plan, Sizes& sizes) const {
     for (const Leaf& leaf : plan.arguments) {
       if (!leaf.tensor || leaf.path == "unused") continue;
       const TensorSpec& spec = plan.inputs[*leaf.tensor];
-      const auto found = values.find(leaf.path);
-      if (found == values.end()) return false;
+      const auto found = values_.find(leaf.path);
+      if (found == values_.end()) return false;
       const at::Tensor& tensor = found->second;
       if (tensor.sizes().size() != spec.shape.size() || tensor.scalar_type() != dtype_named(spec.dtype)) return false;
       for (std::size_t dim = 0; dim < spec.shape.size(); ++dim) {
@@ -85,17 +102,18 @@ class Steps {
         if (spec.shape[dim].integer(sizes) != tensor.size(dim)) return false;
       }
     }
+    sizes.insert(plan.examples.begin(), plan.examples.end());  // for those that only an unused input has
     return all_hold(plan.conditions, sizes);
   }
 
   void run_plan(const Plan& plan, const Program& program, const Sizes& sizes) {
+    const auto turn = turns_ ? std::unique_lock(*turns_) : std::unique_lock<std::mutex>();
     Tensors inputs(plan.inputs.size());
     for (const Leaf& leaf : plan.arguments) {
       if (!leaf.tensor) continue;
       const TensorSpec& spec = plan.inputs[*leaf.tensor];
-      at::Tensor tensor = leaf.path == "unused"
-                              ? at::zeros(integers(spec.shape, plan.examples), dtype_named(spec.dtype))
-                              : values.at(leaf.path);
+      at::Tensor tensor = leaf.path == "unused" ? at::zeros(integers(spec.shape, sizes), dtype_named(spec.dtype))
+                                                : values_.at(leaf.path);
       for (const Append& append : plan.appends) {
         if (append.input == *leaf.tensor) tensor = growing(leaf.path, tensor, append.dim).view;
       }
@@ -104,7 +122,7 @@ class Steps {
     const Outputs outputs = program.run(inputs, sizes);
     for (const Leaf& leaf : plan.result) {
       if (!leaf.tensor) continue;
-      at::Tensor& value = values[leaf.path] = outputs.at(leaf.path);
+      at::Tensor& value = values_[leaf.path] = outputs.at(leaf.path);
       for (const Append& append : plan.appends) {
         if (append.output != *leaf.tensor) continue;
         growing_.at(leaf.path).append(value, append.length.integer(sizes));
@@ -121,90 +139,75 @@ class Steps {
 
   const std::vector<Plan>& plans_;
   const std::vector<Program>& programs_;
+  std::mutex* turns_;
+  std::string needed_mask_;
+  std::map<std::string, at::Tensor> values_;
   std::map<std::string, GrowingTensor> growing_;
 };
 
-// It draws as Python does.
-class Sampler {
- public:
-  Sampler(const Generation& packed, const GenerateOptions& options)
-      : do_sample_(options.do_sample.value_or(packed.do_sample)),
-        temperature_(options.temperature.value_or(packed.temperature)),
-        top_p_(options.top_p.value_or(packed.top_p)),
-        top_k_(options.top_k.value_or(packed.top_k)) {
-    if (do_sample_ && !(temperature_ > 0 && top_k_ >= 0 && 0 <= top_p_ && top_p_ <= 1))
-      throw std::invalid_argument(
-          "sampling needs a temperature above 0, a top_k of 0 or more, and a top_p from 0 to 1");
-    if (options.seed) generator_ = at::detail::createCPUGenerator(*options.seed);
-  }
+at::Tensor positions_for(const at::Tensor& mask) { return (mask.cumsum(1) - 1).masked_fill(mask == 0, 0); }
 
-  at::Tensor choose(at::Tensor scores) const {
-    if (!do_sample_) return scores.argmax(1);
-    scores = scores / temperature_;
-    if (0 < top_k_ && top_k_ < scores.size(1))
-      scores = scores.masked_fill(scores < std::get<0>(scores.topk(top_k_)).slice(1, -1), kNever);
-    if (top_p_ < 1) {
-      const auto [rising, order] = scores.sort(1);
-      const at::Tensor is_unlikely = rising.softmax(1).cumsum(1) <= 1 - top_p_;
-      is_unlikely.slice(1, -1).fill_(false);
-      scores = scores.masked_fill(is_unlikely.scatter(1, order, is_unlikely), kNever);
-    }
-    return scores.softmax(1).cpu().multinomial(1, false, generator_).select(1, 0).to(scores.device());
-  }
+at::Tensor language_in(const at::Tensor& logits, const Speech& speech) {
+  std::set<std::int64_t> distinct;
+  for (const auto& language : speech.languages) distinct.insert(language.second);
+  const at::Tensor tokens = at::tensor(Tokens(distinct.begin(), distinct.end()), logits.options().dtype(at::kLong));
+  return tokens.index_select(0, logits.index_select(1, tokens).argmax(1));
+}
 
- private:
-  bool do_sample_;
-  double temperature_, top_p_;
-  std::int64_t top_k_;
-  std::optional<at::Generator> generator_;
-};
+at::Tensor decoder_prompt(const Request& request, const GenerationConfig& config, Steps& steps) {
+  Tokens known;
+  for (const auto& token : request.start_tokens) known.push_back(token.value_or(0));
+  const at::Tensor prompt = at::tensor(known, request.mask.options()).repeat({request.given.size(0), 1});
+  for (std::size_t n = 0; n < known.size(); ++n) {
+    if (request.start_tokens[n]) continue;
+    // The first position sees only the start token, so the prompt's own plan serves.
+    const at::Tensor mask = at::ones_like(prompt), logits = steps.logits(prompt, mask, positions_for(mask), 0);
+    prompt.select(1, n).copy_(language_in(logits.select(1, 0), config.speech.value()));
+  }
+  return prompt;
+}
+
+// After two timestamps in a row, transformers drops what follows and decodes the rest of the audio anew.
+void require_one_segment(const Speech& speech, const at::Tensor& sequence) {
+  if (speech.no_timestamps_token && (sequence.slice(1, -2) > *speech.no_timestamps_token).all(1).any().item<bool>())
+    throw InputMismatchError("the model divides this audio by timestamps, which a packed generator cannot do");
+}
 
 }  // namespace
 
-at::Tensor generate(const Generation& generation, const std::vector<Program>& programs, const at::Tensor& given,
-                    const GenerateOptions& options) {
+at::Tensor generate(const Generation& generation, const std::vector<Program>& programs, std::mutex* turns,
+                    const at::Tensor& given, const GenerateOptions& options) {
   if (programs.empty()) throw InputMismatchError("this model had not generated when it was packed");
-  if (!given.defined() || given.dim() < 2 || !given.numel())
-    throw InputMismatchError("input_ids: expected a tensor with a row for each prompt, which is not empty");
-  if (options.attention_mask && given.dim() == 2 && options.attention_mask->sizes() != given.sizes())
-    throw InputMismatchError("attention_mask: expected the shape of input_ids");
-  const Sampler sampler(generation, options);
-  const auto whole = at::device(home_device(generation.plans[0].subgraphs.at(0).home)).dtype(at::kLong);
-  const auto end_tokens = options.end_tokens.value_or(generation.end_tokens);
-  const at::Tensor ends = at::tensor(end_tokens, whole);
-  const auto pad = options.pad_token.value_or(generation.pad_token.value_or(end_tokens.empty() ? 0 : end_tokens[0]));
-
-  Steps steps(generation, programs);
-  auto& values = steps.values;
-  at::Tensor tokens = given.to(whole.device());
-  at::Tensor mask = options.attention_mask.value_or(at::full(given.sizes().slice(0, 2), 1, whole)).to(whole);
-  const bool has_own_pad =
-      (options.pad_token || generation.pad_token) && !std::count(end_tokens.begin(), end_tokens.end(), pad);
-  if (!options.attention_mask && has_own_pad && given.dim() == 2 && !given.is_floating_point())
-    mask = (given != pad).to(whole);  // as transformers infers it
-  const std::string needed_mask = mask.all().item<bool>() ? "" : generation.start_token ? "source mask" : "mask";
-  const at::Tensor ones = at::full({given.size(0), 1}, 1, whole);
-  if (generation.start_token) {
-    values = {{"source", tokens}, {"source mask", mask}};
-    steps.run("encode", needed_mask);
-    tokens = ones * *generation.start_token, mask = ones;
+  const GenerationConfig& config = generation.config;
+  const Request request(config, given, options, home_device(generation.plans[0].subgraphs.at(0).home));
+  at::Tensor sequence = request.given, mask = request.mask;
+  Steps steps(generation, programs, turns, mask.all().item<bool>() ? "" : config.has_encoder ? "source mask" : "mask");
+  if (config.has_encoder) {
+    steps.encode(request.given, mask);
+    sequence = decoder_prompt(request, config, steps);
+    mask = at::ones_like(sequence);
   }
-  at::Tensor positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 0), has_ended = ones.select(1, 0) == 0;
-  Tensors columns{tokens};
-  for (std::int64_t count = 0, past = 0; count < options.max_new_tokens.value_or(generation.max_new_tokens); ++count) {
-    values["tokens"] = tokens, values["positions"] = positions, values["mask"] = mask;
-    values["steps"] = at::arange(past, past + tokens.size(1), whole);
-    values["past"] = at::zeros({}, at::kByte).expand({past});
-    steps.run(count ? "token" : "prompt", needed_mask);
-    at::Tensor scores = values.at("logits").select(1, -1).to(at::kFloat);
-    if (count < options.min_new_tokens)
-      scores = scores.index_fill(1, ends.masked_select(ends < scores.size(1)), kNever);
-    const at::Tensor chosen = sampler.choose(scores).masked_fill(has_ended, pad);
-    has_ended = has_ended | at::isin(chosen, ends);
-    past += tokens.size(1);
-    columns.push_back(tokens = chosen.unsqueeze(1).clone());
-    positions = positions.slice(1, -1) + 1, mask = at::cat({mask, ones}, 1);
-    if ((options.on_token && !options.on_token(chosen)) || has_ended.all().item<bool>()) break;
+  const TokenChoice choice(request, mask, options.seed);
+  const at::Tensor ones = at::ones_like(mask.slice(1, 0, 1));
+  at::Tensor positions = positions_for(mask), has_ended = ones.select(1, 0) == 0;
+  // Whisper returns neither its start tokens nor an end token.
+  Tensors columns{config.speech ? sequence.slice(1, 0, 0) : sequence};
+  for (std::int64_t past = 0; sequence.size(1) < request.most_length;) {
+    at::Tensor chosen = choice.next(steps.logits(sequence, mask, positions, past).select(1, -1), sequence);
+    chosen = chosen.masked_fill(has_ended, request.filler);
+    has_ended = has_ended | choice.is_an_end(chosen);
+    past = steps.has_cache() && sequence.size(1) != config.restart_length ? sequence.size(1) : 0;
+    sequence = at::cat({sequence, chosen.unsqueeze(1)}, 1);
+    positions = at::cat({positions, positions.slice(1, -1) + 1}, 1);
+    mask = at::cat({mask, ones}, 1);
+    const bool is_last = has_ended.all().item<bool>();
+    if (config.speech) {
+      if (is_last) break;
+      require_one_segment(*config.speech, sequence);
+      chosen = chosen.masked_fill(has_ended, request.filler);
+    }
+    columns.push_back(chosen.unsqueeze(1).clone());
+    if ((options.on_token && !options.on_token(chosen)) || is_last) break;
   }
   return at::cat(columns, 1);
 }

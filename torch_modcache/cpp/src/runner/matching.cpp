@@ -7,7 +7,7 @@ namespace modcache::detail {
 namespace {
 
 // The plan that the call came closest to is the one worth describing.
-enum Closeness { kNames, kKinds, kDtypes, kSizes };
+enum Closeness { kCount, kNames, kKinds, kDtypes, kSizes };
 
 struct Mismatch {
   Closeness closeness;
@@ -68,7 +68,7 @@ class Matcher {
       if (leaf.tensor) names.push_back(leaf.path);
     }
     const std::string listed = joined(names, ", ", [](const std::string& name) { return name; });
-    if (names.size() != positional.size()) return refuse(kNames, "tensors", listed, std::to_string(positional.size()));
+    if (names.size() != positional.size()) return refuse(kCount, "tensors", listed, std::to_string(positional.size()));
     for (std::size_t n = 0; n < names.size(); ++n) arguments[names[n]] = positional[n];
     meaning = listed;
     return takes(arguments);
@@ -100,7 +100,9 @@ class Matcher {
     for (const Leaf& leaf : plan_.arguments) {
       const auto given = arguments.find(leaf.path);
       if (given == arguments.end()) {
-        if (leaf.tensor) return refuse(kNames, leaf.path, describe(plan_, leaf), "nothing");
+        // Where forward has a default, leaving an argument out means that default, and this plan is for another value.
+        const bool is_required = manifest_.required.count(leaf.path.substr(0, leaf.path.find_first_of(".[")));
+        if (leaf.tensor || !is_required) return refuse(kNames, leaf.path, describe(plan_, leaf), "nothing");
         assumed += (assumed.empty() ? "" : ", ") + leaf.path + "=" + describe(plan_, leaf);
       } else if (leaf.tensor ? !given->second.isTensor() : !is_literal(given->second, leaf.value)) {
         return refuse(kKinds, leaf.path, describe(plan_, leaf), describe(given->second));

@@ -87,7 +87,8 @@ Outputs Model::run_named(const Arguments& arguments) const { return state_->run(
 
 at::Tensor Model::generate(const at::Tensor& input_ids, const GenerateOptions& options) const {
   const ModesOfACall modes;
-  return detail::generate(state_->manifest.generation, state_->generation_programs, input_ids, options);
+  return detail::generate(state_->manifest.generation, state_->generation_programs,
+                          state_->has_state ? &state_->mutex : nullptr, input_ids, options);
 }
 
 std::vector<std::string> Model::signatures() const {

@@ -1,0 +1,138 @@
+"""Chooses, among the plans that `generate` has used, those that make up a packed generator."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_modcache import huggingface
+from torch_modcache.guards.structure import describe, leaf_key
+from torch_modcache.packing import plain_generation
+from torch_modcache.packing.generation_config import GenerationConfig
+from torch_modcache.packing.generation_steps import ENCODE, PROMPT, UNCACHED, NoStep, Step, options_among, step_of
+from torch_modcache.packing.plain_generation import Prompt
+from torch_modcache.plan.expressions import evaluate
+from torch_modcache.plan.plan import Plan
+from torch_modcache.wrapper.learner import HeldPlan
+from torch_modcache.wrapper.module import Wrapper, dispatcher_of
+
+
+class HeldStep(NamedTuple):
+    module: torch.nn.Module
+    held: HeldPlan
+    step: Step
+
+    @property
+    def plan(self) -> Plan:
+        return self.held.binding.router.plan
+
+    @property
+    def prompt_shape(self) -> list[int]:
+        return [int(evaluate(size, self.plan.examples)) for size in self.plan.inputs[self.step.prompt_position].shape]
+
+
+class Generation(NamedTuple):
+    config: GenerationConfig
+    steps: list[HeldStep]
+
+
+def is_for_generation(held: HeldPlan, model: torch.nn.Module) -> bool:
+    """A `generate` that is not transformers' and keeps no cache leaves ordinary plans of forward."""
+    return held.bindings.is_generating and (huggingface.can_generate(model) or _keeps_a_cache(held))
+
+
+def _keeps_a_cache(held: HeldPlan) -> bool:
+    return bool(held.binding.changes_arguments or held.binding.router.plan.appends)
+
+
+def generation_of(fast: Any, left_out: list[str]) -> Generation | None:
+    """`left_out` gets the reason for each plan that cannot be a part of it."""
+    model = dispatcher_of(fast).model
+    steps = _with_one_autocast(_all_steps(fast, left_out), left_out)
+    if not first_steps(steps, model):
+        if steps:
+            left_out.append("generate has no plan for its prompt; call warmup(fast.generate, ...) with no cache")
+        return None
+    config, own_calls = GenerationConfig.of(model), _own_calls(model, steps)
+    steps = _with_the_models_own_options(steps, own_calls, left_out)
+    if any(one.step.stage == PROMPT for one in steps) and any(one.step.stage == UNCACHED for one in steps):
+        left_out.append("it was made with use_cache=False, and other plans keep a cache")
+        steps = [one for one in steps if one.step.stage != UNCACHED]
+    if not (first_steps(steps, model) and any(one.step.stage in (PROMPT, UNCACHED) for one in steps)):
+        left_out.append("generate has no plan for its first token")
+        return None
+    return Generation(config._replace(infers_mask=not config.has_encoder or own_calls.masks_the_source), steps)
+
+
+def first_steps(steps: list[HeldStep], model: torch.nn.Module) -> list[HeldStep]:
+    """Those that take the caller's input, the smallest first."""
+    stages = (PROMPT, UNCACHED) if huggingface.encoder_of(model) is None else (ENCODE,)
+    return sorted((one for one in steps if one.step.stage in stages), key=lambda one: math.prod(one.prompt_shape))
+
+
+def _all_steps(fast: Any, left_out: list[str]) -> list[HeldStep]:
+    top, steps, of_uncached_plans = dispatcher_of(fast), [], []
+    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
+    encoder = huggingface.encoder_of(top.model)
+    for dispatcher in (top, *(methods.dispatchers_of_parts() if methods else ())):
+        module = dispatcher.model
+        for held in dispatcher.learner.current_plans():
+            if is_for_generation(held, top.model):
+                try:
+                    steps.append(HeldStep(module, held, step_of(held, module, top.model)))
+                except NoStep as reason:
+                    (left_out if _keeps_a_cache(held) or module is encoder else of_uncached_plans).append(str(reason))
+    # Beside other plans these serve a side task, such as Whisper's search for the language.
+    if all(one.step.stage == ENCODE for one in steps):
+        left_out += of_uncached_plans
+    return steps
+
+
+def _with_one_autocast(steps: list[HeldStep], left_out: list[str]) -> list[HeldStep]:
+    settings = list(dict.fromkeys(one.held.bindings.autocast for one in steps))
+    if len(settings) > 1:
+        left_out.append("it was made under autocast, and other plans of generate were not, or under another dtype")
+    return [one for one in steps if one.held.bindings.autocast == (None if None in settings else settings[0])]
+
+
+class _OwnCalls(NamedTuple):
+    """What the model's `generate` passes on when it is given nothing but a prompt."""
+
+    options: dict[torch.nn.Module, list[dict[str, Any]]]
+    masks_the_source: bool
+
+
+def _own_calls(model: torch.nn.Module, steps: list[HeldStep]) -> _OwnCalls:
+    options: dict[torch.nn.Module, list[dict[str, Any]]] = {one.module: [] for one in steps}
+    encoder, masks = huggingface.encoder_of(model), []
+
+    def watch(module: torch.nn.Module, kwargs: dict[str, Any], result: Any) -> None:
+        options[module].append(options_among(kwargs, module))
+        if module is encoder:
+            masks.append(kwargs.get(huggingface.MASK))
+
+    first = first_steps(steps, model)[0]
+    prompt = Prompt.for_step(first.step, first.plan, model)._replace(mask=None)
+    plain_generation.generate(model, options, watch, prompt.arguments() | {"max_new_tokens": 3, "min_new_tokens": 3})
+    return _OwnCalls(options, any(mask is not None for mask in masks))
+
+
+def _with_the_models_own_options(steps: list[HeldStep], own_calls: _OwnCalls, left_out: list[str]) -> list[HeldStep]:
+    """A loader passes only tensors, so it could not tell plans for two values of an argument apart."""
+    kept = []
+    for one in steps:
+        differences = [_differences(one.step.options, own) for own in own_calls.options[one.module]]
+        if [] in differences:
+            kept.append(one)
+        elif differences:
+            given = ", ".join(min(differences, key=len))
+            left_out.append(f"it was made with {given}, and a packed generator passes no such arguments to forward")
+    return kept
+
+
+def _differences(options: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    def key(among: dict[str, Any], path: str) -> Any:
+        return leaf_key(among.get(path, ...))
+
+    paths = [path for path in options | own if key(options, path) != key(own, path)]
+    return [f"{path}={describe(options[path])}" if path in options else f"the default of {path}" for path in paths]
