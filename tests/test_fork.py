@@ -87,15 +87,6 @@ modcache.register_backend(plugins.Isolated())
 in_a_child(lambda: answers_compiled(fast, model))
 modcache.wait(fast)
 """,
-    "a build by OpenVINO": """
-from torch_modcache.backends import openvino
-building, bind = threading.Event(), openvino.OpenVINOBackend._bind
-openvino.OpenVINOBackend._bind = lambda *args: building.set() or bind(*args)
-thread = start(fast := wrap(model := stack(), devices=["openvino:CPU"]), x)
-assert building.wait(100)
-in_a_child(lambda: answers_compiled(fast, model))
-thread.join()
-""",
     "an outage": """
 npu = modcache.testing.SimulatedDevice("npu").__enter__()
 check(fast := wrap(model := stack(), devices=["npu", "cpu"]), model, x)
@@ -114,6 +105,61 @@ in_a_child(child)
 @pytest.mark.parametrize("moment", CASES)
 def test_fork_during(moment, tmp_path):
     assert run_script(tmp_path / "script.py", f"{TOOLS}{CASES[moment]}finish(fast, model, x)")["compiled_calls"]
+
+
+OPENVINO = """
+from torch_modcache.backends import openvino
+from torch_modcache.devices.openvino_forks import inheritance
+fast = modcache.wrap(model := stack(1), devices=["openvino:CPU"])
+
+def reload():
+    model.load_state_dict(stack(1).state_dict())
+
+def on_openvino():
+    answers_compiled(fast, model)
+    assert {one.backend for one in modcache.report(fast).subgraphs} == {"openvino"}
+
+def holding(owner, name):
+    held, usual = plugins.Held(), getattr(owner, name)
+    setattr(owner, name, lambda *args: held.hold() or usual(*args))
+    return held
+
+on_openvino(), reload(), on_openvino()  # the first engines leave idle threads, which the next build would take
+in_a_child(on_openvino)
+in_a_child(lambda: (reload(), on_openvino(), in_a_child(lambda: (reload(), on_openvino()))))
+if not (pid := os.fork()):  # an ordinary exit, as a worker of gunicorn makes
+    signal.alarm(100), on_openvino(), sys.exit()
+assert os.waitpid(pid, 0)[1] == 0
+
+reload(), fast(x)  # the builds are under way
+in_a_child(on_openvino)
+on_openvino()
+
+held, builds, build = holding(openvino._Engine, "_run"), [], openvino.OpenVINOBackend._build
+openvino.OpenVINOBackend._build = lambda *args: builds.append(1) or build(*args)
+thread = start(fast, x)
+assert held.entered.wait(60)
+def rebuilds_the_engine_in_use():
+    on_openvino()
+    assert len(builds) == 1 and "across a fork" in inheritance.obstacle("NPU")
+in_a_child(rebuilds_the_engine_in_use)
+held.let_go.set(), thread.join()
+
+forking.PATIENCE_SECONDS, held = 0.1, holding(openvino.OpenVINOBackend, "_build")
+reload(), fast(x)
+assert held.entered.wait(60)
+def warns():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fast(x), modcache.wait(fast), torch.testing.assert_close(fast(x), model(x))
+    assert any("forked while OpenVINO was building" in str(one.message) for one in caught)
+in_a_child(warns)
+held.let_go.set(), on_openvino()
+finish(fast, model, x)
+"""
+
+
+def test_forks_of_a_model_on_openvino(tmp_path):
+    assert run_script(tmp_path / "script.py", TOOLS + OPENVINO)["compiled_calls"]
 
 
 @pytest.mark.parametrize(("module", "presses"), [("sympy.core.numbers", 1), ("torch._dynamo.utils", 3)])

@@ -5,6 +5,7 @@ cached. The weights become constants only in the user's process, in memory.
 """
 
 import json
+import os
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ from torch_modcache.backends.protocol import Binder, Code
 from torch_modcache.devices import find_device
 from torch_modcache.devices.device import tensors_of
 from torch_modcache.devices.openvino import PREFIX, core, import_openvino, not_installed, settings
+from torch_modcache.devices.openvino_forks import inheritance
 from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import evaluate, example
 from torch_modcache.plan.graph import Function, Graph
@@ -77,6 +79,18 @@ class OpenVINOBackend(BaseBackend):
         return core().read_model(stored["xml"].encode(), literals), stored["positions"]
 
     def _bind(
+        self,
+        data: bytes,
+        graph: Graph,
+        device: str,
+        weights: Mapping[int, torch.Tensor],
+        sizes: Mapping[str, int],
+        saved: bytes | None,
+    ) -> Function:
+        with inheritance.building(device.removeprefix(PREFIX)):
+            return self._build(data, graph, device, weights, sizes, saved)
+
+    def _build(
         self,
         data: bytes,
         graph: Graph,
@@ -171,11 +185,24 @@ class _Engine:
         self._compiled, self._fed, self._output_count = compiled, fed, output_count
         self._device = None if device == f"{PREFIX}CPU" else find_device(device)
         self._idle: list[Any] = []  # a request serves one call at a time
+        self._unit = device.removeprefix(PREFIX)
+        self._callers: list[int] = []  # the process of each call that is under way
+
+    def is_lost(self) -> bool:
+        """In a forked child. A call that the parent was making has left the engine locked."""
+        return bool(inheritance.obstacle(self._unit)) or any(one != os.getpid() for one in list(self._callers))
 
     def serialize(self) -> bytes:
         return json.dumps(self._fed).encode() + b"\n" + bytes(self._compiled.export_model().getvalue())
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        self._callers.append(os.getpid())
+        try:
+            return self._run(arguments)
+        finally:
+            self._callers.pop()
+
+    def _run(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         try:
             request = self._idle.pop()
         except IndexError:

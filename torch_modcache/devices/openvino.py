@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 
 from torch_modcache.devices.device import Device
+from torch_modcache.devices.openvino_forks import inheritance
 from torch_modcache.errors import summarize
 
 PREFIX = "openvino:"
@@ -27,7 +28,7 @@ def import_openvino() -> Any:
 
 @cache
 def core() -> Any:
-    return import_openvino().Core()
+    return inheritance.watch(import_openvino().Core())
 
 
 def settings(unit: str) -> dict[str, Any]:
@@ -35,7 +36,8 @@ def settings(unit: str) -> dict[str, Any]:
     if unit.startswith("NPU"):
         return {"NPU_BYPASS_UMD_CACHING": True}  # or the driver keeps the compiled model on disk
     # Otherwise some chips compute in half precision. Pinned threads would fight with torch's.
-    return {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    chosen = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    return {**chosen, "NUM_STREAMS": 0} if inheritance.threads_are_lost else chosen
 
 
 class OpenVINODevice(Device):
@@ -74,8 +76,11 @@ class OpenVINODevice(Device):
         return int(core().get_property(self._unit, name)) * 4 // 5
 
     def probe(self, needed_bytes: int) -> None:
+        if inheritance.obstacle(self._unit):  # no outage, since it will not end; each build gives the cause
+            return
         try:
-            result = self._doubler.create_infer_request().infer([numpy.ones(8, numpy.float32)])
+            with inheritance.building(self._unit):
+                result = self._doubler.create_infer_request().infer([numpy.ones(8, numpy.float32)])
         except Exception:
             vars(self).pop("_doubler", None)  # a device that has been reset needs it compiled again
             raise

@@ -45,6 +45,12 @@ class _Engine:
     def is_current(self, arguments: Sequence[torch.Tensor] | Weights) -> bool:
         return stamps([arguments[position] for position in self._positions]) == self._stamps
 
+    def is_lost(self) -> bool:
+        """As in a forked child, for an unfinished build, and for an engine that says so of itself."""
+        if not self.task.done():
+            return False
+        return self.task.cancelled() or (not self.task.exception() and getattr(self.task.result(), "is_lost", bool)())
+
     def function(self) -> Function:
         built = self.task.result()
 
@@ -74,7 +80,7 @@ class Engines:
         backend = found.key.backend
         key = _EngineKey(code, tuple(sizes.values()) if backend.needs_fixed_sizes(code.request.device.target) else ())
         engine = self._engines.pop(key, None)
-        if engine is None or not engine.is_current(weights) or engine.task.cancelled():
+        if engine is None or not engine.is_current(weights) or engine.is_lost():
             if engine:
                 engine.task.cancel()
             engine = _Engine(backend.name, self._binder(key, found), weights, sizes)
