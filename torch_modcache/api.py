@@ -18,6 +18,7 @@ from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
 from torch_modcache.errors import ModcacheWarning
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Cache, Devices, Options, Precision
 from torch_modcache.packing.reader import PackedModel
 from torch_modcache.reporting.report import Report
@@ -34,6 +35,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 _AS_DECORATOR: Any = object()
 
 
+@imports_uninterrupted()
 def wrap(
     model: Model = _AS_DECORATOR,
     devices: Devices = None,
@@ -105,6 +107,7 @@ def wrap(
     return cast(Model, (wrap_pipeline if huggingface.is_pipeline(model) else WrappedFunction)(model, options, secret))
 
 
+@imports_uninterrupted()
 def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Returns once a call like this one is compiled. Buffers, inputs and torch's random state stay as they were.
 
@@ -116,6 +119,7 @@ def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     warm_up(session, fast, rehearsal_of(fast, _modules_behind(fast), args, kwargs))
 
 
+@imports_uninterrupted()
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Compiles a call, and prints how much of it runs compiled, why the rest does not, its speed, and hints.
 
@@ -132,6 +136,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         print(explanation(session, fast, call, modules))
 
 
+@imports_uninterrupted()
 def wait(fast: Callable[..., Any]) -> None:
     """Returns once pending traces, compiles and moves are done. Failed devices are probed first."""
     _session_of(fast).wait()

@@ -26,6 +26,7 @@ from torch_modcache.errors import (
     UnsupportedFileError,
     WeightsMismatchError,
 )
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.tensor_bytes import bytes_of
 
 _TORCH_WEIGHTS = (".safetensors", ".bin")
@@ -68,6 +69,7 @@ class Folder:
         """The bytes of one file, such as "config.json" or "2_Dense/model.safetensors"."""
         return b"".join(self._pieces_of(PurePosixPath(name).as_posix()))
 
+    @imports_uninterrupted()
     def model(self, kind: Any = None, **options: Any) -> Any:
         """As `from_pretrained` gives it, except that a weight which the folder lacks is an error.
 
@@ -86,7 +88,7 @@ class Folder:
                 "/" in name and name.endswith(".safetensors") for name in self._files
             ):
                 advice = "model() gives only the transformer; model(SentenceTransformer) adds the layers after it"
-                warnings.warn(advice, ModcacheWarning, stacklevel=2)
+                warnings.warn(advice, ModcacheWarning, stacklevel=3)
         with self._as_files(with_weights=True) as path:
             if not hasattr(kind, "from_pretrained"):
                 return kind(path, **{"local_files_only": True, **options})
@@ -98,6 +100,7 @@ class Folder:
             raise WeightsMismatchError(f"{type(model).__name__} needs weights that the folder lacks: {listed}")
         return model
 
+    @imports_uninterrupted()
     def with_adapter(self, model: torch.nn.Module, subfolder: str = "", **options: Any) -> Any:
         """The model with one of the folder's PEFT adapters, as `PeftModel.from_pretrained` gives it."""
         import peft
@@ -106,6 +109,7 @@ class Folder:
         with self._as_files(with_weights=True) as path:
             return peft.PeftModel.from_pretrained(model, str(Path(path, subfolder)), **options)
 
+    @imports_uninterrupted()
     def tokenizer(self, kind: Any = None, **options: Any) -> Any:
         """`kind` may be another class that needs no weights, such as `AutoProcessor`. None: `AutoTokenizer`."""
         import transformers

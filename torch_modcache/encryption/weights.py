@@ -17,6 +17,7 @@ from torch_modcache.encryption.segments import Progress
 from torch_modcache.encryption.tensors import FILE, Tensors, as_member, obstacle, views_of
 from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import UnsupportedFileError, WeightsMismatchError
+from torch_modcache.interrupts import imports_uninterrupted
 
 _MOST_NAMED = 5
 
@@ -80,6 +81,7 @@ def load_encrypted(
     return loaded.state
 
 
+@imports_uninterrupted()
 def load_into(model: torch.nn.Module, loaded: Tensors) -> None:
     """Gives the model the decrypted tensors themselves where it can. Parameters keep their identity and ties."""
     wanted = model.state_dict(keep_vars=True)
