@@ -145,7 +145,8 @@ def _bind_and_try(
         inputs = {position - bool(graph.symbols): weight for position, weight in weights.items()}
         placed = {n: transfer(weight, torch.device(graph.inputs[n].device)) for n, weight in inputs.items()}
         is_flexible = not found.key.backend.needs_fixed_sizes(device.target)
-        kinds = [kind for kind in Kind if not (kind is Kind.TINY and device.computes_in_half_precision)]
+        beyond_half_precision = (Kind.TINY, Kind.LARGE, Kind.OFFSET) if device.computes_in_half_precision else ()
+        kinds = [kind for kind in Kind if kind not in beyond_half_precision]
         trials = Trials(graph, request.origins, request.tolerance, placed)
         try:
             samples = trials.run(engine, sizes, lambda other: is_flexible and hold(conditions, other), kinds)
