@@ -13,6 +13,7 @@ from torch_modcache.encryption import fields
 from torch_modcache.encryption.container import Member
 from torch_modcache.encryption.header import to_json
 from torch_modcache.errors import DamagedFileError
+from torch_modcache.storages import declare_sole_user
 from torch_modcache.tensor_bytes import bytes_of
 
 DTYPES = {
@@ -171,4 +172,4 @@ def _view(data: memoryview, entry: dict[str, Any]) -> torch.Tensor:
     if start == stop:
         return torch.empty(shape, dtype=DTYPES[name], device="cpu")
     # A storage for each, so that saving or sharing one tensor does not take the others along.
-    return torch.frombuffer(data[start:stop], dtype=DTYPES[name]).view(shape).detach()
+    return declare_sole_user(torch.frombuffer(data[start:stop], dtype=DTYPES[name]).view(shape).detach())

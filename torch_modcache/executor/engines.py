@@ -16,7 +16,7 @@ from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CompileError, summarize
 from torch_modcache.executor.first_run import FirstRunCheck, Trust
 from torch_modcache.executor.runnable import Runnable, Runner
-from torch_modcache.executor.staleness import stamps
+from torch_modcache.executor.staleness import Watch
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.plan.graph import Binder, Function
 from torch_modcache.plan.interpreter import Interpreter
@@ -39,11 +39,11 @@ class EngineBuildFailed(Exception):
 class _Engine:
     def __init__(self, backend: str, binder: Binder, weights: Weights, sizes: Mapping[str, int]) -> None:
         self._positions = list(weights)
-        self._stamps = stamps(weights.values())  # first, so that a change during the build makes the result stale
-        self.task = builder.submit(backend, partial(binder, dict(weights), dict(sizes), None))
+        self._watch = Watch(list(weights.values()))
+        self.task = builder.submit(backend, partial(_bind_copies, binder, self._watch, dict(weights), dict(sizes)))
 
     def is_current(self, arguments: Sequence[torch.Tensor] | Weights) -> bool:
-        return stamps([arguments[position] for position in self._positions]) == self._stamps
+        return self._watch.holds_for([arguments[position] for position in self._positions])
 
     def is_lost(self) -> bool:
         """As in a forked child, for an unfinished build, and for an engine that says so of itself."""
@@ -132,6 +132,10 @@ class Engines:
         else:
             self._reject(f"its result there differs from torch's: {fault}")
         epoch.advance()
+
+
+def _bind_copies(binder: Binder, watch: Watch, weights: Weights, sizes: Mapping[str, int]) -> Function:
+    return binder(watch.copies(weights), sizes, None)
 
 
 def _bind_and_try(
