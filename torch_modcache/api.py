@@ -109,7 +109,7 @@ def wrap(
 
 @imports_uninterrupted()
 def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Returns once a call like this one is compiled. Buffers, inputs and torch's random state stay as they were.
+    """Returns once a call like this one is compiled. Weights, gradients, optimizers and inputs stay as they were.
 
     `fast` may also be a method of a wrapper, such as `fast.generate`. Call it in the modes that later calls will have,
     such as `torch.no_grad()`.
@@ -123,7 +123,7 @@ def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Compiles a call, and prints how much of it runs compiled, why the rest does not, its speed, and hints.
 
-    It takes whatever `wrap` does, what `wrap` has returned, or a method of either. It changes what `warmup` changes.
+    It takes whatever `wrap` does, what `wrap` has returned, or a method of either. The model is left as it was.
     """
     fast, owner = model, _owner_of(model)
     if not isinstance(owner, Wrapper | WrappedFunction | WrappedPipeline):
@@ -131,7 +131,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         fast = getattr(wrap(owner), model.__name__) if is_method else wrap(model)
     session, modules = _session_of(fast), _modules_behind(fast)
     call = rehearsal_of(fast, modules, args, kwargs)
-    with warnings.catch_warnings(action="ignore", category=ModcacheWarning):  # the text has their reasons
+    with (
+        call.state_restored(fast, keeps_setup=False),
+        warnings.catch_warnings(action="ignore", category=ModcacheWarning),  # the text has their reasons
+    ):
         warm_up(session, fast, call)
         print(explanation(session, fast, call, modules))
 
