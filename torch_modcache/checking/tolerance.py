@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.devices import Device
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.graph import Graph
 
 HALF_PRECISION = 3e-2
@@ -124,6 +125,7 @@ def find_difference(
     return None
 
 
+@imports_uninterrupted()
 def _beyond_rounding(
     suspects: dict[str, _Suspects], compute_again: Callable[[], Results], tolerance: float
 ) -> dict[str, _Suspects]:
