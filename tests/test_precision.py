@@ -131,7 +131,8 @@ def test_attention_that_bf16_would_spoil_keeps_its_layers_wider():
 
     model = Forward(forward, **{name: nn.Linear(64, 64) for name in "qkv"})
     model.k.bias.normal_(0, 300)
-    modcache.warmup(fast := wrap(model, precision="bf16"), torch.randn(40, 64))
+    with pytest.warns(modcache.ModcacheWarning, match="not at the precision that was asked for"):
+        modcache.warmup(fast := wrap(model, precision="bf16"), torch.randn(40, 64))
     assert set(layers(fast).values()) == {"unchanged"}
 
 

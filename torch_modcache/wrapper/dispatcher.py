@@ -10,6 +10,7 @@ from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError, summarize
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.schedule import Schedule
+from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards import generating, watcher
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import apply_changes
@@ -164,11 +165,13 @@ class Dispatcher:
             return None
         if verdict is Verdict.TOO_INEXACT:
             answer = self._plain(call.args, call.kwargs, UncountedWork())
-            session.journal.note(EventKind.EAGER, reason, self._label or None)
             self.learner.watch.note_failure(reason)
             return answer
         session.take_up_choice(binding, self._label)
-        self._bindings[call.signature].sized_plans.clear()
+        sized_plans = self._bindings[call.signature].sized_plans
+        for layouts, other in list(sized_plans.items()):
+            if other.binding is binding and other.sized.router is not binding.router:
+                sized_plans[layouts] = BoundPlan(binding, SizedPlan(binding.router, other.sized.sizes))
         return self.answer(call.args, call.kwargs)
 
     def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:

@@ -254,6 +254,8 @@ class Planner:
             keep = None if self._options.cached_only else _ChoiceKeeper(self._plans, record)
             binding.precision = PrecisionMonitor(choice, distance, keep)
             binding.router.awaits_measurement = True
+            if distance is not UNMEASURED:
+                binding.precision.note_inputs(self.call)
 
     def _bind(self, digest: str, plan: Any, snapshot: Snapshot, constants: dict[str, torch.Tensor]) -> Binding:
         form = ResultForm.of(self._seen.outcome, snapshot.seen, self.call)
