@@ -20,6 +20,7 @@ from torch_modcache.executor.prepared import JointWatch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.expressions import Expression, renamed
 from torch_modcache.plan.plan import Plan, hold
 
@@ -92,6 +93,7 @@ class Router:
         self._homes = [find_device(name) for name in dict.fromkeys(subgraph.home for subgraph in plan.subgraphs)]
         self._journal, self._lock = finder.sources.journal, new_lock()
 
+    @imports_uninterrupted()
     def settle(self, sizes: Mapping[str, int], state: Sequence[torch.Tensor], mid_call: bool = False) -> Schedule:
         """Asks for whatever is missing, and waits for none of it.
 
