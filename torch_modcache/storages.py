@@ -44,11 +44,11 @@ def present_as_owner(storage: torch.UntypedStorage) -> bool:
         return False
     address = words[_HANDLE_WORDS.start]
     lender = internals.storage_at(address, storage.device, storage.nbytes())
+    setattr(storage, _LENDER, lender)  # first, so that an interrupt cannot free the memory
     theirs = _words_of(lender)
     words[fields.deleter], theirs[fields.deleter] = theirs[fields.deleter], words[fields.deleter]
     words[fields.context], theirs[fields.context] = address, words[fields.context]
     words[fields.allocator] = words[fields.allocator] or fields.cpu_allocator  # for a lazy clone that is written
-    setattr(storage, _LENDER, lender)
     return True
 
 

@@ -5,7 +5,7 @@ or if it can have none, as in shared memory.
 """
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,10 +84,6 @@ class Watch:
         copies = {position: exact_copy(weight) for position, weight in weights.items()}
         self._is_broken |= list(map(_digest, copies.values())) != [stamp.digest for stamp in self.stamps]
         return copies
-
-
-def stamps(weights: Iterable[torch.Tensor]) -> tuple[Stamp, ...]:
-    return Watch(list(weights)).stamps
 
 
 def _are_unwritten(weights: Sequence[torch.Tensor], marks: _Marks) -> bool:
