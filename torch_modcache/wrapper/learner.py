@@ -18,7 +18,7 @@ from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import changes_in, result_of
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.observation import Observation, observe
-from torch_modcache.interrupts import interrupts_deferred
+from torch_modcache.interrupts import imports_uninterrupted, interrupts_deferred
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.reporting.journal import EventKind
@@ -131,6 +131,7 @@ class Learner:
             pairs = [(bindings, binding) for bindings in self.bindings.values() for binding in bindings.all]
             return [HeldPlan(bindings, binding, live.state) for bindings, binding in pairs if (live := binding.live)]
 
+    @imports_uninterrupted()
     def passes_check(self, binding: Binding, call: Call) -> bool:
         """Makes the comparison with the plain model that was put off, and drops a plan that fails it."""
         with self._lock:
@@ -187,6 +188,7 @@ class Learner:
     def _is_being_traced(self, bindings: Bindings, call: Call) -> bool:
         return any(one.bindings is bindings and may_cover(one.inputs, call.layouts) for one in self._pending)
 
+    @imports_uninterrupted()
     def _learn(self, call: Call) -> Learned:
         """Answers eagerly, and from what that shows finds or makes a plan for next time."""
         require_a_device(self._session.options)
@@ -316,7 +318,7 @@ class Learner:
                 journal.trace_seconds += findings.seconds
                 for event in findings.events:
                     journal.note(EventKind(event.kind), event.reason, event.subgraph)
-                with self._refusal_kept(pending.planner):
+                with imports_uninterrupted(), self._refusal_kept(pending.planner):
                     self._keep(pending.planner, pending.planner.adopt(findings), pending.work, is_first_call=False)
 
     def _stop_forking(self, error: BaseException) -> None:
@@ -367,9 +369,10 @@ class Learner:
             session.uses.mark(self._label, use := Use(*bound))
             session.is_review_due = True
             if live := bound.binding.live:
-                session.autotuning.start(use, inputs)
-                session.prepare(use, live.state)
-                session.autotuning.advance_unless_busy()
+                with imports_uninterrupted():
+                    session.autotuning.start(use, inputs)
+                    session.prepare(use, live.state)
+                    session.autotuning.advance_unless_busy()
 
     def _bindings_for(self, call: Call) -> Bindings:
         return self.bindings.get(call.signature) or self.bindings.setdefault(call.signature, Bindings(call))
