@@ -157,6 +157,15 @@ def test_longrope_fills_its_cache_again_past_the_original_length(packed):
         assert len(agreed(prompt(1, length)["input_ids"], max_new_tokens=20, min_new_tokens=20)[0]) == length + 20
 
 
+@pytest.mark.cpp
+def test_dynamic_rope(packed):
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    fast = generated(model := llama(max_position_embeddings=12, rope_parameters=rope), prompt(1, 5))
+    agreed = packed(fast, model)
+    for length in (4, 15, 4):
+        assert len(agreed(prompt(1, length)["input_ids"], max_new_tokens=20, min_new_tokens=20)[0]) == length + 20
+
+
 def whisper():
     sizes = {"num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 30}
     tokens = {"pad_token_id": 40, "bos_token_id": 40, "eos_token_id": 40, "decoder_start_token_id": 41}

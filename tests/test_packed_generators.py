@@ -48,7 +48,8 @@ def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
 @pytest.mark.native
 def test_native_code_in_int8(tmp_path):
     path, inputs, many = tmp_path / "model.enc", prompt(1, 9), {"max_new_tokens": 80, "min_new_tokens": 80}
-    fast, run = packed(language_model("llama"), path, inputs, backend="inductor", precision="int8")
+    (model := language_model("llama")).generation_config.update(repetition_penalty=1.3, no_repeat_ngram_size=3)
+    fast, run = packed(model, path, inputs, backend="inductor", precision="int8")
     with Driver() as driver:
         driver.load(path, KEY)
         reply = driver.ask(generate=inputs["input_ids"], **many)
