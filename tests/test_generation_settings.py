@@ -129,7 +129,10 @@ def test_a_translator_keeps_its_language_and_infers_no_mask(packed):
     model = transformers.M2M100ForConditionalGeneration(transformers.M2M100Config(**_TWO_STACKS)).eval()
     model.generation_config.update(forced_bos_token_id=41, begin_suppress_tokens=list(range(25)))
     ids = torch.tensor([[5, 6, 2, 1, 1, 1, 1], [5, 9, 8, 7, 6, 3, 2]])
-    agreed = packed(generated(model, {"input_ids": ids, "attention_mask": (ids != 1).long()}), model)
+    agreed = packed(fast := generated(model, inputs := {"input_ids": ids, "attention_mask": (ids != 1).long()}), model)
+    eager_calls = modcache.report(fast).eager_calls
+    fast.generate(**inputs, **SHORT)
+    assert modcache.report(fast).eager_calls == eager_calls  # the comparison has cost the wrapper no plan
     assert [row[1] for row in agreed(ids)] == [41, 41]
     assert agreed(ids) != agreed(ids, (ids != 1).long())
     assert agreed(ids, forced_bos_token_id=42, decoder_start_token_id=3, encoder_no_repeat_ngram_size=2)[0][:2] == [

@@ -66,7 +66,7 @@ def _packed_run(
 
 
 def _most_error(steps: list[HeldStep]) -> float:
-    if any(one.plan.accuracy for one in steps):  # it was measured on real input, and random tokens would say less
+    if any(graph.lowered for one in steps for graph in one.plan.graphs.values()):  # its error is measured on real input
         return math.inf
     has_16_bits = any(tensor.is_floating_point() and tensor.itemsize < 4 for one in steps for tensor in one.held.state)
     return _MOST_ERROR_IN_16_BITS if has_16_bits or steps[0].held.bindings.autocast else _MOST_ERROR

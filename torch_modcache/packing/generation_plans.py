@@ -71,7 +71,7 @@ def first_steps(steps: list[HeldStep], model: torch.nn.Module) -> list[HeldStep]
 
 
 def _all_steps(fast: Any, left_out: list[str]) -> list[HeldStep]:
-    top, steps, of_uncached_plans = dispatcher_of(fast), [], []
+    top, steps, of_uncached_plans = dispatcher_of(fast), [], list[str]()
     methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
     encoder = huggingface.encoder_of(top.model)
     for dispatcher in (top, *(methods.dispatchers_of_parts() if methods else ())):
@@ -125,7 +125,8 @@ def _with_the_models_own_options(steps: list[HeldStep], own_calls: _OwnCalls, le
         if [] in differences:
             kept.append(one)
         elif differences:
-            given = ", ".join(min(differences, key=len))
+            fewest: list[str] = min(differences, key=len)
+            given = ", ".join(fewest)
             left_out.append(f"it was made with {given}, and a packed generator passes no such arguments to forward")
     return kept
 

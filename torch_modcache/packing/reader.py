@@ -18,6 +18,7 @@ from torch_modcache.errors import DamagedFileError, InputMismatchError, Modcache
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
@@ -56,6 +57,7 @@ def load(
         return unpack(opened.decrypt(), options, allow_compile, opened.file_key)
 
 
+@imports_uninterrupted()
 def unpack(members: list[memoryview], options: Options, allow_compile: bool, secret: bytes) -> "PackedModel":
     manifest, graphs = fields.parse_object(members[0], "manifest"), fields.parse_object(members[1], "graphs")
     if manifest.get("version") not in versions.READABLE:

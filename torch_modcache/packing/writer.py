@@ -29,6 +29,7 @@ from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.generation_check import require_the_models_tokens
@@ -52,9 +53,10 @@ from torch_modcache.wrapper.module import dispatcher_of
 from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.waiting import wait_for
 
-_NOT_PACKED = ("training", "arithmetic", "accuracy")
+_NOT_PACKED = ("training", "arithmetic")
 
 
+@imports_uninterrupted()
 def pack(
     fast: Callable[..., Any],
     path: PathLike,

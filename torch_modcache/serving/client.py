@@ -193,7 +193,7 @@ def _plain(name: str, value: Any) -> Any:
 
 def _flattened(arguments: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors and the other values, by their paths."""
-    tensors, values, paths = {}, {}, dict[int, str]()
+    tensors, values, paths = {}, dict[str, Any](), dict[int, str]()
 
     def visit(path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):

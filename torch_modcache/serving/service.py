@@ -116,7 +116,7 @@ class Service:
         if (seed := settings.get("seed")) is not None and not (type(seed) is int and -(2**63) <= seed < 2**64):
             raise BadMessage("seed must be a whole number of 64 bits")
         try:
-            checked = self._generator.request(**request.tensors, **settings)
+            checked = self._generator.request(**settings | request.tensors)
         except (ValueError, TypeError) as error:  # nothing has run yet, so it tells only of the settings
             raise (error if isinstance(error, InputMismatchError) else BadMessage(str(error))) from None
         has_own_length = any(settings.get(name) is not None for name in ("max_new_tokens", "max_length"))
