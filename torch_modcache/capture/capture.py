@@ -43,8 +43,8 @@ def capture(
     from torch_modcache.capture.backward import add_backward
     from torch_modcache.capture.trace import trace
 
-    if before.iterators:
-        raise NeedsInterpreter(f"forward can advance an iterator ({before.iterators[0]})")
+    _require_watchable(before)
+    call.require_attributes_unread(before.reads)
     watcher = TraceWatcher(model)
     specs, examples = generalize(call.tensors, earlier)
     written: list[Change] = []
@@ -68,6 +68,8 @@ def capture(
         snapshot = survey(model, call, [seen.watcher, watcher])
         if before.guards.changes():
             raise Disturbed
+        _require_watchable(snapshot)
+        call.require_attributes_unread(snapshot.reads)
         paths = {id(tensor): path for path, tensor in snapshot.tensors.items()}
         if any(id(tensor) not in paths for _, tensor in traced.weights):
             raise CaptureError("forward uses a tensor that no attribute, global or closure leads to")
@@ -82,3 +84,8 @@ def capture(
         if torch.is_grad_enabled() and (trainable or any(traced.differentiable)):
             plan = add_backward(plan, traced, trainable, checkpointed, watcher)
     return Captured(plan, snapshot, dict(constants))
+
+
+def _require_watchable(snapshot: Snapshot) -> None:
+    if snapshot.unwatchable:
+        raise NeedsInterpreter(f"forward {snapshot.unwatchable[0]}")

@@ -1,6 +1,5 @@
 """Lets a trace see through `functools.lru_cache`, which takes no symbolic size and hides how a tensor was made."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_modcache.errors import CaptureError
 from torch_modcache.guards.guards import Guards
+from torch_modcache.guards.memoized import Memoized, name_of_call
+from torch_modcache.guards.structure import PLAIN
 from torch_modcache.guards.watcher import state
 from torch_modcache.patches import attribute_replaced, entries_replaced
 from torch_modcache.plan.expressions import SYMBOLIC
-
-_Memoized = type(functools.cache(len))
 
 
 @contextmanager
@@ -21,24 +21,38 @@ def memoized_tensors_recomputed(guards: Guards) -> Iterator[None]:
     """For the functions that the guards have met in closures and among globals. The caller holds the tracing lock."""
     with ExitStack() as stack:
         for cell in guards.cells:
-            if type(cell.contents) is _Memoized:
+            if type(cell.contents) is Memoized:
                 stack.enter_context(attribute_replaced(cell.cell, "cell_contents", _stand_in(cell.contents)))
         for watched in (watched for watched in guards.dicts if "__builtins__" in watched.live):
-            if found := {name: _stand_in(one) for name, one in watched.items.items() if type(one) is _Memoized}:
+            if found := {name: _stand_in(one) for name, one in watched.items.items() if type(one) is Memoized}:
                 stack.enter_context(entries_replaced(watched.live, found))
         yield
 
 
 def _stand_in(memoized: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not (state.tracing and _holds((args, kwargs), (torch.Tensor, *SYMBOLIC))):
+        if not (watcher := state.tracing):
+            return memoized(*args, **kwargs)
+        if not _holds((args, kwargs), (torch.Tensor, *SYMBOLIC)):
+            misses = memoized.cache_info().misses
             result = memoized(*args, **kwargs)
-            if not (state.tracing and _holds(result, torch.Tensor)):
+            if not _holds(result, torch.Tensor):
+                if memoized.cache_info().misses == misses:
+                    watcher.memoized.add(name_of_call(memoized, args, kwargs))
                 return result
-        return memoized.__wrapped__(*args, **kwargs)
+        result = memoized.__wrapped__(*args, **kwargs)
+        if _holds((args, kwargs), SYMBOLIC) and not _is_only_values(result):
+            raise CaptureError(f"{memoized.__qualname__} keeps an object for each size, which could be changed")
+        return result
 
     vars(call).update(cache_clear=memoized.cache_clear, cache_info=memoized.cache_info, **vars(memoized))
     return call
+
+
+def _is_only_values(result: Any) -> bool:
+    if isinstance(result, tuple):
+        return all(map(_is_only_values, result))
+    return type(result) in PLAIN or isinstance(result, (torch.Tensor, *SYMBOLIC))
 
 
 def _holds(value: Any, kinds: Any) -> bool:

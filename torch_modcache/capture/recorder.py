@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy
 import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
@@ -21,8 +22,9 @@ from torch_modcache.capture.fast_paths import FastPaths
 from torch_modcache.capture.flow import GradientFlow
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.capture.whole import WHOLE_VERSIONS
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.guards.call import require_ordinary
+from torch_modcache.guards.code import is_library
 from torch_modcache.guards.stream import CONSTRUCTORS, INDEXING
 from torch_modcache.interrupts import deliver_interrupt
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
@@ -249,6 +251,10 @@ class MethodMonitor(TorchFunctionMode):
         {"tolist", "numpy", "data_ptr", "storage", "untyped_storage", "storage_offset", "backward", "register_hook"}
         | {"apply_", "map_", "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
     )
+    _UNGUARDED_FACTS = frozenset(
+        {"is_leaf", "grad_fn", "retains_grad", "output_nr", "_base", "_is_view", "is_inference", "is_shared"}
+        | {"is_pinned", "is_set_to"}
+    )
 
     def __init__(self, watcher: TraceWatcher) -> None:
         super().__init__()
@@ -263,13 +269,16 @@ class MethodMonitor(TorchFunctionMode):
             self._watcher.refuse(f"forward reads a tensor's memory from Python ({name})")
         if name in ("grad", "retain_grad") and self._has_gradients:
             self._watcher.refuse(f"forward asks for gradients of its own ({name})")
-        if _reads_weight_as_number(name, args):
+        if _reads_weight_as_number(name, args, kwargs or {}):
             self._watcher.refuse(_READS_VALUES)
         if name in ("__get__", "__set__", "requires_grad_"):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "requires_grad")
             on_weight = not isinstance(args[0], internals.FakeTensor)
             if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
                 self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
+        fact = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
+        if fact in self._UNGUARDED_FACTS and not _is_asked_by_a_library():
+            self._watcher.refuse(f"forward reads a tensor's .{fact}, which no guard watches", NeedsInterpreter)
         self._fast_paths.require_no_nested(func, name, args)
         if func in self._versions and (result := self._versions[func](*args, **(kwargs or {}))) is not NotImplemented:
             return result
@@ -288,17 +297,31 @@ class MethodMonitor(TorchFunctionMode):
         return result
 
 
-def _reads_weight_as_number(name: str, args: Any) -> bool:
+def _is_asked_by_a_library() -> bool:
+    """For the function that the monitor has been handed. Those that torch has written in Python add frames."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    return is_library(frame.f_globals.get("__name__"))
+
+
+def _reads_weight_as_number(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Torch's C++ reads the tensors in a list such as `torch.tensor([a, b])` with every mode switched off."""
     if name in ("__float__", "__int__", "__index__", "__complex__"):
         return _is_real(args[0])
     indices = args[1] if name in INDEXING and type(args[1]) is tuple else args[1:2] if name in INDEXING else ()
-    lists = args if name in CONSTRUCTORS else indices
-    return any(_is_real(item) for item in lists if isinstance(item, list | tuple))
+    lists = (*args, *kwargs.values()) if name in CONSTRUCTORS or name == "new" else indices
+    return any(_is_real(item) for item in lists if _is_sequence(item))
+
+
+def _is_sequence(value: Any) -> bool:
+    """As torch's C++ sees it, which takes a deque or a ParameterList too."""
+    holds_no_tensors = isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic | str | bytes | range | dict)
+    return not holds_no_tensors and hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
 
 
 def _is_real(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if _is_sequence(value):
         return any(map(_is_real, value))
     return isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)
 

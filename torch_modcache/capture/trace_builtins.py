@@ -36,15 +36,19 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(example(value) if state.tracing else value, kinds)
 
 
+def _note_name(owner: Any, name: str) -> None:
+    if watcher := state.tracing:
+        watcher.computed_names.add(name)
+        watcher.asks_tensors |= issubclass(type(owner), torch.Tensor) and not hasattr(torch.Tensor, name)
+
+
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
-    if state.tracing:
-        state.tracing.computed_names.add(name)
+    _note_name(owner, name)
     return getattr(owner, name, *default)
 
 
 def _hasattr(owner: Any, name: str) -> bool:
-    if state.tracing:
-        state.tracing.computed_names.add(name)
+    _note_name(owner, name)
     return hasattr(owner, name)
 
 

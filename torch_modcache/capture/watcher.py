@@ -74,3 +74,5 @@ class TraceWatcher(Watcher):
                 elif event == "return":
                     self.scope = self.scope[:-1]
         super()._event(frame, event, argument)
+        if function := self.questions.unwatchable:
+            self.refuse(f"forward uses a setting or state that no guard can watch ({function})", NeedsInterpreter)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_modcache import internals
+from torch_modcache import huggingface, internals
 from torch_modcache.digests import digest
-from torch_modcache.errors import CaptureError
+from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.guards import generating
 from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_batch_sizes
+from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.plan.graph import size_carrier
 from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
@@ -35,6 +36,7 @@ class Call:
 
     __slots__ = (
         "args",
+        "attributes",
         "batch_carriers",
         "counters",
         "kinds",
@@ -52,10 +54,11 @@ class Call:
         self.modes = current_modes()
         self.parts = parts = Flattened((args, kwargs))
         self.counters: Sequence[int] = ()
+        self.attributes: tuple[str, ...] = ()  # the names of those that the tensors carry, which a trace does not see
         for tensor in parts.tensors:
             require_ordinary(tensor, "an input")
-            if tensor.__dict__ and not all(map(_is_bookkeeping, tensor.__dict__)):
-                raise CaptureError("an input tensor carries attributes of its own")
+            if tensor.__dict__:
+                self.attributes += _own_attributes(tensor)
         self.batch_carriers: list[tuple[int, int]] = []  # positions: of a packed sequence's sizes, and of its carrier
         for position in positions_of_batch_sizes(parts.outline) if PackedSequence in parts.classes else ():
             self.batch_carriers.append((position, len(parts.tensors)))
@@ -66,7 +69,8 @@ class Call:
         self.tensors = tensors
         self.kinds = tuple([(t.dtype, t.device, t.ndim, t.requires_grad) for t in tensors])
         self.layouts = tuple([(t.shape, t.stride()) for t in tensors])
-        self.signature = (self.parts.outline, tuple(map(leaf_key, leaves)), self.kinds, self.modes, self.training)
+        values = tuple(map(leaf_key, leaves))
+        self.signature = (self.parts.outline, values, self.kinds, self.modes, self.training, self.attributes)
 
     def treat_as_sizes(self, positions: Sequence[int]) -> None:
         """Makes these leaves, if they are counts, the sizes of further inputs, so that a plan may let them vary."""
@@ -92,7 +96,7 @@ class Call:
 
     def key_parts(self) -> dict[str, str]:
         return {
-            "argument structure": digest(describe(self.parts.outline)),
+            "argument structure": digest(describe((self.parts.outline, *self.attributes))),
             "argument values": digest(describe(tuple(self._leaves_with([...] * len(self.counters))))),
             "input dtypes, devices or ranks": describe(self.kinds),
             **{name: describe(mode) for name, mode in zip(_MODE_NAMES, self.modes, strict=True)},
@@ -111,10 +115,16 @@ class Call:
             raise CaptureError("forward changes the layout of a tensor that it is given")
         if current_modes() != self.modes:
             raise CaptureError("forward leaves one of torch's modes changed")
+        if tuple(name for tensor in self.parts.tensors for name in _own_attributes(tensor)) != self.attributes:
+            raise NeedsInterpreter("forward gives an input tensor attributes of its own, or takes them away")
+
+    def require_attributes_unread(self, reads: Reads) -> None:
+        if self.attributes and (reads.any_name or not set(self.attributes).isdisjoint(reads.attributes)):
+            raise NeedsInterpreter("an input tensor carries attributes of its own, which forward can read")
 
 
-def _is_bookkeeping(attribute: str) -> bool:
-    return attribute.startswith("_") or attribute == "persistent"  # nn.Buffer sets that
+def _own_attributes(tensor: torch.Tensor) -> tuple[str, ...]:
+    return tuple([name for name in tensor.__dict__ if not huggingface.is_compiler_hint(name)])
 
 
 def require_ordinary(tensor: torch.Tensor, role: str) -> None:

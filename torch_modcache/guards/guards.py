@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, is_
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -109,7 +109,8 @@ class Change(NamedTuple):
 class Guards:
     def __init__(self) -> None:
         self.dicts: list[WatchedDict] = []
-        self.library_dicts: list[WatchedDict] = []  # lazy imports add to these, which is no effect of forward
+        # Lazy imports and caches change these, which is no effect of forward.
+        self.library_dicts: list[WatchedDict] = []
         self.empties: list[Any] = []
         self.empty_paths: list[str] = []
         self.sequences: list[tuple[str, Any, list[Any]]] = []
@@ -129,6 +130,7 @@ class Guards:
         self._cells = [watched.cell for watched in self.cells]
         self._contents = list(self._current_contents())
         self._types = list(map(type, self.instances))
+        self._instance_dicts = list(self._current_dicts())
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
         self._tensor_guards = TensorGuards(tensors)
         self._objects = [
@@ -139,6 +141,10 @@ class Guards:
     def _current_contents(self) -> Any:
         functions = map(_FUNCTION_PARTS, self.functions)
         return chain(chain.from_iterable(chain(self._containers, functions)), map(_CELL_CONTENTS, self._cells))
+
+    def _current_dicts(self) -> Any:
+        """An assignment to `__dict__` leaves the watched dict as it was."""
+        return map(object.__getattribute__, self.instances, repeat("__dict__"))
 
     def hold(self) -> bool:
         # The model's last call has pushed all of these out of the processor's caches. A copy touches them in a loop
@@ -157,6 +163,7 @@ class Guards:
                 and list(map(len, self._containers)) == self._lengths
                 and all(map(is_, self._current_contents(), self._contents))
                 and list(map(type, self.instances)) == self._types
+                and all(map(is_, self._current_dicts(), self._instance_dicts))
                 and self._tensor_guards.hold()
                 and all(map(Probe.holds, self._guarded_probes))
             )

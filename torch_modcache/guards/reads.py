@@ -9,11 +9,16 @@ from typing import Any
 
 from torch_modcache.digests import digest_json
 from torch_modcache.guards.code import is_library, operands, strings_in, with_nested
+from torch_modcache.guards.settings import variables_named_by
 from torch_modcache.guards.watcher import Watcher
 
 # The trace notes what `getattr` and `hasattr` read. With these, nobody can tell.
-_READ_ANY_NAME = frozenset(
-    {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "getmembers"}
+_READ_ANY_NAME = frozenset({"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "methodcaller"})
+_LIBRARIES_THAT_READ_ANY_NAME = frozenset(
+    {
+        *(("dataclasses", "asdict"), ("dataclasses", "astuple"), ("inspect", "_getmembers")),
+        *(("argparse", "__eq__"), ("argparse", "__contains__"), ("argparse", "__repr__"), ("string", "get_field")),
+    }
 )
 _COMPUTE_NAMES = _READ_ANY_NAME | {"getattr", "hasattr", "format"}
 _GLOBAL_ACCESS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
@@ -28,6 +33,10 @@ class Reads:
     environment: list[str]
     computed_names: bool  # whether attributes that the code never spells out can be read too
     any_name: bool  # whether that goes for the attributes of classes, and of what such attributes hold
+    tensor_attributes: bool  # whether forward can tell that a tensor lacks an attribute
+    questions: list[str]  # to libraries, about their settings
+    variables: list[str]  # in libraries' modules
+    memoized: list[str]  # calls that `functools.lru_cache` has answered from its store
 
     @cached_property
     def digest(self) -> str:
@@ -45,14 +54,19 @@ class Reads:
         attributes.update(name for watcher in watchers for name in watcher.computed_names)
         functions: dict[str, set[str]] = defaultdict(set)
         modules: dict[str, set[str]] = defaultdict(set)
+        variables: set[str] = set()
         computed_names = any_name = False
+        tensor_attributes = any(watcher.asks_tensors for watcher in watchers)
         for code, namespace in (ran for watcher in watchers for ran in watcher.ran.values()):
             module = str(namespace.get("__name__"))
             if module.startswith("torch_modcache") and is_library(module):
                 continue
             attributes.update(code.co_names, strings_in(code.co_consts))
             if is_library(module):
+                any_name |= (module, code.co_name) in _LIBRARIES_THAT_READ_ANY_NAME
                 continue
+            variables.update(variables_named_by(code, namespace))
+            tensor_attributes |= "AttributeError" in code.co_names
             attributes.update(name for nested in with_nested(code) for name in nested.co_names)
             computed_names |= not _COMPUTE_NAMES.isdisjoint(code.co_names)
             # A special method, comprehensions included, is mostly handed a name that its caller has spelled out.
@@ -71,6 +85,10 @@ class Reads:
             {name: sorted(names) for name, names in sorted(modules.items())},
             sorted(name for name in imports if not is_library(name)),
             sorted({name for watcher in watchers for name in watcher.environment}),
-            computed_names,
+            computed_names or any_name,
             any_name,
+            tensor_attributes or any_name,
+            sorted({question for watcher in watchers for question in watcher.questions.asked}),
+            sorted(variables),
+            sorted({name for watcher in watchers for name in watcher.memoized}),
         )

@@ -22,7 +22,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -34,8 +34,10 @@ from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import code_digest, is_library, with_nested
 from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
-from torch_modcache.guards.memoized import has_changed_tensors, tensors_kept_by
+from torch_modcache.guards.memoized import KeptResults, Memoized, can_change, has_changed_tensors, tensors_kept_by
+from torch_modcache.guards.native_objects import hides_state, is_native_enum, shares_memory
 from torch_modcache.guards.reads import Reads
+from torch_modcache.guards.settings import asker_of, has_hidden_inputs, is_answer
 from torch_modcache.guards.structure import PLAIN, describe, instance_dict, slot_names
 from torch_modcache.guards.weight_hooks import DerivedWeight, derived_weights
 
@@ -43,11 +45,11 @@ MAX_VALUES = 200_000
 MAX_ARRAY_BYTES = 2**20
 
 _SHOWN_BY_REPR = (
-    *(int, float, str, bytes, slice, numpy.generic, numpy.dtype, re.Pattern, pathlib.PurePath),
+    *(int, float, str, bytes, numpy.number, numpy.bool_, numpy.datetime64, numpy.dtype, re.Pattern, pathlib.PurePath),
     *(enum.Enum, decimal.Decimal, datetime.date, datetime.timedelta, torch.finfo, torch.iinfo),
 )
-_NEVER_ENTERED = (io.IOBase, type(os.environ), threading.Thread)
 _OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
+_OWN_SLOTS = ("_modcache", "_found")  # of wrappers, and of the modules that stand for functions
 _MODULE_MEMBERS = (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 # Python calls these without the code naming them.
@@ -73,7 +75,7 @@ class Snapshot:
         self.library_callables: list[Any] = []  # outside the digest, since lazy imports add to them
         self.seen: dict[int, tuple[str, Any]] = {}
         self.reached_code: set[int] = set()
-        self.iterators: list[str] = []
+        self.unwatchable: list[str] = []  # each completes "forward ..."
         self.derived_weights: list[DerivedWeight] = []
         self.getter_names: set[str] = set()  # what the attrgetters and methodcallers that it has met read
         # A set's order is part of what a loop over it does, but differs between processes, so no digest has it.
@@ -111,12 +113,29 @@ class Snapshot:
             self._visit(f"module {name}", sys.modules.get(name))
         for name in self.reads.environment:
             self._probe(Probe(f"environment variable {name}", functools.partial(os.environ.get, name)))
+        self._visit_settings()
         if "random" in self._names and "numpy.random" in sys.modules:
             self._watch_generator("NumPy's random state", numpy.random.get_bit_generator())  # type: ignore[attr-defined]
         for visit_registry in self._registries:
             visit_registry()
         for path, live, visited in self._globals.values():
             self.guards.dicts.append(WatchedDict(path, live, frozenset(visited), True))
+
+    def _visit_settings(self) -> None:
+        for question in self.reads.questions:
+            name = question.partition("[")[0].replace(":", ".")
+            self._probe(probe := Probe(f"the answer of {name}", asker_of(question)))
+            if not is_answer(probe.value):
+                self.unwatchable.append(f"uses a setting or state that no guard can watch ({name})")
+        for module, _, name in (variable.partition(":") for variable in self.reads.variables):
+            live = vars(sys.modules[module]) if module in sys.modules else {}
+            read, write = functools.partial(live.get, name, MISSING), functools.partial(live.__setitem__, name)
+            self._probe(Probe(f"{module}.{name}", read, write, holder=live, name=name))
+
+    def _cannot_watch(self, reason: str) -> None:
+        # The trace gives the names that `getattr` has read, so the walk after it meets those objects by name.
+        if self.reads.any_name or not self._unnamed_depth:
+            self.unwatchable.append(reason)
 
     def _note(self, path: str, text: str) -> None:
         self.values.append((path, text))
@@ -150,17 +169,35 @@ class Snapshot:
         elif issubclass(kind, type):
             self._note(path, _name_of(value))
             self._visit_class(value)
+            if not is_library(kind.__module__):
+                self._visit_class(kind)
         elif issubclass(kind, types.ModuleType):
             self._note(path, _name_of(value))
             self._visit_namespace(_name_of(value), vars(value), is_library(value.__name__))
-        elif issubclass(kind, _SHOWN_BY_REPR):
+        elif issubclass(kind, _SHOWN_BY_REPR) or is_native_enum(kind):
             self._note(path, repr(value))
+            self._visit_additions(path, value)
         elif issubclass(kind, logging.Logger):  # a message that was not worth printing may become so
             self._probe(Probe(f"level of {path}", value.getEffectiveLevel))
-        elif issubclass(kind, _NEVER_ENTERED):
-            self._note(path, kind.__qualname__)
-        elif not self._visit_wrapper(path, value):
+        elif value is os.environ:  # the watcher notes each variable that is read
+            self._note(path, "os.environ")
+        elif issubclass(kind, weakref.ProxyTypes) or issubclass(kind, threading.Thread):
+            self._visit_hidden(path, value)
+        elif self._visit_wrapper(path, value):
+            self._visit_additions(path, value)
+        else:
             self._visit_instance(path, value)
+
+    def _visit_additions(self, path: str, value: Any) -> None:
+        """What the user has added to an object of a library's class, in a subclass or as attributes."""
+        if isinstance(live := instance_dict(value), dict) and not is_library(type(value).__module__):
+            self._visit_attributes(path, value, live)
+        elif isinstance(value, functools.partial) and live:
+            self._visit_namespace(path, live)
+
+    def _visit_hidden(self, path: str, value: Any) -> None:
+        self._note(path, _name_of(type(value)))
+        self._cannot_watch(f"can read a {type(value).__name__}, whose state no guard can watch ({path})")
 
     def _visit_tensor(self, path: str, tensor: torch.Tensor) -> None:
         while path in self.tensors:  # two closures, say, with one name
@@ -168,7 +205,9 @@ class Snapshot:
         self.tensors[path] = tensor
         layout = (tuple(tensor.shape), tensor.stride()) if _has_strides(tensor) else None
         self._note(path, f"{type(tensor).__name__} {tensor.dtype} {tensor.device} {layout} {tensor.requires_grad}")
-        if not self._names.isdisjoint(vars(tensor)):
+        if self.reads.any_name:
+            self._visit(f"{path} attributes", vars(tensor))
+        elif self.reads.tensor_attributes or not self._names.isdisjoint(vars(tensor)):
             self._visit_namespace(path, vars(tensor))
 
     def _visit_module(self, path: str, module: torch.nn.Module) -> None:
@@ -178,6 +217,9 @@ class Snapshot:
         derived = [] if module is self._model else derived_weights(module)
         self.derived_weights += derived
         self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING, [weight.name for weight in derived])
+        self._probe_attributes(
+            path, module, [name for name in slot_names(type(module)) if not name.startswith(_OWN_SLOTS)]
+        )
         for members in _MODULE_MEMBERS:
             for name, member in self._watch(path, attributes[members]).items():
                 self._visit(f"{path}.{name}", member)
@@ -197,7 +239,7 @@ class Snapshot:
         self._note(path, _name_of(type(owner)))
         self._visit_class(type(owner))
         self.guards.instances.append(owner)
-        everything = self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
+        everything = self._reads_every_name()
         names, is_namespace = None if everything else self._names, not isinstance(owner, torch.nn.Module)
         watched = WatchedDict(
             path, live, names, is_namespace, (*unguarded, *(self._unread_marks if everything else ()))
@@ -211,6 +253,9 @@ class Snapshot:
             elif self.reads.any_name or not huggingface.is_place_of_loading(name, value):
                 self._visit_unnamed(f"{path}.{name}", value)
 
+    def _reads_every_name(self) -> bool:
+        return self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
+
     def _visit_unnamed(self, path: str, value: Any) -> None:
         """Only a computed name leads here. Unless the code can read any name, look no further than its own names go."""
         self._unnamed_depth += 1
@@ -223,7 +268,12 @@ class Snapshot:
                 continue
             self.seen[id(base.__mro__)] = ("", base.__mro__)
             live, library = instance_dict(base), is_library(base.__module__)
+            position = len(self.guards.library_dicts)
             self._visit_namespace(base.__qualname__, live, library)
+            if library:  # `nn.Linear.gain = 2`
+                for name, value in self.guards.library_dicts[position].items.items():
+                    if type(value) in PLAIN and not name.startswith("__"):
+                        self._note(f"{base.__qualname__}.{name}", repr(value))
             if self.reads.any_name and not library:
                 self._visit_class_data(base.__qualname__, live)
 
@@ -257,6 +307,8 @@ class Snapshot:
             return
         if names is None:
             self._note(path, code.co_qualname)
+            if vars(function):
+                self._visit_namespace(path, vars(function))
             return
         self._note(path, code_digest(code))
         self.reached_code.update(map(id, with_nested(code)))
@@ -314,6 +366,12 @@ class Snapshot:
         held: tuple[Any, ...]
         if isinstance(value, types.MethodType):
             held = (value.__func__, value.__self__)
+        elif isinstance(value, types.MethodWrapperType):
+            held = (value.__name__, value.__self__)
+        elif isinstance(value, slice):
+            held = ("slice", value.start, value.stop, value.step)
+        elif isinstance(value, torch.jit.ScriptFunction):
+            held = (value.code,)
         elif isinstance(value, types.BuiltinFunctionType):
             owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
             held = (f"{value.__module__}.{value.__qualname__}", owner)
@@ -330,6 +388,8 @@ class Snapshot:
             held = (value.fget, value.fset)
         elif isinstance(value, functools.partial):
             held = (value.func, value.args, value.keywords)
+            if isinstance(value.func, types.BuiltinFunctionType) and has_hidden_inputs(value.func):
+                self._cannot_watch(f"can call {value.func.__name__}, whose answer no guard can watch ({path})")
         elif isinstance(value, functools.cached_property | functools.partialmethod):
             held = (value.func,)
         elif isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
@@ -338,10 +398,9 @@ class Snapshot:
             held = (value.name,)
         elif isinstance(value, inspect.Signature):  # cannot change, so its many slots need no guard
             held = tuple((name, parameter.default) for name, parameter in value.parameters.items())
-        elif isinstance(value, _LruCache):
+        elif isinstance(value, Memoized):
             held = (value.__wrapped__,)
-            if tensors_kept_by(value):
-                self._probe(Probe(f"tensors kept by {path}", functools.partial(has_changed_tensors, value)))
+            self._visit_kept_results(path, value)
         elif isinstance(value, weakref.ref):
             held = (value(),)
         elif isinstance(value, types.MappingProxyType):
@@ -352,23 +411,36 @@ class Snapshot:
             self._visit(f"{path}<{position}>" if position else path, item)
         return True
 
+    def _visit_kept_results(self, path: str, memoized: Any) -> None:
+        self.guards.library_dicts.append(kept := KeptResults(path, memoized))
+        # Other callers fill the cache too, so a result that cannot change is in the digest only if forward has used it.
+        named = [(kept.name_of(key), result) for key, result in kept.items.items()]
+        for name, result in sorted(named, key=operator.itemgetter(0)):
+            if name in self.reads.memoized or can_change(result):
+                self._visit(f"{path}({name[:4]})", result)
+        for entry in kept.entries():
+            self.seen[id(entry)] = (path, entry)
+            self.opaque.append(entry)
+        if tensors_kept_by(memoized):
+            self._probe(probe := Probe(f"tensors kept by {path}", functools.partial(has_changed_tensors, memoized)))
+            if probe.value:
+                self._cannot_watch(f"can read a tensor that was changed after {path} had cached it")
+
     def _visit_instance(self, path: str, value: Any) -> None:
         kind: Any = type(value)
         entered = self._visit_contents(path, value)
         if kind in (dict, list, set):
             return
-        if isinstance(value, Iterator):
-            self.iterators += [] if self._unnamed_depth else [path]
-        for name in sorted(self._names.intersection(slot_names(kind))):
-            read = functools.partial(getattr, value, name, MISSING)
-            write = functools.partial(_set_or_delete, value, name)
-            self._probe(Probe(f"{path}.{name}", read, write, holder=value, name=name))
-            entered = True
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self._cannot_watch(f"can advance an iterator ({path})")
+        elif not entered and hides_state(kind):
+            self._visit_hidden(path, value)
+            return
+        entered |= self._probe_attributes(path, value, slot_names(kind))
         if isinstance(value, threading.local):
-            for name in sorted(self._names.intersection(vars(value))):
-                read = functools.partial(getattr, value, name, MISSING)
-                self._probe(Probe(f"{path}.{name}", read, functools.partial(_set_or_delete, value, name)))
-            self._probe(Probe(f"{path} size", lambda: len(vars(value))))
+            self._visit_class(kind)
+            self._probe_attributes(path, value, vars(value))
+            self._probe(Probe(f"{path} names", lambda: " ".join(sorted(vars(value)))))
         elif isinstance(live := instance_dict(value), dict):
             self._visit_attributes(path, value, live)
         else:
@@ -376,6 +448,20 @@ class Snapshot:
             self._visit_class(kind)
             if not entered:
                 self.opaque.append(value)
+
+    def _probe_attributes(self, path: str, owner: Any, names: Collection[str]) -> bool:
+        """For those that are in no dict. Returns whether forward can read any."""
+        readable = sorted(name for name in names if name in self._names or self._reads_every_name())
+        holder = None if isinstance(owner, threading.local) else owner
+        for name in readable:
+            read, write = (
+                functools.partial(getattr, owner, name, MISSING),
+                functools.partial(_set_or_delete, owner, name),
+            )
+            self._unnamed_depth += name not in self._names
+            self._probe(Probe(f"{path}.{name}", read, write, holder=holder, name=name))
+            self._unnamed_depth -= name not in self._names
+        return bool(readable)
 
     def _visit_contents(self, path: str, value: Any) -> bool:
         if isinstance(value, dict):
@@ -386,6 +472,11 @@ class Snapshot:
                 self._note(path, describe(tuple(items)))
                 for position, item in enumerate(items.values()):  # by position: a key can be a secret too
                     self._visit(f"{path}[{position}]", item)
+            for position, key in enumerate(items):
+                if type(key) not in PLAIN and not issubclass(type(key), type):
+                    self._visit(f"key {position} of {path}", key)
+            if isinstance(value, defaultdict):
+                self._probe_attributes(path, value, ["default_factory"])
         elif isinstance(value, list | set | deque | bytearray):
             self._watch_sequence(path, value)
             self._visit_items(path, value)
@@ -394,7 +485,7 @@ class Snapshot:
         elif isinstance(value, numpy.ndarray):
             self._visit_array(path, value)
         elif isinstance(value, contextvars.ContextVar):
-            self._probe(Probe(path, functools.partial(value.get, None), value.set))
+            self._probe(Probe(path, functools.partial(_value_of, value), value.set))
         elif type(value).__module__.startswith("numpy.random") and hasattr(value, "standard_normal"):
             self._watch_generator(path, getattr(value, "bit_generator", None) or value._bit_generator)
         else:
@@ -418,14 +509,18 @@ class Snapshot:
 
     def _visit_array(self, path: str, array: numpy.ndarray) -> None:
         if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
-            if self._unnamed_depth:
-                return
-            raise CaptureError(f"{path} is a NumPy array of objects or of over 1 MiB; make it a buffer")
+            self._note(path, "array")
+            self._cannot_watch(f"can read a NumPy array of objects or of over 1 MiB ({path}); make it a buffer")
+            return
+        if shares_memory(array):
+            self._note(path, "array")
+            self._cannot_watch(f"can read a NumPy array in memory that others may share ({path})")
+            return
 
         def write(contents: bytes) -> None:
             array[...] = numpy.frombuffer(contents, array.dtype).reshape(array.shape)
 
-        self._note(f"{path} layout", f"{array.dtype}{array.shape}")
+        self._probe(Probe(f"{path} layout", lambda: f"{array.dtype.str}{array.dtype.names}{array.shape}"))
         self._probe(Probe(path, array.tobytes, write, holder=array))
 
     def _watch(self, path: str, live: dict[Any, Any]) -> dict[Any, Any]:
@@ -454,10 +549,17 @@ class Snapshot:
 
     def _probe(self, probe: Probe) -> None:
         self.guards.probes.append(probe)
-        self._visit(probe.path, None if probe.value is MISSING else probe.value)
+        if probe.value is MISSING:
+            self._note(probe.path, "missing")
+        else:
+            self._visit(probe.path, probe.value)
 
 
-_LruCache: Any = type(functools.cache(len))
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
 
 
 def _name_of(value: Any) -> str:

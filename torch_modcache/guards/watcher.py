@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
+from torch_modcache.guards.settings import Questions, may_be_a_question
+
 # What happens below these is not the model's doing.
 MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.experimental", "torch._subclasses")
 # A custom operator's body runs on every call of a plan too, so it needs no guard.
@@ -43,6 +45,10 @@ class Watcher:
         self.ran: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # by id, since hashing code is slow
         self.environment: set[str] = set()
         self.computed_names: set[str] = set()  # those that `getattr` and `hasattr` were given
+        self.asks_tensors = False  # whether those two were asked about a tensor's own attributes
+        self.memoized: set[str] = set()  # the calls that `functools.lru_cache` has answered from its store
+        self.questions = Questions(self._watches_a_trace)
+        self._possible_questions: set[int] = set()
         self._skipping: FrameType | None = None
 
     @contextmanager
@@ -63,13 +69,21 @@ class Watcher:
         if self._skipping is not None:
             if frame is self._skipping and event == "return":
                 self._skipping = None
+        elif event == "c_call":
+            self.questions.note_c_call(argument, frame)
         elif event == "call":
-            code = frame.f_code
-            if id(code) in self.ran:
-                return
-            if code is _ENVIRONMENT_READ:
-                self.environment.add(frame.f_locals["key"])
-            elif str(frame.f_globals.get("__name__")).startswith(self._skipped):
-                self._skipping = frame
-            else:
-                self.ran[id(code)] = (code, frame.f_globals)
+            if id(frame.f_code) not in self.ran:
+                self._note_new_code(frame)
+            if id(frame.f_code) in self._possible_questions:
+                self.questions.note_call(frame)
+
+    def _note_new_code(self, frame: FrameType) -> None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code is _ENVIRONMENT_READ:
+            self.environment.add(frame.f_locals["key"])
+        elif module.startswith(self._skipped):
+            self._skipping = frame
+        else:
+            self.ran[id(code)] = (code, frame.f_globals)
+            if may_be_a_question(code, module):
+                self._possible_questions.add(id(code))

@@ -22,7 +22,9 @@ import torch
 
 from torch_modcache.compiler.limits import jobs_at_once
 from torch_modcache.concurrency import Task, on_fork
+from torch_modcache.errors import Disturbed
 from torch_modcache.forking import fork_would_wait
+from torch_modcache.guards import settings
 
 SWITCH_VARIABLE = "TORCH_MODCACHE_FORK"
 MOST_PROCESSES = 16  # most of which only wait for their turn
@@ -31,6 +33,7 @@ _SECONDS_WITHOUT_PROGRESS = 30
 Result = TypeVar("Result")
 
 _connections: set[Connection] = set()
+_copy: int | None = None  # this process, if it is a copy
 
 
 def can_fork(has_gradients: bool) -> bool:
@@ -46,6 +49,14 @@ def can_fork(has_gradients: bool) -> bool:
 
 def has_room(most: int) -> bool:
     return len(_connections) < most and not fork_would_wait()
+
+
+class Unlike(Disturbed):
+    """The copy does not behave as the program does, so what it finds is of no use."""
+
+
+def is_copy() -> bool:
+    return _copy == os.getpid()
 
 
 def start(work: Callable[[], Result], follow_up: Callable[[Result], None]) -> Task[Result]:
@@ -81,6 +92,8 @@ def _supervise(process: int, connection: Connection, follow_up: Callable[[Any], 
             connection.send_bytes(b"start")
             _await_reply(process, connection)
         result = pickle.loads(connection.recv_bytes())  # only our own copy has the other end
+        if isinstance(result, Unlike):
+            raise result
         follow_up(result)
     except Exception as error:
         task.set_exception(error)
@@ -117,12 +130,16 @@ def _run_copy(
             connection.send_bytes(pickle.dumps(result))
             connection.recv_bytes()  # nothing comes: the program kills this process, or has ended
         follow_up(result)
+    except Unlike as error:
+        connection.send_bytes(pickle.dumps(error))
     finally:
         os._exit(0)
 
 
 def _detach(kept: int) -> None:
     """Makes sure that the copy does nothing in the program's name."""
+    global _copy
+    _copy = os.getpid()
     gc.freeze()  # the program's garbage may have finalizers, such as one that removes a temporary folder
     os.setpgid(0, 0)
     for number in signal.valid_signals():
@@ -133,7 +150,8 @@ def _detach(kept: int) -> None:
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept, nothing}:
         os.dup2(nothing, descriptor)
     os.nice(10)
-    torch.set_num_threads(1)
+    if not settings.has_thread_count_been_asked():
+        torch.set_num_threads(1)
 
 
 def _close(connection: Connection) -> None:

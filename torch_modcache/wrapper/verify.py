@@ -26,6 +26,7 @@ from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan
 from torch_modcache.plan.spans import exact_copy
+from torch_modcache.wrapper import tracing_process
 from torch_modcache.wrapper.behaviour import Behaviour, behaviour_of, with_gradients
 from torch_modcache.wrapper.binding import Binding
 from torch_modcache.wrapper.stand_ins import StandIns
@@ -75,17 +76,22 @@ class Comparison:
         if not planned.facts:
             self._eager_behaviour()  # which raises if the input is at fault
             return failure
-        if at_hand is not None and not (self._changed or self._plan.random or self._plan.training):
-            parts = Flattened(at_hand, self._binding.shared, self._call.parts.containers)
-            theirs = behaviour_of(parts, parts.tensors, dict(zip(self._names, self._sources, strict=True)), [], True)
-            # It may come from an earlier state, such as that of a first-call flag, so it cannot prove a difference.
-            other_fact = planned.first_other_fact(theirs)
-            if not (other_fact or find_difference(planned.tensors, theirs.tensors.items(), None, tolerance)):
-                return None
+        earlier = None if at_hand is None or self._changed or self._plan.random else self._behaviour_in(at_hand)
+        # It may come from an earlier state, such as that of a first-call flag, so it cannot prove a difference.
+        if earlier and not self._plan.training and not _differ(planned, earlier, tolerance):
+            return None
         theirs = self._eager_behaviour()
+        # A second run can overrule it only if that is the program's own too.
+        if earlier and tracing_process.is_copy() and _differ(theirs, earlier, tolerance):
+            raise tracing_process.Unlike("another result than the program's own")
         return planned.first_other_fact(theirs) or find_difference(
             planned.tensors, theirs.tensors.items(), lambda: self._eager_behaviour().tensors.items(), tolerance
         )
+
+    def _behaviour_in(self, outcome: Any) -> Behaviour:
+        parts = Flattened(outcome, self._binding.shared, self._call.parts.containers)
+        behaviour = behaviour_of(parts, parts.tensors, dict(zip(self._names, self._sources, strict=True)), [], True)
+        return with_gradients(behaviour, [], {}) if self._plan.training else behaviour
 
     def _eager_behaviour(self) -> Behaviour:
         try:
@@ -134,6 +140,12 @@ class Comparison:
         with stand_ins.in_place_of_the_weights():
             outcome = outcome_of(self._model.forward, args, kwargs, containers)
         return Flattened(outcome, self._binding.shared, containers)
+
+
+def _differ(ours: Behaviour, earlier: Behaviour, tolerance: float) -> bool:
+    """In what the earlier run shows, which has no gradients."""
+    has_other_fact = any(fact != earlier.facts.get(name, fact) for name, fact in ours.facts.items())
+    return has_other_fact or bool(find_difference(ours.tensors, earlier.tensors.items(), None, tolerance))
 
 
 def verify(
