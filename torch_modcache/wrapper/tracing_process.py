@@ -13,22 +13,25 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from torch_modcache.compiler import process as compiler_process
 from torch_modcache.compiler.limits import jobs_at_once
 from torch_modcache.concurrency import Task, on_fork
 from torch_modcache.errors import Disturbed
+from torch_modcache.exiting import at_normal_exit
 from torch_modcache.forking import fork_would_wait
 from torch_modcache.guards import settings
 
 SWITCH_VARIABLE = "TORCH_MODCACHE_FORK"
 MOST_PROCESSES = 16  # most of which only wait for their turn
 _SECONDS_WITHOUT_PROGRESS = 30
+_START, _GO_ON_ALONE = b"start", b"go on alone"
 
 Result = TypeVar("Result")
 
@@ -72,9 +75,16 @@ def start(work: Callable[[], Result], follow_up: Callable[[Result], None]) -> Ta
         _close(ours)
         raise
     task: Task[Result] = Task()
+    cancel_leave_taking = at_normal_exit(partial(_take_leave, ours))
+    task.add_done_callback(lambda _: cancel_leave_taking())
     arguments = (process, ours, follow_up, task)
     threading.Thread(target=_supervise, args=arguments, name="modcache tracing", daemon=True).start()
     return task
+
+
+def _take_leave(connection: Connection) -> None:
+    with contextlib.suppress(OSError):
+        connection.send_bytes(_GO_ON_ALONE)
 
 
 def _most_at_once() -> int:
@@ -89,7 +99,7 @@ def _turns() -> threading.Semaphore:
 def _supervise(process: int, connection: Connection, follow_up: Callable[[Any], None], task: Task[Any]) -> None:
     try:
         with _turns():
-            connection.send_bytes(b"start")
+            connection.send_bytes(_START)
             _await_reply(process, connection)
         result = pickle.loads(connection.recv_bytes())  # only our own copy has the other end
         if isinstance(result, Unlike):
@@ -123,13 +133,16 @@ def _run_copy(
     try:
         _detach(connection.fileno())
         # If the program ends first, only the copies whose turn it was go on, or they would all trace at once.
-        with contextlib.nullcontext() if must_wait else contextlib.suppress(EOFError, OSError):
-            connection.recv_bytes()
+        is_alone = connection.recv_bytes() == _GO_ON_ALONE
+        if is_alone and must_wait:
+            os._exit(0)
         result = work()
-        with contextlib.suppress(EOFError, OSError):
-            connection.send_bytes(pickle.dumps(result))
-            connection.recv_bytes()  # nothing comes: the program kills this process, or has ended
+        if not is_alone:
+            with contextlib.suppress(OSError):
+                connection.send_bytes(pickle.dumps(result))
+            connection.recv_bytes()  # the program kills this process, or takes its leave. If it is killed, this raises.
         follow_up(result)
+        compiler_process.take_leave()
     except Unlike as error:
         connection.send_bytes(pickle.dumps(error))
     finally:
