@@ -36,11 +36,14 @@ _QUESTION = re.compile(r"_?(get|is_|are_|has_|current_)|.*_(count|enabled|availa
 _COVERED = re.compile(
     r"_?(is|get|set|are)_(grad_enabled|inference_mode_enabled|(any_)?autocast_(cpu_)?enabled|default_(dtype|device)"
     r"|deterministic_algorithms_enabled|\w*(compiling|exporting|scripting|tracing|capturing)\w*|in_onnx_export"
-    r"|torch_function\w*)$|_?has_torch_function"
+    r"|torch_function\w*|tensor|storage|(cudnn|mkldnn|\w+_sdp)_enabled)$|_?has_torch_function"
 )
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _LEVEL_TESTS = (logging.Logger.isEnabledFor.__code__, logging.Logger.getEffectiveLevel.__code__)
-_NO_SETTINGS = frozenset({"modules", "path", "environ", "stdin", "stdout", "stderr"})  # of sys and os
+_NO_SETTINGS = frozenset(
+    {"modules", "path", "environ", "stdin", "stdout", "stderr"}  # of sys and os
+    | {"pi", "e", "tau", "inf", "nan", "newaxis", "NotImplemented", "Ellipsis"}
+)
 _STORABLE = (type(None), bool, int, float, str, torch.device)
 _UNANSWERED = "?"
 

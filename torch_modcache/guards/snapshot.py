@@ -174,7 +174,7 @@ class Snapshot:
         elif issubclass(kind, types.ModuleType):
             self._note(path, _name_of(value))
             self._visit_namespace(_name_of(value), vars(value), is_library(value.__name__))
-        elif issubclass(kind, _SHOWN_BY_REPR) or is_native_enum(kind):
+        elif issubclass(kind, _SHOWN_BY_REPR) or is_native_enum(kind) or kind.__module__ == "typing":
             self._note(path, repr(value))
             self._visit_additions(path, value)
         elif issubclass(kind, logging.Logger):  # a message that was not worth printing may become so
@@ -303,7 +303,10 @@ class Snapshot:
         if library:
             self._note(path, f"{function.__globals__.get('__name__')}.{code.co_qualname}:{code.co_firstlineno}")
             # Many of torch's functions, and what its decorators return, are one piece of code with several closures.
+            known = len(self.unwatchable)
             self._visit_closure(path, function)
+            if self._unnamed_depth:  # as a decorated method is, which no code that ran has named
+                del self.unwatchable[known:]
             return
         if names is None:
             self._note(path, code.co_qualname)
