@@ -205,8 +205,8 @@ def test_with_default_options(two_threads, monkeypatch):
         torch.set_flush_denormal(True)
 
     monkeypatch.setattr(tracing_process, "_detach", detach_and_differ)
-    model = beside_a_layer(lambda self: self.tiny / 1e10 > 0, tiny=1e-300)
-    (failure,) = forking_failures(follows(model, lambda: setattr(model, "tiny", 0.0), modcache.wrap))
+    model = Forward(lambda self, x: self.linear(x if self.tiny / 1e10 else -x), linear=nn.Linear(8, 8), tiny=1e-300)
+    (failure,) = forking_failures(follows(model, lambda: model.linear.bias.add_(1), modcache.wrap))
     assert "another result than the program's own" in failure
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_modcache import internals
@@ -119,5 +120,5 @@ def has_changed_tensors(memoized: Any) -> bool:
 def _state_of(tensor: torch.Tensor) -> Any:
     """A version misses writes through `.data` and NumPy. To read an accelerator's memory would mean to wait for it."""
     if tensor.is_cpu or tensor.is_inference():
-        return tensor.shape, bytes_of(tensor).tobytes()
+        return tensor.shape, xxhash.xxh3_128_intdigest(bytes_of(tensor))
     return internals.version(tensor)
