@@ -87,6 +87,15 @@ modcache.register_backend(plugins.Isolated())
 in_a_child(lambda: answers_compiled(fast, model))
 modcache.wait(fast)
 """,
+    "a build by OpenVINO": """
+from torch_modcache.backends import openvino
+building, bind = threading.Event(), openvino.OpenVINOBackend._bind
+openvino.OpenVINOBackend._bind = lambda *args: building.set() or bind(*args)
+thread = start(fast := wrap(model := stack(), devices=["openvino:CPU"]), x)
+assert building.wait(100)
+in_a_child(lambda: answers_compiled(fast, model))
+thread.join()
+""",
     "an outage": """
 npu = modcache.testing.SimulatedDevice("npu").__enter__()
 check(fast := wrap(model := stack(), devices=["npu", "cpu"]), model, x)
