@@ -75,11 +75,11 @@ def test_a_sentence_transformer_with_a_head_and_packed(encrypted):
     with pytest.warns(modcache.ModcacheWarning, match="only the transformer"):
         folder.model()
     modcache.warmup((fast := wrap(model, dynamic=True)).encode, texts)
-    with pytest.warns(modcache.ModcacheWarning, match="batch of 1"):
-        modcache.pack(fast, "model.enc", "key")
-    features = plain.preprocess(texts := [*texts, "A third"])
-    result = modcache.load("model.enc", "key", backend="eager")(features)["sentence_embedding"]
-    torch.testing.assert_close(result, plain.encode(texts, convert_to_tensor=True))
+    modcache.pack(fast, "model.enc", "key")
+    packed = modcache.load("model.enc", "key", backend="eager")
+    for batch in ([*texts, "A third"], texts[:1]):
+        result = packed(plain.preprocess(batch))["sentence_embedding"]
+        torch.testing.assert_close(result, plain.encode(batch, convert_to_tensor=True))
 
 
 def test_shards_an_adapter_and_what_must_not_ship(encrypted):
