@@ -17,6 +17,7 @@ from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import TraceTooSlow
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.watcher import state
+from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.plan.traced import Scope
 from torch_modcache.reporting.journal import Journal
@@ -45,7 +46,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@imports_uninterrupted()
 def through_dynamo(function: Callable[..., Any], backend: Callable[..., Any], journal: Journal) -> Callable[..., Any]:
+    torch.compiler.list_backends()  # imports them, which the first call would do where Ctrl-C could interrupt it
     config, compiled = internals.dynamo_config, torch.compile(function, backend=backend)
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
 
@@ -69,6 +72,7 @@ def _start_trace(*_: Any) -> None:
     """When its time is up, Dynamo meets an error, and so leaves the function that it was tracing to Python."""
     if _thread.journal and not _thread.trace:
         _thread.trace = stack = ExitStack()
+        stack.enter_context(imports_uninterrupted())
         stack.enter_context(_thread.journal.timing_a_trace())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         packages = ("sympy.", "torch._dynamo.variables.")
