@@ -1,5 +1,6 @@
 """Calls end up compiled, or a warning gives the true reason why they do not."""
 
+import asyncio
 import contextlib
 import copy
 
@@ -75,6 +76,10 @@ class Predictor(nn.Module):
 
     def embed(self, rows):
         return self.block(torch.tensor(rows)) if rows else None
+
+    async def embed_later(self, x):
+        await asyncio.sleep(0.001)
+        return self.block(x)
 
     def normalize(self, x, is_inner):
         return self.block.norm(x) if is_inner else self.block(x)
@@ -194,3 +199,35 @@ def test_a_plan_that_refuses_inputs_which_eager_takes_gives_a_warning():
     with pytest.warns(modcache.ModcacheWarning, match="most calls.*values of these inputs.*out of range"):
         for _ in range(4):
             torch.testing.assert_close(fast(torch.tensor([1, 7])), model(torch.tensor([1, 7])))
+
+
+def test_a_coroutine_method_is_compiled():
+    fast, x = wrap(model := Predictor()), torch.randn(2, 8)
+    for _ in range(2):
+        torch.testing.assert_close(asyncio.run(fast.embed_later(x)), model(x))
+    assert modcache.report(fast).compiled_calls == 1
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(fast.embed_later(x), 1e-6))
+
+
+def test_the_limit_names_an_object_that_is_made_anew_for_each_call():
+    fast, x = wrap(model := Forward(lambda self, x, change: change(x) if self.token else x, token=1)), torch.randn(2)
+    with pytest.warns(modcache.ModcacheWarning, match="another plan.*such as a function.*Make the function once"):
+        for _ in range(17):
+            fast(x, lambda x: x + 1)
+    fast = wrap(model)
+    with pytest.warns(modcache.ModcacheWarning, match="another plan.*changed: model.token"):
+        for _ in range(17):
+            model.token = object()
+            fast(x, torch.sin)
+
+
+def test_the_call_after_a_wait_starts_the_traces_that_found_no_room(forking):
+    model = nn.Sequential(*[nn.Linear(width, width + 1) for width in range(2, 8)], nn.ReLU())
+    model[-1].register_forward_hook(lambda *_: None)
+    fast, x = wrap(model, background=True), torch.randn(3, 2)
+    for _ in range(2):
+        fast(x)
+        modcache.wait(fast)
+    assert modcache.report(fast).traces == 6
+    torch.testing.assert_close(compiled_call(fast, x), model(x))

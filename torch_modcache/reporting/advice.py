@@ -9,6 +9,7 @@ _ADVICE = {
     "does not take the values": "Pass values for which no operator in forward raises an error.",
     "cached_only": "Fill the cache by warming up this kind of call without cached_only.",
     "^changed: argument structure": "Calls with other containers or keywords each get a plan, which is done once.",
+    "such as a function": "Make the function once, and pass the same one in each call.",
     r"another plan \(changed: argument structure": "Pass the same containers, with as many items, in each call.",
     r"another plan \(changed: input sizes": "Pad the inputs to a few fixed sizes, so that few plans are needed.",
     "each needed another plan|argument values": "Pass a value that varies as a tensor.",

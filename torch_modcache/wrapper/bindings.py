@@ -57,6 +57,7 @@ class Bindings:
         self.refused: Refused | None = None
         self._refused_sizes: dict[Layouts, Refused] = {}
         self.sizes_may_vary = True
+        self.latest_change = "the model"  # the state that last put a plan out of use
         self.waits_for_room = False  # whether the cache has no plan, and too many traces were under way for another
 
     def refuse(self, reason: str, guards: Guards | None, divided: Serve | None, least_patience: int = 0) -> None:
@@ -90,17 +91,19 @@ class Bindings:
         """Whether a plan or a refusal covers these sizes, as far as is known without asking the guards."""
         if self.refused or ((bound := self.sized_plans.get(layouts)) and bound.binding.live):
             return True
-        return any(binding.live and binding.router.plan.sizes_for(layouts) is not None for binding in self.all)
+        return any(binding.live for binding in self.all_for(layouts))
+
+    def all_for(self, layouts: Layouts) -> list[Binding]:
+        return [binding for binding in self.all if binding.router.plan.sizes_for(layouts) is not None]
 
     def reattach(self, model: torch.nn.Module, layouts: Layouts | None = None) -> None:
         """Walks the model afresh. New weights, or a value that has been changed back, need no new plan."""
         snapshots: dict[str, Snapshot] = {}
-        for binding in self.all:
-            if layouts is None or binding.router.plan.sizes_for(layouts) is not None:
-                reads = binding.reads
-                if reads.digest not in snapshots:
-                    snapshots[reads.digest] = Snapshot(model, self._objects, reads)
-                binding.attach(snapshots[reads.digest])
+        for binding in self.all if layouts is None else self.all_for(layouts):
+            reads = binding.reads
+            if reads.digest not in snapshots:
+                snapshots[reads.digest] = Snapshot(model, self._objects, reads)
+            binding.attach(snapshots[reads.digest])
 
     def release_stale(self) -> None:
         """Lets go of weights that the model may no longer have."""

@@ -95,6 +95,7 @@ class Learner:
         self.watch = EagerWatch(session.journal, label)
         self._limit = PlanLimit(MOST_PLANS)
         self._last_miss = ""
+        self._is_awaited = False
         self._pending: list[_PendingTrace] = []
         self._new_plans: list[_NewPlan] = []
         # Held from the observed call to the end of its trace, so that no other call's writes are taken for the trace's.
@@ -113,6 +114,8 @@ class Learner:
 
     def awaited_traces(self) -> list[Future[Any]]:
         """Takes in the traces that have ended, and returns the rest."""
+        # A trace that found no room needs another call, which should then start it however many others there are.
+        self._is_awaited = any(bindings.waits_for_room for bindings in list(self.bindings.values()))
         if self._pending:
             with self._lock:
                 self._adopt_finished(between_calls=True)
@@ -161,12 +164,15 @@ class Learner:
     def _recover(self, bindings: Bindings, call: Call) -> BoundPlan | None:
         if bound := bindings.covering(call):  # another thread has just made it
             return bound
+        stale = [live.guards for binding in bindings.all_for(call.layouts) if (live := binding.live)]
         self._release_stale()
         try:
             bindings.reattach(self._model, call.layouts)
         except CaptureError:
             return None  # the observed call will meet it again, and report it
-        return bindings.covering(call)
+        if not (bound := bindings.covering(call)) and stale:
+            bindings.latest_change = _first_change(stale[-1])
+        return bound
 
     def _obstacle(self, bindings: Bindings | None, call: Call) -> Refused | Postponed | None:
         if bindings and (refused := bindings.refusal_for(call.layouts)):
@@ -247,11 +253,17 @@ class Learner:
         with self._refusal_kept(planner), fork_delayed():
             if (binding := planner.cached()) is None:
                 return False
-            self._last_miss = "the cache had the latest, but only an eager call can find it there"
+            self._last_miss = self._what_has_changed(planner.call)
             if not self._session.options.cached_only:
                 self._limit.count(planner.call, self._last_miss)
             self._keep(planner, binding, work)
         return True
+
+    def _what_has_changed(self, call: Call) -> str:
+        """Since this wrapper's earlier calls. The cache cannot tell, if it has a plan for this one."""
+        if bindings := self.bindings.get(call.signature):
+            return f"changed: {bindings.latest_change if bindings.all_for(call.layouts) else 'input sizes'}"
+        return f"changed: argument values{', such as a function' if any(map(callable, call.parts.leaves)) else ''}"
 
     def _make_plan(self, planner: Planner, ahead: list[Layouts], work: UncountedWork) -> None:
         session, call, bindings = self._session, planner.call, self._bindings_for(planner.call)
@@ -280,7 +292,8 @@ class Learner:
         return background.may_trace(self._session, self._model, call)
 
     def _has_room(self) -> bool:
-        return tracing_process.has_room(_MOST_PROCESSES_FOR_PARTS if self._label else tracing_process.MOST_PROCESSES)
+        takes_turns = self._label and not self._is_awaited
+        return tracing_process.has_room(_MOST_PROCESSES_FOR_PARTS if takes_turns else tracing_process.MOST_PROCESSES)
 
     def _start_in_background(self, planner: Planner, attempts: list[list[Layouts]], work: UncountedWork) -> bool:
         call, bindings = planner.call, self._bindings_for(planner.call)
@@ -293,6 +306,7 @@ class Learner:
             self._stop_forking(error)
             return False
         planner.forget_result()
+        self._is_awaited &= any(other.waits_for_room for other in self.bindings.values())
         self._session.journal.traces += 1
         inputs, _ = generalize(call.tensors, attempts[0])
         self._pending.append(_PendingTrace(planner, bindings, inputs, work, task, progress))

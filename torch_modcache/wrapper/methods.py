@@ -76,6 +76,8 @@ class Methods:
             method = self._known.setdefault(name, _Method(self._model, self._session, self._name, name, make_part))
         if inspect.isgeneratorfunction(function):
             return _resumed_by(method.resume, function(wrapper, *args, **kwargs))
+        if inspect.iscoroutinefunction(function):
+            return _awaited_by(method.resume, function, (wrapper, *args), kwargs)
         # A method that is given tensors answers for the methods that it calls. Lightning's `optimizer_step` does not.
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
@@ -98,6 +100,14 @@ def _resumed_by(run: Callable[[Callable[..., Any], Any], Any], generator: Any) -
             step, value = generator.send, (yield item)
         except BaseException as error:
             step, value = generator.throw, error
+
+
+async def _awaited_by(run: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    @types.coroutine
+    def steps() -> Generator[Any, Any, Any]:
+        return (yield from _resumed_by(run, function(*args, **kwargs)))
+
+    return await steps()
 
 
 class _CountedPart:
@@ -157,7 +167,7 @@ class _Method:
         return answer.result
 
     def resume(self, step: Callable[..., Any], value: Any) -> Any:
-        """Runs a generator up to its next `yield`."""
+        """Runs a generator up to its next `yield`, or a coroutine until it has to wait."""
         with one_call_of_many_parts(self._session):
             answer = self._children.run(step, (value,), {})
         work: Any = answer.work
