@@ -63,6 +63,14 @@ def test_with_no_key_the_slower_of_two_writers_is_refused(monkeypatch, has_unnam
     assert os.listdir("out") == ["a.enc"]
 
 
+def test_packing_without_a_batch_of_one():
+    fast = wrap(mlp())
+    for rows in (2, 3):
+        modcache.warmup(fast, torch.ones(rows, 8))
+    with pytest.warns(modcache.ModcacheWarning, match="batch of 1"):
+        modcache.pack(fast, "model.enc", "key")
+
+
 def test_no_writer_overwrites_a_plain_file(cli):
     modcache.save_encrypted(STATE, "a.enc", "key")
     modcache.warmup(fast := wrap(mlp()), torch.ones(1, 8))
