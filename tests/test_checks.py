@@ -241,3 +241,13 @@ def test_a_call_on_eager_kernels_alone_is_not_counted_as_compiled():
     for _ in range(3):
         fast(X)
     assert (modcache.report(fast).compiled_calls, modcache.report(fast).eager_calls) == (0, 3)
+
+
+def test_a_few_elements_that_rounding_may_have_moved_at_an_offset_cost_no_rebuild():
+    def off_at_one_place(x):
+        result = x.neg()
+        result[0] += x.min() > 900
+        return result
+
+    fast = wrap(model := Forward(lambda m, x: x.neg()), backend=faulty({aten.neg.default: off_at_one_place}).name)
+    check(fast, model, torch.randn(100))

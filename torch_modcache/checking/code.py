@@ -23,6 +23,8 @@ MOST_SAMPLE_BYTES = 2**30
 _OTHER_SIZES = 3
 # Right code differs on these, because it rounds its layers' inputs and the graph does not.
 _NOT_FOR_LOWERED = (Kind.NAN, Kind.INFINITE, Kind.LARGE, Kind.OFFSET)
+# On these, rounding can move millions of elements beyond the tolerance, and by chance the noise then misses a few.
+_FORGIVEN_SHARES = {Kind.LARGE: 0.05, Kind.OFFSET: 0.05}
 
 
 class WrongResult(Exception):
@@ -36,6 +38,7 @@ def require_agreement(
     reference_arguments: Sequence[torch.Tensor],
     tolerance: float,
     expected: Sequence[torch.Tensor] | None = None,
+    forgiven_share: float = 0,
 ) -> None:
     """Raises WrongResult unless what code made of the `arguments` is what the reference makes of its own copies.
 
@@ -59,7 +62,7 @@ def require_agreement(
 
     actual = {names[position]: tensor for position, tensor in enumerate(results)}
     pairs = reference.stream(reference_arguments) if expected is None else enumerate(expected)
-    if difference := find_difference(actual, with_memory_checked(pairs), compute_again, tolerance):
+    if difference := find_difference(actual, with_memory_checked(pairs), compute_again, tolerance, forgiven_share):
         raise WrongResult(difference)
 
 
@@ -67,6 +70,7 @@ class _Sample(NamedTuple):
     description: str
     arguments: list[torch.Tensor]
     expected: list[torch.Tensor]
+    forgiven_share: float
 
 
 class Trials:
@@ -114,7 +118,9 @@ class Trials:
                 raise WrongResult("it changes an input")
             if {*map(_memory, results)} & {*map(_memory, earlier)} - {None, *map(_memory, given)}:
                 raise WrongResult("it returns the same memory on each call")
-            require_agreement(results, given, self._interpreter, arguments, self._tolerance, sample.expected)
+            require_agreement(
+                results, given, self._interpreter, arguments, self._tolerance, sample.expected, sample.forgiven_share
+            )
         except WrongResult as wrong:
             raise WrongResult(f"{wrong}, with {sample.description}") from None
         return results
@@ -142,7 +148,8 @@ class Trials:
                 if any("int" in dtype for dtype in graph.dtypes()):
                     continue
                 return None
-            return _Sample(description, [*graph.size_carriers(list(sizes.values())), *inputs], expected)
+            arguments = [*graph.size_carriers(list(sizes.values())), *inputs]
+            return _Sample(description, arguments, expected, _FORGIVEN_SHARES.get(kind, 0))
         return None
 
     def _inputs(self, kind: Kind, sizes: dict[str, int], integers: range) -> list[torch.Tensor]:

@@ -95,16 +95,30 @@ class _Suspects(NamedTuple):
     positions: torch.Tensor
     expected: torch.Tensor
     errors: torch.Tensor
+    share_of_each: float  # of the result. Of very many, only some are kept, and each stands for its neighbours.
 
     def without_those_that_move(self, noisy: torch.Tensor) -> "_Suspects":
         remaining = self.errors > _ALLOWED_TIMES_THE_SPREAD * _distance(noisy, self.expected)
-        return _Suspects(*(part[remaining] for part in self))
+        return _Suspects(
+            self.positions[remaining], self.expected[remaining], self.errors[remaining], self.share_of_each
+        )
+
+    @property
+    def share(self) -> float:
+        return len(self.positions) * self.share_of_each
 
 
 def find_difference(
-    actual: Mapping[str, torch.Tensor], expected: Results, compute_again: Callable[[], Results] | None, tolerance: float
+    actual: Mapping[str, torch.Tensor],
+    expected: Results,
+    compute_again: Callable[[], Results] | None,
+    tolerance: float,
+    forgiven_share: float = 0,
 ) -> str | None:
-    """Says which result differs, and shows none of its values. `compute_again` makes the expected results afresh."""
+    """Says which result differs, and shows none of its values. `compute_again` makes the expected results afresh.
+
+    `forgiven_share` of each result's elements may differ.
+    """
     suspects: dict[str, _Suspects] = {}
     for name, theirs in expected:
         ours = actual[name]
@@ -114,9 +128,9 @@ def find_difference(
             if _differs_in_norm(ours, theirs, tolerance):
                 return f"{name} differs by over {tolerance:.0%} of its norm"
         elif found := _find_suspects(_numbers(ours).to(theirs.device), _numbers(theirs), tolerance):
-            suspects[name] = found
+            suspects |= {name: found} if found.share > forgiven_share else {}
     if suspects and compute_again:
-        suspects = _beyond_rounding(suspects, compute_again, tolerance)
+        suspects = _beyond_rounding(suspects, compute_again, tolerance, forgiven_share)
     for name, found in suspects.items():
         count = len(found.positions)
         kind = "which values are NaN or infinite" if found.errors.isinf().all() else "value"
@@ -127,7 +141,7 @@ def find_difference(
 
 @imports_uninterrupted()
 def _beyond_rounding(
-    suspects: dict[str, _Suspects], compute_again: Callable[[], Results], tolerance: float
+    suspects: dict[str, _Suspects], compute_again: Callable[[], Results], tolerance: float, forgiven_share: float
 ) -> dict[str, _Suspects]:
     from torch_modcache.checking.noise import RoundingNoise  # a dispatch mode, which most processes never need
 
@@ -143,7 +157,7 @@ def _beyond_rounding(
         except Exception:  # the noise has pushed a value out of some operator's domain
             continue
         remaining = {name: found.without_those_that_move(picked[name]) for name, found in suspects.items()}
-        if not (suspects := {name: found for name, found in remaining.items() if len(found.positions)}):
+        if not (suspects := {name: found for name, found in remaining.items() if found.share > forgiven_share}):
             break
     return suspects
 
@@ -170,8 +184,10 @@ def _find_suspects(actual: torch.Tensor, expected: torch.Tensor, tolerance: floa
     positions = differs.nonzero().flatten()
     if not len(positions):
         return None
-    positions = positions[:: 1 + len(positions) // _MOST_SUSPECTS].clone()
-    return _Suspects(positions, expected[positions], _distance(actual[positions], expected[positions]))
+    step = 1 + len(positions) // _MOST_SUSPECTS
+    positions = positions[::step].clone()
+    errors = _distance(actual[positions], expected[positions])
+    return _Suspects(positions, expected[positions], errors, step / len(expected))
 
 
 def _scale(expected: torch.Tensor) -> float:
