@@ -20,6 +20,7 @@ import os
 import sys
 import tempfile
 import threading
+import warnings
 import weakref
 from dataclasses import astuple as as_a_tuple
 
@@ -104,7 +105,6 @@ ROWS = {
     "multiprocessing.Value": (lambda: multiprocessing.Value("d", 2), lambda one: one.value, assign("value")),
     "slots through astuple": (Slotted, lambda one: dataclasses.astuple(one)[0], assign("gain")),
     "a tensor's new attribute": (lambda: torch.ones(1), lambda one: getattr(one, "gain", 2), assign("gain")),
-    "a tensor as a number": (lambda: torch.tensor(2), lambda n: torch.tensor(data=[n]).item(), lambda n: n.add_(1)),
 }
 SIBLINGS = {
     "a cached list": (
@@ -182,6 +182,7 @@ SIBLINGS = {
     ),
     "a tensor's attribute": (lambda: with_gain(torch.ones(1)), lambda one: one.gain, assign("gain")),
     "all of a tensor's attributes": (lambda: torch.ones(1), lambda one: 2 + len(vars(one)), assign("other")),
+    "a tensor as a number": (lambda: torch.tensor(2), lambda n: torch.tensor(data=[n]), lambda n: n.add_(1)),
     "a tensor in `new`": (lambda: torch.tensor(2), lambda n: torch.ones(1).new([n]), lambda n: n.add_(1)),
     "tensors in a ParameterList": (lambda: nn.ParameterList([torch.ones(())]), torch.tensor, lambda n: n[0].add_(1)),
     "a tensor as a size": (lambda: torch.tensor(2), lambda n: torch.ones(n).sum(), lambda n: n.add_(1)),
@@ -296,6 +297,23 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(threads)
+
+
+def test_a_warning_that_becomes_an_error():
+    model = scaled_by(lambda self: warnings.warn("mind the gap", stacklevel=1) or 2)
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        warnings.simplefilter("ignore")
+        modcache.warmup(fast := wrap(model), X)
+        assert modcache.report(fast).compiled_share == 1
+        warnings.simplefilter("error", UserWarning)
+        with pytest.raises(UserWarning, match="gap"):
+            fast(X)
+    with pytest.warns(UserWarning, match="gap") as caught:
+        for _ in range(4):
+            fast(X)
+        compiled_call(fast, X)
+    assert sum("gap" in str(warning.message) for warning in caught) == 5
 
 
 def test_the_process_id():

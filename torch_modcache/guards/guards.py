@@ -130,6 +130,9 @@ class Guards:
         self._cells = [watched.cell for watched in self.cells]
         self._contents = list(self._current_contents())
         self._types = list(map(type, self.instances))
+        # `vars` is quicker, but would run the `__getattribute__` that a class may have.
+        self._ordinary = [one for one in self.instances if type(one).__getattribute__ is object.__getattribute__]
+        self._special = [one for one in self.instances if type(one).__getattribute__ is not object.__getattribute__]
         self._instance_dicts = list(self._current_dicts())
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
         self._tensor_guards = TensorGuards(tensors)
@@ -144,7 +147,7 @@ class Guards:
 
     def _current_dicts(self) -> Any:
         """An assignment to `__dict__` leaves the watched dict as it was."""
-        return map(object.__getattribute__, self.instances, repeat("__dict__"))
+        return chain(map(vars, self._ordinary), map(object.__getattribute__, self._special, repeat("__dict__")))
 
     def hold(self) -> bool:
         # The model's last call has pushed all of these out of the processor's caches. A copy touches them in a loop

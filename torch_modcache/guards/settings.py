@@ -10,6 +10,7 @@ import logging
 import random
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import CodeType, FrameType, ModuleType
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.errors import ModcacheWarning
 from torch_modcache.guards.code import is_library, operands
 from torch_modcache.guards.structure import PLAIN
 
@@ -59,6 +61,10 @@ class Questions:
         self._in_trace, self._has_autocast = in_trace, internals.any_autocast_enabled()
 
     def note_c_call(self, function: Any, frame: FrameType) -> None:
+        if function is warnings.warn and not is_library(frame.f_globals.get("__name__")):
+            self._note(__name__, "are_warnings_repeated", [])
+            if self._in_trace and are_warnings_repeated():
+                self.unwatchable = self.unwatchable or "warnings.warn, with a filter that repeats or raises it"
         if not _is_free_function(function) or _needs_no_guard(module := function.__module__, name := function.__name__):
             return
         asker = str(frame.f_globals.get("__name__"))
@@ -132,6 +138,14 @@ def _needs_no_guard(module: str, name: str) -> bool:
 def lowest_level(logger: str) -> int:
     one = logging.getLogger(logger)
     return logging.CRITICAL + 1 if one.disabled else max(one.getEffectiveLevel(), one.manager.disable + 1)
+
+
+def are_warnings_repeated() -> bool:
+    """By default only the first call shows a warning. Some packages have their own kinds always shown."""
+    return any(
+        (action == "error" and kind is not ModcacheWarning) or (action == "always" and kind.__module__ == "builtins")
+        for action, _, kind, _, _ in warnings.filters
+    )
 
 
 def asker_of(question: str) -> Callable[[], str]:

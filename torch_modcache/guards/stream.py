@@ -1,6 +1,6 @@
 """The torch functions that an eager call uses, with their constants.
 
-Guards follow names, so they cannot see a value that came from a file or from C. The stream shows its effect.
+Guards follow names, and last only as long as their process. The stream shows what differs in another one.
 """
 
 import weakref
