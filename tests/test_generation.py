@@ -114,33 +114,46 @@ def test_a_chat_carries_its_cache_and_needs_three_plans():
     assert counts(fast)[0] == 3
 
 
-class Keeper(transformers.LogitsProcessor):
+class Keeper:
     """Holds on to every state of a cache, and changes the cache and the previous state in place."""
 
     def __init__(self, cache, part):
         self.cache, self.part, self.kept = cache, part, []
 
-    def __call__(self, ids, scores):
+    def __call__(self, *_):
         self.cache.layers[1].keys.mul_(0.9)
         if self.kept:
             self.kept[-1].add_(1)
         self.kept.append(self.part(self.cache.layers[1].keys))
-        return scores.flip(1)
 
 
 def test_earlier_states_of_the_cache_share_no_memory_with_it():
     fast, inputs = wrap(model := language_model("llama"), strict=True), prompt(1, 5)
     for part in (lambda keys: keys, lambda keys: keys[:, :, -2:], torch.Tensor.detach):
         keepers = [Keeper(transformers.DynamicCache(config=model.config), part) for _ in range(2)]
-        ours, theirs = (
-            one.generate(**inputs, **GREEDY, cache=keeper.cache, logits_processor=[keeper])
-            for one, keeper in zip((fast, model), keepers, strict=True)
-        )
-        assert torch.equal(ours, theirs)
+        results = []
+        for one, keeper in zip((fast, model), keepers, strict=True):
+            with one.register_forward_hook(keeper):
+                results.append(one.generate(**inputs, **GREEDY, cache=keeper.cache))
+        assert torch.equal(*results)
         torch.testing.assert_close(keepers[0].kept, keepers[1].kept, rtol=1e-4, atol=1e-4)
         memory = [sum(one.untyped_storage().nbytes() for one in keeper.kept) for keeper in keepers]
         assert memory[0] < 5 * memory[1]
     assert modcache.report(fast).eager_calls == 2
+
+
+def test_a_logits_processor_finds_the_cache_laid_out_as_in_eager():
+    def generate(one):
+        def weaken(ids, scores):
+            cache.layers[0].values.reshape(-1).mul_(0.5)
+            return scores
+
+        cache = transformers.DynamicCache(config=model.config)
+        return one.generate(**inputs, **GREEDY, cache=cache, logits_processor=[weaken]), cache.layers[0].values
+
+    fast, inputs = wrap(model := language_model("llama", num_hidden_layers=1), strict=True), prompt(1, 5)
+    torch.testing.assert_close(generate(fast), generate(model), rtol=1e-4, atol=1e-4)
+    assert modcache.report(fast).compiled_calls == 10
 
 
 @pytest.mark.parametrize(

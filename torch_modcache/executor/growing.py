@@ -3,7 +3,6 @@
 Rows go only where no tensor looks yet, and only after every subgraph has succeeded.
 """
 
-import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from operator import is_
@@ -16,7 +15,6 @@ from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Append, Plan
 
 _FEWEST_SPARE_ROWS = 64
-_numbers = itertools.count()
 
 
 class _Buffer:
@@ -79,10 +77,10 @@ def _give_own_memory(references: list[weakref.ref[torch.Tensor]]) -> None:
 class GrowingCaches:
     """Those of one call of `generate`."""
 
-    def __init__(self) -> None:
-        self.number = next(_numbers)
+    def __init__(self, is_exposed: bool = False) -> None:
+        """`is_exposed`: the user's code works on the cache between tokens, so it must be as in eager then."""
         self._buffers: dict[int, _Buffer] = {}  # by the position of the first of its tensors among a call's
-        self._views_are_kept = False
+        self._is_exposed = is_exposed
 
     def laid_out(self, plan: Plan, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs, with those that grow in buffers. One that is new, or has been reordered or cropped, is copied."""
@@ -104,8 +102,8 @@ class GrowingCaches:
 
     def part_from_earlier_tokens(self) -> None:
         """After forward. As in eager, a write to the cache must not change what was kept of it, or the reverse."""
-        self._views_are_kept |= not all(buffer.release_earlier() for buffer in self._buffers.values())
-        if self._views_are_kept:  # each would otherwise hold on to a whole buffer
+        self._is_exposed |= not all(buffer.release_earlier() for buffer in self._buffers.values())
+        if self._is_exposed:
             self.release()
 
     def release(self) -> bool:

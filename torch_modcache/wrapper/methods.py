@@ -82,7 +82,7 @@ class Methods:
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
         try:
-            with caches_with_room() if name == huggingface.GENERATE else nullcontext():
+            with caches_with_room(_exposes_its_cache(kwargs)) if name == huggingface.GENERATE else nullcontext():
                 return method.call(wrapper, function, args, kwargs)
         finally:
             _thread.computing = outer
@@ -196,14 +196,24 @@ def one_call_of_many_parts(session: Session) -> Iterator[None]:
 
 
 @contextmanager
-def caches_with_room() -> Iterator[None]:
-    outer, caches = generating.current.caches, GrowingCaches()
+def caches_with_room(is_exposed: bool = False) -> Iterator[None]:
+    outer, caches = generating.current.caches, GrowingCaches(is_exposed)
     generating.current.caches = caches
     try:
         yield
     finally:
         generating.current.caches = outer
         caches.release()
+
+
+def _exposes_its_cache(kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `generate` has callbacks that may work on its cache. Streamers seldom do, and are common."""
+    if not (caches := set(map(id, huggingface.cache_in(kwargs).values()))):
+        return False
+    criteria = kwargs.get("stopping_criteria")
+    others = [kwargs.get("streamer"), *(criteria if isinstance(criteria, list) else [criteria])]
+    held = (value for callback in others for value in getattr(callback, "__dict__", {}).values())
+    return bool(kwargs.get("logits_processor")) or not caches.isdisjoint(map(id, held))
 
 
 def _holds_tensors(value: Any, depth: int = 3) -> bool:
