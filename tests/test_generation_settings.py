@@ -47,7 +47,7 @@ def packed(driver, tmp_path):
         modcache.pack(fast, path := tmp_path / "model.enc", KEY)
         driver.load(path, KEY)
         run = modcache.load(path, KEY, backend="eager")
-        service = Service(run, "model", 8, 100)
+        service = Service(modcache.load(path, KEY, backend="eager"), "model", 8, 100)
 
         def agreed_tokens(given, attention_mask=None, **settings):
             mask = {} if attention_mask is None else {"attention_mask": attention_mask}
@@ -188,6 +188,7 @@ def whisper():
 
 
 @pytest.mark.cpp
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_whisper(packed, driver):
     audio, mask = torch.randn(5, 4, 16), torch.ones(5, 16, dtype=torch.int32)
     agreed = packed(generated(model := whisper(), {"input_features": audio, "attention_mask": mask}), model)
@@ -239,6 +240,21 @@ class Stretched(transformers.LlamaForCausalLM):
     def prepare_inputs_for_generation(self, *args, **kwargs):
         inputs = super().prepare_inputs_for_generation(*args, **kwargs)
         return {**inputs, "position_ids": inputs["position_ids"] * 3}
+
+
+class Printing(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **kwargs):
+        if kwargs.get("use_cache"):
+            print(input_ids)
+        return super().forward(input_ids, attention_mask, **kwargs)
+
+
+def test_pack_says_why_generate_is_left_out(tmp_path):
+    modcache.warmup(fast := wrap(llama(Printing, use_cache=False)), ids := prompt(1, 5)["input_ids"])
+    with pytest.warns(modcache.ModcacheWarning) as caught:
+        fast.generate(ids, max_new_tokens=1, use_cache=True)
+        modcache.pack(fast, tmp_path / "model.enc", KEY)
+    assert any("a step of generate is not one graph" in str(one.message) for one in caught)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch_modcache.packing.generation_steps import ENCODE, PROMPT, UNCACHED, No
 from torch_modcache.packing.plain_generation import Prompt
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Plan
+from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.learner import HeldPlan
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of
 
@@ -47,10 +48,13 @@ def _keeps_a_cache(held: HeldPlan) -> bool:
 
 def generation_of(fast: Any, left_out: list[str]) -> Generation | None:
     """`left_out` gets the reason for each plan that cannot be a part of it."""
-    model = dispatcher_of(fast).model
-    steps = _with_one_autocast(_all_steps(fast, left_out), left_out)
+    top, known = dispatcher_of(fast), len(left_out)
+    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
+    model, dispatchers = top.model, [top, *(methods.dispatchers_of_parts() if methods else ())]
+    steps = _with_one_autocast(_all_steps(model, dispatchers, left_out), left_out)
+    left_out += _refusals(dispatchers)
     if not first_steps(steps, model):
-        if steps:
+        if steps and len(left_out) == known:
             left_out.append("generate has no plan for its prompt; call warmup(fast.generate, ...) with no cache")
         return None
     config, own_calls = GenerationConfig.of(model), _own_calls(model, steps)
@@ -70,16 +74,23 @@ def first_steps(steps: list[HeldStep], model: torch.nn.Module) -> list[HeldStep]
     return sorted((one for one in steps if one.step.stage in stages), key=lambda one: math.prod(one.prompt_shape))
 
 
-def _all_steps(fast: Any, left_out: list[str]) -> list[HeldStep]:
-    top, steps, of_uncached_plans = dispatcher_of(fast), [], list[str]()
-    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
-    encoder = huggingface.encoder_of(top.model)
-    for dispatcher in (top, *(methods.dispatchers_of_parts() if methods else ())):
+def _refusals(dispatchers: list[Dispatcher]) -> list[str]:
+    calls = (one for dispatcher in dispatchers for one in list(dispatcher.learner.bindings.values()))
+    return [
+        f"a step of generate is not one graph: {one.refused.reason}"
+        for one in calls
+        if one.is_generating and one.refused
+    ]
+
+
+def _all_steps(model: torch.nn.Module, dispatchers: list[Dispatcher], left_out: list[str]) -> list[HeldStep]:
+    encoder, steps, of_uncached_plans = huggingface.encoder_of(model), [], list[str]()
+    for dispatcher in dispatchers:
         module = dispatcher.model
         for held in dispatcher.learner.current_plans():
-            if is_for_generation(held, top.model):
+            if is_for_generation(held, model):
                 try:
-                    steps.append(HeldStep(module, held, step_of(held, module, top.model)))
+                    steps.append(HeldStep(module, held, step_of(held, module, model)))
                 except NoStep as reason:
                     (left_out if _keeps_a_cache(held) or module is encoder else of_uncached_plans).append(str(reason))
     # Beside other plans these serve a side task, such as Whisper's search for the language.
