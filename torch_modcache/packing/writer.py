@@ -92,6 +92,10 @@ def pack(
     if steps and not any(step.stage in (TOKEN, UNCACHED) for _, step in steps):
         advice = "there is no plan for further tokens; generate at least three before packing"
         dispatcher.session.journal.warn_once("pack tokens", advice)
+    for one in (*held, *(packable for packable, _ in steps)):
+        if (monitor := one.held.binding.precision) and (doubt := monitor.doubt()):
+            advice = f"a plan may be far less accurate than was asked, because {doubt}; warm up with real inputs"
+            dispatcher.session.journal.warn_once("pack precision", advice)
     if _lacks_a_batch_of_one([one.plan for one in held]):
         advice = "no packed plan takes a batch of 1, since a dynamic size starts at 2; warm up with such a batch too"
         dispatcher.session.journal.warn_once("pack batch", advice)
