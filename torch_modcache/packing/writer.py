@@ -34,7 +34,7 @@ from torch_modcache.options import Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.generation_check import require_the_models_tokens
 from torch_modcache.packing.generation_plans import HeldStep, generation_of, is_for_generation
-from torch_modcache.packing.generation_steps import TOKEN, UNCACHED
+from torch_modcache.packing.generation_steps import TOKEN, UNCACHED, Step
 from torch_modcache.packing.generator import Generator
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.returned_arguments import as_a_plain_result
@@ -45,7 +45,7 @@ from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.plan.spans import span_of
 from torch_modcache.plan.specialize import with_fixed_numbers
-from torch_modcache.reporting.journal import EventKind
+from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.wrapper.children import hooked_modules
 from torch_modcache.wrapper.dispatcher import Dispatcher
 from torch_modcache.wrapper.learner import MOST_PLANS, HeldPlan
@@ -87,18 +87,7 @@ def pack(
     steps = [(_packable_step(one, small_weights), one.step) for one in (generation.steps if generation else ())]
     if left_out and not held and not steps:
         raise ModcacheError(f"there is no plan to pack, because {'; and '.join(dict.fromkeys(left_out))}")
-    for reason in left_out:
-        dispatcher.session.journal.warn_once(("pack", reason), f"a plan is left out, because {reason}")
-    if steps and not any(step.stage in (TOKEN, UNCACHED) for _, step in steps):
-        advice = "there is no plan for further tokens; generate at least three before packing"
-        dispatcher.session.journal.warn_once("pack tokens", advice)
-    for one in (*held, *(packable for packable, _ in steps)):
-        if (monitor := one.held.binding.precision) and (doubt := monitor.doubt()):
-            advice = f"a plan may be far less accurate than was asked, because {doubt}; warm up with real inputs"
-            dispatcher.session.journal.warn_once("pack precision", advice)
-    if _lacks_a_batch_of_one([one.plan for one in held]):
-        advice = "no packed plan takes a batch of 1, since a dynamic size starts at 2; warm up with such a batch too"
-        dispatcher.session.journal.warn_once("pack batch", advice)
+    _warn_of_gaps(dispatcher.session.journal, left_out, held, steps)
     if not held and not steps:
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
@@ -136,6 +125,22 @@ class _Packable(NamedTuple):
     state: list[torch.Tensor]
     run_at: list[dict[str, int]]
     result: Tree | None = None  # if it is not the binding's own
+
+
+def _warn_of_gaps(
+    journal: Journal, left_out: list[str], held: list[_Packable], steps: list[tuple[_Packable, Step]]
+) -> None:
+    for reason in left_out:
+        journal.warn_once(("pack", reason), f"a plan is left out, because {reason}")
+    if steps and not any(step.stage in (TOKEN, UNCACHED) for _, step in steps):
+        journal.warn_once("pack tokens", "there is no plan for further tokens; generate at least three before packing")
+    for one in (*held, *(packable for packable, _ in steps)):
+        if (monitor := one.held.binding.precision) and (doubt := monitor.doubt()):
+            advice = f"a plan may be far less accurate than was asked, because {doubt}; warm up with real inputs"
+            journal.warn_once("pack precision", advice)
+    if _lacks_a_batch_of_one([one.plan for one in held]):
+        advice = "no packed plan takes a batch of 1, since a dynamic size starts at 2; warm up with such a batch too"
+        journal.warn_once("pack batch", advice)
 
 
 def _lacks_a_batch_of_one(plans: list[Plan]) -> bool:
