@@ -227,6 +227,17 @@ def test_state_in_an_object(name, monkeypatch):
     follows(model, lambda: change(model.state))
 
 
+@pytest.mark.parametrize("name", ["a cached list", "a cleared cache", "a metaclass"])
+def test_state_that_dynamo_would_take_for_a_constant(name):
+    make, read, change = SIBLINGS[name]
+
+    def forward(self, x):
+        x = self.linear(x)
+        return (x if x.sum().item() > 0 else -x) @ x.T * read(self.state)
+
+    follows(model := Forward(forward, linear=nn.Linear(8, 8), state=make()), lambda: change(model.state))
+
+
 def test_a_cached_tensor_that_is_changed_behind_its_version():
     table = functools.cache(lambda: torch.ones(8))
     follows(scaled_by(lambda self: table()), lambda: table().data.add_(1))

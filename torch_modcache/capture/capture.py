@@ -1,6 +1,7 @@
 """From an observed call to a plan: traces it, splits it, and makes sure that tracing changed nothing."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch_modcache.capture.dynamic import generalize
 from torch_modcache.capture.memoized import memoized_tensors_recomputed
 from torch_modcache.capture.trace_builtins import builtins_replaced
 from torch_modcache.capture.watcher import TraceWatcher
-from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, StateChanges
+from torch_modcache.errors import CaptureError, Disturbed, NeedsInterpreter, NeedsPython, StateChanges
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.guards import Change
 from torch_modcache.guards.observation import Observation, survey
@@ -57,6 +58,7 @@ def capture(
 
     with tracing_lock:
         with (
+            _kept_from_dynamo(seen, before) if not examples else contextlib.nullcontext(),
             undone_afterwards(undo_writes),
             builtins_replaced(seen.watcher, bool(examples)),
             memoized_tensors_recomputed(before.guards),
@@ -84,6 +86,18 @@ def capture(
         if torch.is_grad_enabled() and (trainable or any(traced.differentiable)):
             plan = add_backward(plan, traced, trainable, checkpointed, watcher)
     return Captured(plan, snapshot, dict(constants))
+
+
+@contextlib.contextmanager
+def _kept_from_dynamo(seen: Observation, before: Snapshot) -> Iterator[None]:
+    """A forward that is not one graph may go to Dynamo, unless it reads what Dynamo would take for a constant."""
+    try:
+        yield
+    except NeedsPython as error:
+        missed = seen.watcher.questions.unwatchable or next(iter(before.missed_by_dynamo), None)
+        if missed and not isinstance(error, NeedsInterpreter):
+            raise NeedsInterpreter(f"{error}, and uses state that Dynamo cannot watch ({missed})") from error
+        raise
 
 
 def _require_watchable(snapshot: Snapshot) -> None:

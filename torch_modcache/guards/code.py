@@ -1,6 +1,7 @@
 """Facts about Python code: who wrote it, what it names, and a digest that ignores where it stands."""
 
 import dis
+import site
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from torch_modcache.digests import digest
 
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", "typing_extensions", "torch_modcache"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
 @cache
@@ -23,6 +25,12 @@ def is_library(module_name: str | None) -> bool:
         file = getattr(sys.modules.get(package), "__file__", None)
         return file is None or file.startswith(_STANDARD_LIBRARY)
     return package in _LIBRARIES and module_name != "torch_modcache.demo.model"
+
+
+def is_the_programs(module_name: str | None) -> bool:
+    """Whether a module belongs to no installed package."""
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return not (is_library(module_name) or str(file).startswith(_INSTALLED))
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:

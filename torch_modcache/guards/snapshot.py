@@ -32,7 +32,7 @@ import torch
 from torch_modcache import huggingface, internals
 from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
-from torch_modcache.guards.code import code_digest, is_library, with_nested
+from torch_modcache.guards.code import code_digest, is_library, is_the_programs, with_nested
 from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
 from torch_modcache.guards.memoized import KeptResults, Memoized, can_change, has_changed_tensors, tensors_kept_by
 from torch_modcache.guards.native_objects import hides_state, is_native_enum, shares_memory
@@ -76,6 +76,7 @@ class Snapshot:
         self.seen: dict[int, tuple[str, Any]] = {}
         self.reached_code: set[int] = set()
         self.unwatchable: list[str] = []  # each completes "forward ..."
+        self.missed_by_dynamo: list[str] = []  # the paths of state that these guards watch, and Dynamo's do not
         self.derived_weights: list[DerivedWeight] = []
         self.getter_names: set[str] = set()  # what the attrgetters and methodcallers that it has met read
         # A set's order is part of what a loop over it does, but differs between processes, so no digest has it.
@@ -125,12 +126,14 @@ class Snapshot:
         for question in self.reads.questions:
             name = question.partition("[")[0].replace(":", ".")
             self._probe(probe := Probe(f"the answer of {name}", asker_of(question)))
+            self.missed_by_dynamo += [] if "autocast" in name else [name]
             if not is_answer(probe.value):
                 self.unwatchable.append(f"uses a setting or state that no guard can watch ({name})")
         for module, _, name in (variable.partition(":") for variable in self.reads.variables):
             live = vars(sys.modules[module]) if module in sys.modules else {}
             read, write = functools.partial(live.get, name, MISSING), functools.partial(live.__setitem__, name)
             self._probe(Probe(f"{module}.{name}", read, write, holder=live, name=name))
+            self.missed_by_dynamo += [name] if module == "builtins" else []
 
     def _cannot_watch(self, reason: str) -> None:
         # The trace gives the names that `getattr` has read, so the walk after it meets those objects by name.
@@ -171,6 +174,7 @@ class Snapshot:
             self._visit_class(value)
             if not is_library(kind.__module__):
                 self._visit_class(kind)
+                self.missed_by_dynamo += [path] if is_the_programs(kind.__module__) else []
         elif issubclass(kind, types.ModuleType):
             self._note(path, _name_of(value))
             self._visit_namespace(_name_of(value), vars(value), is_library(value.__name__))
@@ -421,6 +425,9 @@ class Snapshot:
         for name, result in sorted(named, key=operator.itemgetter(0)):
             if name in self.reads.memoized or can_change(result):
                 self._visit(f"{path}({name[:4]})", result)
+        # Dynamo calls the function behind the cache. Libraries know that, and cache constants.
+        if is_the_programs(getattr(memoized, "__module__", None)) or any(map(can_change, kept.items.values())):
+            self.missed_by_dynamo.append(path)
         for entry in kept.entries():
             self.seen[id(entry)] = (path, entry)
             self.opaque.append(entry)

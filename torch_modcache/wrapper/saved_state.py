@@ -8,7 +8,6 @@ import functools
 import logging
 import math
 import random
-import site
 import sys
 import types
 import warnings
@@ -21,13 +20,12 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.errors import ModcacheWarning
-from torch_modcache.guards.code import is_library, with_nested
+from torch_modcache.guards.code import is_library, is_the_programs, with_nested
 from torch_modcache.guards.guards import MISSING, refill, same
 from torch_modcache.guards.structure import PLAIN, instance_dict, native_base, slot_names
 from torch_modcache.wrapper.saved_tensors import SavedTensors
 
 MOST_BYTES_FOR_INFERENCE = 2**28
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # Other objects of the standard library, such as queues and threads, break if their attributes are turned back.
 _DATA_MODULES = ("builtins", "types", "collections", "argparse")
 
@@ -132,21 +130,21 @@ class _PythonState:
 
     def _visit_class(self, kind: type) -> None:
         self._pending += kind.__bases__
-        if _is_the_programs(vars(sys.modules.get(kind.__module__, types.ModuleType(kind.__module__)))):
+        if is_the_programs(kind.__module__):
             for name in list(vars(kind)):
                 self._save_attribute(kind, name, functools.partial(vars(kind).get, name, MISSING))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         self._pending.append(vars(function).get("__wrapped__"))
-        if not _is_the_programs(function.__globals__):
-            return
+        if not is_the_programs(function.__globals__.get("__name__")):
+            return  # the globals of an installed package would lead to all of it
         self._pending += [function.__defaults__, function.__kwdefaults__, vars(function)]
         for cell in function.__closure__ or ():
             self._save_attribute(cell, "cell_contents", functools.partial(_slot, cell, "cell_contents"))
         names = sorted({name for code in with_nested(function.__code__) for name in code.co_names})
         named = [function.__globals__.get(name) for name in names]
         modules = [vars(one) for one in named if issubclass(type(one), types.ModuleType)]
-        for space in filter(_is_the_programs, [function.__globals__, *modules]):
+        for space in [function.__globals__, *(one for one in modules if is_the_programs(one.get("__name__")))]:
             self._save(functools.partial(_variables, space, names), functools.partial(_set_variables, space, names))
 
 
@@ -178,11 +176,6 @@ class SavedState:
         # All or nothing, because a flag that says "done" belongs with what was done.
         if has_changed_tensors or not (keeps_setup and self._only_sets_up and self._after_first_call):
             self._python.restore()
-
-
-def _is_the_programs(namespace: dict[str, Any]) -> bool:
-    """The globals and classes of an installed package would lead to all of that package."""
-    return not (is_library(namespace.get("__name__")) or str(namespace.get("__file__")).startswith(_INSTALLED))
 
 
 def _shared_generators() -> list[Any]:
