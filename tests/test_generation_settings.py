@@ -225,7 +225,7 @@ def test_plans_for_another_value_of_an_argument_are_left_out(packed):
     fast.generate(**inputs, **SHORT)
     with torch.autocast("cpu"):
         fast.generate(**inputs, **SHORT)
-    with pytest.warns(modcache.ModcacheWarning) as caught:
+    with pytest.warns(modcache.ModcacheWarning) as caught, torch.autocast("cpu"):
         agreed = packed(fast, model)
     assert all(any(word in str(one.message) for one in caught) for word in ("direction=-1.0", "autocast"))
     assert agreed(*inputs.values()) != model.generate(**inputs, direction=-1.0).tolist()

@@ -6,6 +6,7 @@ close to the model's. They then replace the model's, and from equal logits the t
 
 import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError, ModcacheError
 from torch_modcache.executor.side_effects import rehearsal
+from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing import plain_generation
 from torch_modcache.packing.generation_plans import HeldStep, first_steps
 from torch_modcache.packing.generation_steps import ENCODE
@@ -34,7 +36,9 @@ def require_the_models_tokens(generator: Generator, model: torch.nn.Module, step
         except (InputMismatchError, IndexError, ValueError) as error:
             obstacle = error
             continue
-        _compare(model, decoders, prompt.arguments() | {"max_new_tokens": count}, tokens, logits, _most_error(steps))
+        arguments = prompt.arguments() | {"max_new_tokens": count}
+        with _only_autocast(steps[0].held.bindings.autocast):
+            _compare(model, decoders, arguments, tokens, logits, _most_error(steps))
         has_compared = True
     if not has_compared:
         raise ModcacheError(f"the packed generator could not generate: {obstacle}")
@@ -63,6 +67,17 @@ def _packed_run(
         with contextlib.suppress(InputMismatchError, IndexError, ValueError):
             return run(count)
     return run(1)
+
+
+@contextlib.contextmanager
+def _only_autocast(autocast: Any) -> Iterator[None]:
+    """That of the plans, whatever is in force around `pack`."""
+    with contextlib.ExitStack() as stack:
+        for kind, _ in current_autocast() or ():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind, dtype in autocast or ():
+            stack.enter_context(torch.autocast(kind, dtype))
+        yield
 
 
 def _most_error(steps: list[HeldStep]) -> float:
