@@ -49,16 +49,17 @@ def widened(simulation: Simulation, start: Precisions, limit: float, most_cost: 
 def cost_of(choice: Choice, precisions: Precisions) -> int:
     """The operations of each layer, once for each step by which it has been widened."""
     return sum(
-        operations * (len(list(_and_wider(choice.narrowest[path]))) - len(list(_and_wider(precisions[path]))))
+        operations * (_steps_left(choice.narrowest[path]) - _steps_left(precisions[path]))
         for path, operations in choice.operations.items()
     )
 
 
 def widest_of(one: Precisions, other: Precisions) -> Precisions:
-    return {
-        path: other[path] if other[path] in _and_wider(precision) or not other[path] else precision
-        for path, precision in one.items()
-    }
+    return {path: min(one[path], other[path], key=_steps_left) for path in one}
+
+
+def _steps_left(precision: str | None) -> int:
+    return len(list(_and_wider(precision)))
 
 
 def _steps(simulation: Simulation, start: Precisions) -> list[_Step]:
