@@ -183,3 +183,15 @@ def test_minilm_on_short_texts_stays_int8():
 def test_a_warning_when_most_arithmetic_is_wider(make, precision, cause):
     with pytest.warns(modcache.ModcacheWarning, match=f"100% of the layers' arithmetic is not at .*{cause}"):
         modcache.warmup(wrap(make(), precision=precision), rows())
+
+
+@pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")
+def test_pack_warns_of_a_choice_that_no_real_input_has_tried(tmp_path):
+    model, path = tabular(), tmp_path / "model.enc"
+    for cause in ("only on constant inputs", "not been measured in this one"):
+        (fast := wrap(model, precision="int8"))(ZEROS)
+        with pytest.warns(modcache.ModcacheWarning, match=cause):
+            modcache.pack(fast, path, KEY)
+    modcache.warmup(fast, x := rows())
+    modcache.pack(fast, path, KEY)
+    assert error(modcache.load(path, KEY, backend="eager")(x), model(x)) < 0.12
