@@ -17,6 +17,7 @@ from torch import nn
 import torch_modcache as modcache
 from torch_modcache.executor import staleness
 from torch_modcache.executor.staleness import Watch
+from torch_modcache.executor.write_flags import WriteFlag
 
 
 def step(weight, **how):
@@ -193,3 +194,11 @@ def test_a_frozen_model_from_pretrained_with_tied_weights(tmp_path, reads):
             reads.clear()
             torch.testing.assert_close(compiled_call(fast, ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
         assert not reads and model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_a_flag_that_keeps_dropping_is_seldom_set_again():
+    watch, before = Watch([weight := torch.ones(64)]), WriteFlag.times_set
+    for _ in range(1000):
+        assert weight.data_ptr() and watch.holds_for([weight])
+    weight.data[30] = 0
+    assert WriteFlag.times_set - before < 8 and not watch.holds_for([weight])

@@ -13,8 +13,16 @@ from torch_modcache.executor.exports import Holders, holders_of, may_be_exported
 from torch_modcache.storages import present_as_owner
 
 _ATTRIBUTE = "_modcache_write_flag"
-_QUICK_DROPS_ALLOWED, _LONGEST_PAUSE = 4, 256
+_QUICK_DROPS_ALLOWED, _PAUSE_GROWTH = 2, 16
 _QUICK_SECONDS = 0.5
+# A thread that asks to write while the clone exists gets a copy, and the weight moves. A clone that is made from Python
+# lives until this thread has the GIL again. This one is gone within a microsecond, in which no other operator can start.
+_CLONE_AND_DROP = """
+graph(%weight : Tensor):
+  %clone : Tensor = aten::_lazy_clone(%weight)
+  %rank : int = aten::dim(%clone)
+  return (%rank)
+"""
 
 
 class WriteFlag:
@@ -27,7 +35,6 @@ class WriteFlag:
         self._set_at, self._quick_drops, self._pause = 0.0, 0, 0
         self._refused_address: int | None = None
         self._holders_when_exported: Holders | None = None
-        self._earlier_memory: list[torch.Tensor] = []
 
     @classmethod
     def of(cls, weight: torch.Tensor) -> "WriteFlag":
@@ -45,24 +52,17 @@ class WriteFlag:
         if self._pause > 0 or address == self._refused_address or self._is_exported(weight):
             return
         WriteFlag.times_set += 1  # first, for threads that look without the lock
-        clone = _lazy_clone(weight)
-        if clone is None and present_as_owner(weight.untyped_storage()):
-            clone = _lazy_clone(weight)
-        if clone is None:
+        if not (_clone_lazily(weight) or (present_as_owner(weight.untyped_storage()) and _clone_lazily(weight))):
             self._refused_address = address
             return
-        if internals.data_address(weight) != address:
-            # Another thread wrote while there were two, and got a copy. A third may still read the original.
-            self._earlier_memory = [clone]
-        del clone
         self.number, self._set_at = WriteFlag.times_set, time.monotonic()
 
     def note_needless_drop(self) -> None:
-        """Some kernels ask to write and only read. Two threads must not do that to one flag at the same moment, so a
-        flag that keeps dropping stays down for ever more calls."""
+        """A few kernels, such as torch's LSTM, ask to write and only read. Torch has no lock for two threads that drop
+        one flag at the same moment, so a flag that keeps dropping stays down for ever more calls."""
         self._quick_drops = self._quick_drops + 1 if time.monotonic() - self._set_at < _QUICK_SECONDS else 0
         if (excess := self._quick_drops - _QUICK_DROPS_ALLOWED) > 0:
-            self._pause = min(2**excess, _LONGEST_PAUSE)
+            self._pause = _PAUSE_GROWTH**excess
 
     def _is_exported(self, weight: torch.Tensor) -> bool:
         now, then = holders_of(weight), self._holders_when_exported
@@ -71,10 +71,10 @@ class WriteFlag:
         return self._holders_when_exported is not None
 
 
-def _lazy_clone(weight: torch.Tensor) -> torch.Tensor | None:
+def _clone_lazily(weight: torch.Tensor) -> bool:
     try:
         with internals.no_modes():
-            clone: torch.Tensor = internals.lazy_clone(weight.detach())
+            internals.interpret_graph(internals.parse_graph(_CLONE_AND_DROP), (weight.detach(),))
     except RuntimeError:  # the storage does not own its memory
-        return None
-    return clone
+        return False
+    return True
