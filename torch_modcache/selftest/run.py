@@ -30,6 +30,8 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
         warnings.catch_warnings(record=True) as seen,
     ):
         warnings.simplefilter("always", ModcacheWarning)
+        # Each model is tried at every precision, whether or not that suits its layers.
+        warnings.filterwarnings("ignore", ".* because that precision does not fit", ModcacheWarning)
         subjects, under_way = {name: Subject(name, device, backend, cache) for name in names}, []
         for subject in subjects.values():
             with contextlib.suppress(Exception):  # a check will meet it again
