@@ -14,12 +14,15 @@ _BY_MODULE = {
 _BY_NAME = {
     **dict.fromkeys(("print", "input", "breakpoint"), "does input or output"),
     **dict.fromkeys(("now", "utcnow", "today"), "reads the clock"),
-    **dict.fromkeys(("manual_seed", "seed", "get_state", "set_state", "initial_seed"), "sets or reads torch's seed"),
+    **dict.fromkeys(("manual_seed", "seed", "set_state", "initial_seed"), "sets or reads torch's seed"),
     **dict.fromkeys(("set_num_threads", "set_flush_denormal", "_set_default_dtype"), "changes a setting of torch"),
     "locked": "asks whether a lock is held",
     **dict.fromkeys(("start_new_thread", "start_joinable_thread"), "starts a thread"),
 }
-_ONLY_IN_USER_CODE = dict.fromkeys(("globals", "eval", "exec"), "looks up names that cannot be followed")
+_ONLY_IN_USER_CODE = {
+    **dict.fromkeys(("globals", "eval", "exec"), "looks up names that cannot be followed"),
+    "get_state": "sets or reads torch's seed",  # a checkpoint does that too
+}
 _HARMLESS = frozenset({"fspath", "getpid"})
 
 
