@@ -49,7 +49,6 @@ NAMES = {
     # Storages
     "parse_graph": "torch:_C.parse_ir",
     "interpret_graph": "torch:_C._jit_interpret_graph",
-    "lazy_clone": "torch:_lazy_clone",
     "is_copy_on_write": "torch:_C._is_cow_tensor",
     "data_address": "torch:_C._data_address",
     "has_storage": "torch:_C._has_storage",
