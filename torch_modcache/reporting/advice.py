@@ -21,6 +21,7 @@ _ADVICE = {
         "Use torch.where or a mask in its place, or move that line out of forward."
     ),
     "Python state|iterator": "Keep that state in a buffer and change it in place, or change it outside forward.",
+    "no guard|cannot watch|others may share": "Read that value outside forward, and pass it in.",
     "input or output|reads the clock|operating system|a queue|a thread|environment|a setting|torch's seed": (
         "Move that line out of forward."
     ),
