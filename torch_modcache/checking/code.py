@@ -70,7 +70,7 @@ class _Sample(NamedTuple):
     description: str
     arguments: list[torch.Tensor]
     expected: list[torch.Tensor]
-    forgiven_share: float
+    kind: Kind
 
 
 class Trials:
@@ -118,9 +118,11 @@ class Trials:
                 raise WrongResult("it changes an input")
             if {*map(_memory, results)} & {*map(_memory, earlier)} - {None, *map(_memory, given)}:
                 raise WrongResult("it returns the same memory on each call")
-            require_agreement(
-                results, given, self._interpreter, arguments, self._tolerance, sample.expected, sample.forgiven_share
-            )
+            actual, expected, forgiven = results, sample.expected, _FORGIVEN_SHARES.get(sample.kind, 0)
+            if self._forward and sample.kind is Kind.INFINITE:
+                # Gradients are long sums, whose order decides between NaN and infinity. To training they are alike.
+                actual, expected = _with_nan_for_infinity(actual), _with_nan_for_infinity(expected)
+            require_agreement(actual, given, self._interpreter, arguments, self._tolerance, expected, forgiven)
         except WrongResult as wrong:
             raise WrongResult(f"{wrong}, with {sample.description}") from None
         return results
@@ -149,7 +151,7 @@ class Trials:
                     continue
                 return None
             arguments = [*graph.size_carriers(list(sizes.values())), *inputs]
-            return _Sample(description, arguments, expected, _FORGIVEN_SHARES.get(kind, 0))
+            return _Sample(description, arguments, expected, kind)
         return None
 
     def _inputs(self, kind: Kind, sizes: dict[str, int], integers: range) -> list[torch.Tensor]:
@@ -186,6 +188,10 @@ def _results_of(function: Function, arguments: list[torch.Tensor]) -> list[torch
         if is_out_of_memory(error):
             raise
         raise WrongResult(f"it failed with {summarize(error)}") from None
+
+
+def _with_nan_for_infinity(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [one.nan_to_num(torch.nan, torch.nan, torch.nan) if one.is_floating_point() else one for one in tensors]
 
 
 def _has_same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -31,9 +31,7 @@ _COMBINE_INFINITIES = frozenset(
         "_log_softmax_backward_data",
         "_softmax_backward_data",
         "native_group_norm",
-        "native_group_norm_backward",
         "native_layer_norm",
-        "native_layer_norm_backward",
         "std_mean",
         "var_mean",
     }
