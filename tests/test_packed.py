@@ -29,7 +29,7 @@ Pair = collections.namedtuple("Pair", "left right")
 @pytest.fixture
 def packed(tmp_path):
     def pack_and_load(fast, **options):
-        key = modcache.pack(fast, tmp_path / "model.enc")
+        key = modcache.pack(fast, tmp_path / "model.enc", modcache.generate_key())
         forget_process_state()
         return modcache.load(tmp_path / "model.enc", key, **options)
 

@@ -115,8 +115,9 @@ class Service:
         settings = self._values(request)
         if (seed := settings.get("seed")) is not None and not (type(seed) is int and -(2**63) <= seed < 2**64):
             raise BadMessage("seed must be a whole number of 64 bits")
+        arguments: dict[str, Any] = {**settings, **request.tensors}
         try:
-            checked = self._generator.request(**settings | request.tensors)
+            checked = self._generator.request(**arguments)
         except (ValueError, TypeError) as error:  # nothing has run yet, so it tells only of the settings
             raise (error if isinstance(error, InputMismatchError) else BadMessage(str(error))) from None
         has_own_length = any(settings.get(name) is not None for name in ("max_new_tokens", "max_length"))
