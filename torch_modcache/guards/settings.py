@@ -19,7 +19,6 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.errors import ModcacheWarning
 from torch_modcache.guards.code import is_library, operands
 from torch_modcache.guards.structure import PLAIN
 
@@ -62,8 +61,9 @@ class Questions:
 
     def note_c_call(self, function: Any, frame: FrameType) -> None:
         if function is warnings.warn and not is_library(frame.f_globals.get("__name__")):
-            self._note(__name__, "are_warnings_repeated", [])
-            if self._in_trace and are_warnings_repeated():
+            categories = _categories_named_in(frame)
+            self._note(__name__, "are_warnings_repeated", categories)
+            if self._in_trace and are_warnings_repeated(*categories):
                 self.unwatchable = self.unwatchable or "warnings.warn, with a filter that repeats or raises it"
         if not _is_free_function(function) or _needs_no_guard(module := function.__module__, name := function.__name__):
             return
@@ -140,12 +140,19 @@ def lowest_level(logger: str) -> int:
     return logging.CRITICAL + 1 if one.disabled else max(one.getEffectiveLevel(), one.manager.disable + 1)
 
 
-def are_warnings_repeated() -> bool:
-    """By default only the first call shows a warning. Some packages have their own kinds always shown."""
+def are_warnings_repeated(*categories: str) -> bool:
+    """By default only the first call shows a warning."""
     return any(
-        (action == "error" and kind is not ModcacheWarning) or (action == "always" and kind.__module__ == "builtins")
-        for action, _, kind, _, _ in warnings.filters
+        action in ("error", "always") and kind.__name__ in categories for action, _, kind, *_ in warnings.filters
     )
+
+
+def _categories_named_in(frame: FrameType) -> list[str]:
+    """With their bases. No hook shows which of them `warnings.warn` is given."""
+    named = [frame.f_globals.get(name, vars(builtins).get(name)) for name in frame.f_code.co_names]
+    kinds = [one if issubclass(type(one), type) else type(one) for one in (*named, *frame.f_locals.values())]
+    bases = (base for kind in (UserWarning, *kinds) for base in kind.__mro__ if issubclass(base, Warning))
+    return sorted({base.__name__ for base in bases})
 
 
 def asker_of(question: str) -> Callable[[], str]:
