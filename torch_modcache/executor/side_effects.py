@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from torch_modcache import internals
+from torch_modcache.guards.structure import has_plain_data
 
 
 class RandomState:
@@ -24,7 +25,7 @@ class RandomState:
 
 @contextmanager
 def tensors_restored(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor.detach().clone()) for tensor in tensors if _has_plain_data(tensor)]
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors if has_plain_data(tensor)]
     # Autograd may hold one of them for an earlier call, and would refuse it at another version.
     with internals.version_kept(tuple(tensor for tensor, _ in saved if not tensor.is_inference())):
         try:
@@ -55,11 +56,6 @@ def rehearsal(models: Sequence[torch.nn.Module], inputs: list[torch.Tensor]) -> 
             now = table.get(name)
             if isinstance(now, torch.Tensor) and (now.shape, now.dtype) == (tensor.shape, tensor.dtype):
                 table[name] = tensor
-
-
-def _has_plain_data(tensor: torch.Tensor) -> bool:
-    ordinary = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-    return ordinary and not torch.nn.parameter.is_lazy(tensor)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -162,7 +162,7 @@ class Planner:
             if binding.pending_check and self._record:
                 # Nobody holds the first call's activations here, so the comparison need not wait.
                 with contextlib.suppress(CaptureError):  # the program then makes it again, and acts on it
-                    binding.pending_check(binding, self.call)
+                    verify(self._model, binding, self.call, self._seen, at_other_sizes=True)
                     self._record = self._record.verified()
         journal = self._journal
         return Findings(
