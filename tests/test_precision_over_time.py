@@ -195,3 +195,14 @@ def test_pack_warns_of_a_choice_that_no_real_input_has_tried(tmp_path):
     modcache.warmup(fast, x := rows())
     modcache.pack(fast, path, KEY)
     assert error(modcache.load(path, KEY, backend="eager")(x), model(x)) < 0.12
+
+
+@pytest.mark.filterwarnings("ignore:most calls of the model run eagerly")
+def test_cached_only_keeps_its_choice_and_answers_exactly_meanwhile():
+    modcache.warmup(wrap(model := tabular(), precision="int8"), x := rows(1))
+    modcache.warmup(fast := wrap(model, precision="int8", cached_only=True), x)
+    for _ in range(2):
+        assert torch.equal(fast(odd := rows()), model(odd))
+    for _ in range(3):
+        fast(x)
+    assert error(compiled_call(fast, x), model(x)) < 0.05 and layers(fast) == ["int8"] * 3

@@ -16,7 +16,7 @@ _ATTRIBUTE = "_modcache_write_flag"
 _QUICK_DROPS_ALLOWED, _PAUSE_GROWTH = 2, 16
 _QUICK_SECONDS = 0.5
 # A thread that asks to write while the clone exists gets a copy, and the weight moves. A clone that is made from Python
-# lives until this thread has the GIL again. This one is gone within a microsecond, in which no other operator can start.
+# lives until this thread has the GIL again. This one is gone in a microsecond, and no operator starts meanwhile.
 _CLONE_AND_DROP = """
 graph(%weight : Tensor):
   %clone : Tensor = aten::_lazy_clone(%weight)

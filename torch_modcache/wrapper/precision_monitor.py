@@ -24,6 +24,7 @@ _FIRST_GAP, _GAP_GROWTH, _LONGEST_GAP = 8, 3, 2048  # in calls
 _CALLS_AFTER_AN_EXCESS = 4  # that are all measured
 _MEASUREMENTS_REMEMBERED = 8  # a second excess among these is no accident
 _MARGIN_TO_NARROW = 0.8  # below the other, so that data near the limit does not send the choice to and fro
+_MOST_PLAIN_CALLS = 32  # between two measurements
 _MOST_INPUTS_SCANNED = 4
 _SCANNED = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8}
 
@@ -41,9 +42,9 @@ class PrecisionMonitor:
     """That of one binding."""
 
     def __init__(self, choice: Choice, distance: Distance, keep: Callable[[Choice], None] | None) -> None:
-        """`keep` stores a new choice. Without it, the cache is the only source of code."""
+        """`keep` stores a new choice. Without it the choice is fixed, since the cache is the only source of code."""
         self.choice, self.distance, self._keep = choice, distance, keep
-        self._first_choice, self._lock = choice.chosen, new_lock()
+        self._lock = new_lock()
         self._lowered_weights = [n for n, path in enumerate(choice.exact_plan.weights) if path in choice.site_of]
         self._watch: Watch | None = None
         self._has_seen_varied_inputs = False
@@ -53,7 +54,7 @@ class PrecisionMonitor:
     def _start_afresh(self) -> None:
         self._is_proven = False  # whether it has fitted a call outside a warm-up
         self._gap, self._calls_to_next = _FIRST_GAP, 0
-        self._suspect_calls = 0
+        self._suspect_calls = self._excesses_in_a_row = self._plain_calls = 0
         self._excesses = deque[bool](maxlen=_MEASUREMENTS_REMEMBERED)
         self._fitting: set[tuple[int, int | None]] = set()  # positions of inputs, with a magnitude that has fitted
         self._narrower: list[Precisions] = []  # what the latest trials in a row have found
@@ -81,12 +82,16 @@ class PrecisionMonitor:
             with self._lock:
                 self._watch = Watch(weights)
                 self._start_afresh()
+        if self._plain_calls > 0 and not is_warming_up:
+            self._plain_calls -= 1
+            return Verdict.TOO_INEXACT
         if is_warming_up:
             is_due, is_scheduled = not is_generating or sized.router.awaits_measurement, False
         else:
             self._calls_to_next -= 1
             is_scheduled = self._calls_to_next < 0
-            is_due = is_scheduled or self._suspect_calls > 0 or not self._fitting.issuperset(enumerate(magnitudes))
+            is_in_doubt = self._suspect_calls > 0 or sized.router.awaits_measurement
+            is_due = is_scheduled or is_in_doubt or not self._fitting.issuperset(enumerate(magnitudes))
         if not is_due:
             return Verdict.FITS
         choice = self.choice
@@ -95,8 +100,11 @@ class PrecisionMonitor:
                 return Verdict.CHOSEN_AGAIN
             example = example_of(choice, call.tensors, state, sized.sizes)
             simulation = Simulation(choice, example, largest_byte())
+            if not _is_compared(schedule):  # which it may have been since the schedule was made
+                schedule = sized.settle(state)
             distance = _measured(simulation, example, sized, schedule, call, state)
-            sized.router.awaits_measurement = False
+            # A simulation stands in only until the code itself can be measured.
+            sized.router.awaits_measurement = not _is_compared(schedule)
             self._suspect_calls = max(self._suspect_calls - 1, 0)
             if is_scheduled:
                 self._calls_to_next, self._gap = self._gap, min(self._gap * _GAP_GROWTH, _LONGEST_GAP)
@@ -110,6 +118,7 @@ class PrecisionMonitor:
                 is_patient = is_generating or (self._is_proven and not is_warming_up)
                 return self._after_an_excess(simulation, is_patient)
             self._excesses.append(False)
+            self._excesses_in_a_row = 0
             self._fitting.update(enumerate(magnitudes))
             may_narrow = is_scheduled and self._is_proven
             self._is_proven |= not is_warming_up
@@ -119,7 +128,10 @@ class PrecisionMonitor:
         is_first = not any(self._excesses)
         self._excesses.append(True)
         self._suspect_calls, self._narrower = _CALLS_AFTER_AN_EXCESS, []
-        if is_patient and is_first:
+        self._excesses_in_a_row += 1
+        # Where widening does not end them, their measurements must fade too.
+        self._plain_calls = min(2**self._excesses_in_a_row - 2, _MOST_PLAIN_CALLS)
+        if (is_patient and is_first) or not self._keep:
             return Verdict.TOO_INEXACT
         choice = self.choice
         with exactly():
@@ -133,13 +145,12 @@ class PrecisionMonitor:
 
     def _try_narrower(self, simulation: Simulation) -> Verdict:
         choice = self.choice
-        narrowest = choice.narrowest if self._keep else self._first_choice
-        if choice.chosen == narrowest:
+        if choice.chosen == choice.narrowest or not self._keep:
             return Verdict.FITS
         # Less of a gain is not worth new code.
-        most_cost = cost_of(choice, choice.chosen) / 2 if self._keep else cost_of(choice, narrowest)
+        most_cost = cost_of(choice, choice.chosen) / 2
         with exactly():
-            found = widened(simulation, narrowest, _MARGIN_TO_NARROW * choice.allowed_error, most_cost)
+            found = widened(simulation, choice.narrowest, _MARGIN_TO_NARROW * choice.allowed_error, most_cost)
             if found is None:
                 self._narrower = []
                 return Verdict.FITS
@@ -153,8 +164,8 @@ class PrecisionMonitor:
 
     def _choose(self, chosen: Precisions, simulation: Simulation) -> Verdict:
         choice = self.choice.with_precisions(chosen)
-        if self._keep:
-            self._keep(choice)
+        assert self._keep
+        self._keep(choice)
         self.choice, self.distance = choice, simulation.distance(chosen)
         self._start_afresh()
         return Verdict.CHOSEN_AGAIN
@@ -171,7 +182,7 @@ def _measured(
     choice = simulation.choice
     actual: list[Any] = []
     # Code that has yet to be compared with its graph would be blamed for what the precision does to such data.
-    if all(one.is_compared for one in schedule.subgraphs):
+    if _is_compared(schedule):
         try:
             with internals.DisableAutocast():
                 values = sized.compute(schedule, call.tensors, state).values
@@ -180,6 +191,10 @@ def _measured(
         actual = results_to_measure(sized.plan, values, choice.predicts_tokens)
     with exactly():
         return example.distance(actual, simulation.exact) if actual else simulation.distance(choice.chosen)
+
+
+def _is_compared(schedule: Schedule) -> bool:
+    return all(one.is_compared for one in schedule.subgraphs)
 
 
 def _magnitudes(call: Call) -> Magnitudes:
