@@ -20,6 +20,7 @@ import os
 import sys
 import tempfile
 import threading
+import types
 import warnings
 import weakref
 from dataclasses import astuple as as_a_tuple
@@ -180,6 +181,11 @@ SIBLINGS = {
         lambda two: 2 + (two[0] == two[1]),
         lambda two: assign("a_b")(two[0]),
     ),
+    "namespaces that C compares": (
+        lambda: [types.SimpleNamespace(a_b=2) for _ in range(2)],
+        lambda two: 2 + (two[0] == two[1]),
+        lambda two: assign("a_b")(two[0]),
+    ),
     "a tensor's attribute": (lambda: with_gain(torch.ones(1)), lambda one: one.gain, assign("gain")),
     "all of a tensor's attributes": (lambda: torch.ones(1), lambda one: 2 + len(vars(one)), assign("other")),
     "a tensor as a number": (lambda: torch.tensor(2), lambda n: torch.tensor(data=[n]), lambda n: n.add_(1)),
@@ -290,6 +296,7 @@ SETTINGS = {
     "a library's class": (lambda: getattr(nn.Linear, "gain", 2), (nn.Linear, "gain", 3)),
     "tempfile": (lambda: len(tempfile.gettempdir()), (tempfile, "tempdir", "/" * 99)),
     "decimal": (lambda: decimal.getcontext().prec, (decimal.getcontext(), "prec", 5)),
+    "decimal arithmetic": (lambda: float(decimal.Decimal(1) / 3), (decimal.getcontext(), "prec", 1)),
     "the thread": (lambda: len(threading.current_thread().name), (threading.main_thread(), "name", "?")),
     "logging": (lambda: 2 + logging.getLogger("a").isEnabledFor(50), (logging.getLogger("a"), "disabled", True)),
 }

@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from types import CodeType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -110,7 +110,9 @@ def may_be_a_question(code: CodeType, module: str) -> bool:
 
 
 def has_hidden_inputs(function: Any) -> bool:
-    """For a function written in C that is called from C, so that no hook sees the call."""
+    """For a function that is called from C. No hook sees that call if the function is written in C too."""
+    if not isinstance(function, BuiltinFunctionType):
+        return False
     if not _is_free_function(function):
         return isinstance(function.__self__, random.Random | torch.Generator)
     return not (is_library(function.__module__) and _needs_no_guard(function.__module__, function.__name__))
@@ -142,15 +144,14 @@ def lowest_level(logger: str) -> int:
 
 def are_warnings_repeated(*categories: str) -> bool:
     """By default only the first call shows a warning."""
-    return any(
-        action in ("error", "always") and kind.__name__ in categories for action, _, kind, *_ in warnings.filters
-    )
+    repeated = [kind for action, _, kind, *_ in warnings.filters if action in ("error", "always")]
+    return any(getattr(kind, "__name__", "Warning") in categories for kind in repeated)
 
 
 def _categories_named_in(frame: FrameType) -> list[str]:
     """With their bases. No hook shows which of them `warnings.warn` is given."""
     named = [frame.f_globals.get(name, vars(builtins).get(name)) for name in frame.f_code.co_names]
-    kinds = [one if issubclass(type(one), type) else type(one) for one in (*named, *frame.f_locals.values())]
+    kinds: list[Any] = [one if issubclass(type(one), type) else type(one) for one in (*named, *frame.f_locals.values())]
     bases = (base for kind in (UserWarning, *kinds) for base in kind.__mro__ if issubclass(base, Warning))
     return sorted({base.__name__ for base in bases})
 

@@ -4,13 +4,10 @@ One walk gives three things: a digest that is the same in every process, the ten
 """
 
 import contextvars
-import dataclasses
 import datetime
 import decimal
 import enum
 import functools
-import gc
-import inspect
 import io
 import json
 import logging
@@ -34,6 +31,7 @@ from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import code_digest, is_library, is_the_programs, with_nested
 from torch_modcache.guards.guards import MISSING, STAND_INS, Cell, Guards, Probe, WatchedDict
+from torch_modcache.guards.holders import GETTERS, held_by
 from torch_modcache.guards.memoized import KeptResults, Memoized, can_change, has_changed_tensors, tensors_kept_by
 from torch_modcache.guards.native_objects import hides_state, is_native_enum, shares_memory
 from torch_modcache.guards.reads import Reads
@@ -163,6 +161,8 @@ class Snapshot:
 
     def _visit_object(self, path: str, value: Any) -> None:
         kind = type(value)
+        if value is decimal or value is decimal.Decimal or kind is decimal.Decimal:
+            self._probe(Probe("the decimal context", _decimal_context))
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(path, value)
         elif issubclass(kind, torch.nn.Module):
@@ -187,8 +187,8 @@ class Snapshot:
             self._note(path, "os.environ")
         elif issubclass(kind, weakref.ProxyTypes) or issubclass(kind, threading.Thread):
             self._visit_hidden(path, value)
-        elif self._visit_wrapper(path, value):
-            self._visit_additions(path, value)
+        elif (held := held_by(value)) is not None:
+            self._visit_holder(path, value, held)
         else:
             self._visit_instance(path, value)
 
@@ -217,13 +217,12 @@ class Snapshot:
     def _visit_module(self, path: str, module: torch.nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise CaptureError(f"{path} is a TorchScript module")
+        kind: Any = type(module)
         attributes = vars(module)
         derived = [] if module is self._model else derived_weights(module)
         self.derived_weights += derived
         self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING, [weight.name for weight in derived])
-        self._probe_attributes(
-            path, module, [name for name in slot_names(type(module)) if not name.startswith(_OWN_SLOTS)]
-        )
+        self._probe_attributes(path, module, [name for name in slot_names(kind) if not name.startswith(_OWN_SLOTS)])
         for members in _MODULE_MEMBERS:
             for name, member in self._watch(path, attributes[members]).items():
                 self._visit(f"{path}.{name}", member)
@@ -243,7 +242,8 @@ class Snapshot:
         self._note(path, _name_of(type(owner)))
         self._visit_class(type(owner))
         self.guards.instances.append(owner)
-        everything = self._reads_every_name()
+        # A namespace is compared and printed in C, where no name shows.
+        everything = self._reads_every_name() or (type(owner) is types.SimpleNamespace and not self._unnamed_depth)
         names, is_namespace = None if everything else self._names, not isinstance(owner, torch.nn.Module)
         watched = WatchedDict(
             path, live, names, is_namespace, (*unguarded, *(self._unread_marks if everything else ()))
@@ -368,55 +368,16 @@ class Snapshot:
         self._note(path, describe(tuple(members)))
         self.guards.probes.append(Probe(path, functools.partial(frozenset(members).issubset, registry)))
 
-    def _visit_wrapper(self, path: str, value: Any) -> bool:
-        """Follows the objects of the standard library that only hold other objects."""
-        held: tuple[Any, ...]
-        if isinstance(value, types.MethodType):
-            held = (value.__func__, value.__self__)
-        elif isinstance(value, types.MethodWrapperType):
-            held = (value.__name__, value.__self__)
-        elif isinstance(value, slice):
-            held = ("slice", value.start, value.stop, value.step)
-        elif isinstance(value, torch.jit.ScriptFunction):
-            held = (value.code,)
-        elif isinstance(value, types.BuiltinFunctionType):
-            owner = None if isinstance(value.__self__, types.ModuleType) else value.__self__
-            held = (f"{value.__module__}.{value.__qualname__}", owner)
-        elif isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType):
-            held = (value.__qualname__,)
-        elif isinstance(value, numpy.ufunc | internals.OpOverload | internals.OpOverloadPacket):
-            held = (str(value),)
-        elif isinstance(value, operator.attrgetter | operator.methodcaller | operator.itemgetter):
-            held = tuple(value.__reduce__()[:2])
-            self.getter_names.update(re.findall(r"\w+", repr(value)))
-        elif isinstance(value, staticmethod | classmethod):
-            held = (value.__func__,)
-        elif isinstance(value, property):
-            held = (value.fget, value.fset)
-        elif isinstance(value, functools.partial):
-            held = (value.func, value.args, value.keywords)
-            if isinstance(value.func, types.BuiltinFunctionType) and has_hidden_inputs(value.func):
-                self._cannot_watch(f"can call {value.func.__name__}, whose answer no guard can watch ({path})")
-        elif isinstance(value, functools.cached_property | functools.partialmethod):
-            held = (value.func,)
-        elif isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
-            held = (value.device, value.fast_dtype, value._enabled)
-        elif isinstance(value, dataclasses.Field):
-            held = (value.name,)
-        elif isinstance(value, inspect.Signature):  # cannot change, so its many slots need no guard
-            held = tuple((name, parameter.default) for name, parameter in value.parameters.items())
-        elif isinstance(value, Memoized):
-            held = (value.__wrapped__,)
-            self._visit_kept_results(path, value)
-        elif isinstance(value, weakref.ref):
-            held = (value(),)
-        elif isinstance(value, types.MappingProxyType):
-            held = tuple(gc.get_referents(value))
-        else:
-            return False
+    def _visit_holder(self, path: str, holder: Any, held: tuple[Any, ...]) -> None:
+        if isinstance(holder, GETTERS):
+            self.getter_names.update(re.findall(r"\w+", repr(holder)))
+        elif isinstance(holder, Memoized):
+            self._visit_kept_results(path, holder)
+        elif isinstance(holder, functools.partial) and has_hidden_inputs(holder.func):
+            self._cannot_watch(f"can call {holder.func.__name__}, whose answer no guard can watch ({path})")
         for position, item in enumerate(held):
             self._visit(f"{path}<{position}>" if position else path, item)
-        return True
+        self._visit_additions(path, holder)
 
     def _visit_kept_results(self, path: str, memoized: Any) -> None:
         self.guards.library_dicts.append(kept := KeptResults(path, memoized))
@@ -563,6 +524,11 @@ class Snapshot:
             self._note(probe.path, "missing")
         else:
             self._visit(probe.path, probe.value)
+
+
+def _decimal_context() -> str:
+    context = decimal.getcontext()
+    return f"{context.prec} {context.rounding}"
 
 
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
