@@ -356,3 +356,16 @@ def test_a_memoized_table_that_is_changed_in_place():
     ramp(8).mul_(2)
     for _ in range(3):
         torch.testing.assert_close(fast(x), model(x))
+
+
+@torch.enable_grad()
+@pytest.mark.parametrize(
+    ("loss", "target"), [(nn.MultiMarginLoss(), [0, 1]), (nn.MultiLabelMarginLoss(), [[0, -1, 0], [1, -1, 0]])]
+)
+def test_score_that_is_exactly_at_the_margin_gets_no_gradient(loss, target):
+    fast = wrap(Forward(lambda m, scores, target: loss(scores * 1, target) * 2))
+    for _ in range(2):
+        fast(torch.randn(2, 3, requires_grad=True), torch.tensor(target)).backward()
+    scores = torch.tensor([[2.0, 1, 0], [1, 2, 1]], requires_grad=True)
+    compiled_call(fast, scores, torch.tensor(target)).backward()
+    assert not scores.grad.any()

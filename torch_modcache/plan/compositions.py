@@ -45,6 +45,8 @@ def composed_as_in_eager() -> Iterator[None]:
         versions |= {packet.default: REMOVED, packet.vec: partial(_resize, packet.default)}
     # The Python versions of these give NaN a gradient of another kind.
     versions |= dict.fromkeys((aten.hardshrink.default, aten.softshrink.default), REMOVED)
+    # And those of these give a gradient to a score that is exactly at the margin.
+    versions |= dict.fromkeys((aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default), REMOVED)
     with python_versions_replaced(versions), shapes_as_in_eager():
         yield
 
