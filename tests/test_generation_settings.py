@@ -287,3 +287,12 @@ def test_a_file_of_version_3(driver, tmp_path):
     for load, error in ((modcache.load, modcache.UnsupportedFileError), (driver.load, CppError)):
         with pytest.raises(error, match="has a setting that"):
             load(later, KEY)
+
+
+def test_pack_warns_of_prompts_that_only_beams_have_taken(tmp_path):
+    model = transformers.BartForConditionalGeneration(transformers.BartConfig(**_TWO_STACKS)).eval()
+    single, batch = prompt(1, 5)["input_ids"], prompt(2, 5)["input_ids"]
+    fast = generated(model, {"input_ids": single, "num_beams": 2}, {"input_ids": batch})
+    with pytest.warns(modcache.ModcacheWarning, match=r"refuses a prompt of the shape \[1, 5\]"):
+        modcache.pack(fast, path := tmp_path / "model.enc", KEY)
+    assert modcache.load(path, KEY, backend="eager").generate(batch, **SHORT).equal(model.generate(batch, **SHORT))

@@ -26,15 +26,18 @@ _NEW_TOKENS = 6
 _MOST_ERROR, _MOST_ERROR_IN_16_BITS = 0.01, 0.5
 
 
-def require_the_models_tokens(generator: Generator, model: torch.nn.Module, steps: list[HeldStep]) -> None:
+def require_the_models_tokens(generator: Generator, model: torch.nn.Module, steps: list[HeldStep]) -> list[str]:
+    """Returns the gaps: prompts that the encoder's plans take and the decoder's do not, as after a beam search."""
     decoders = {one.module for one in steps if one.step.stage != ENCODE}
     obstacle: Exception | None = None
-    has_compared = False
+    has_compared, gaps = False, []
     for prompt in _prompts(model, steps):
         try:
             tokens, logits, count = _packed_run(generator, model, prompt)
         except (InputMismatchError, IndexError, ValueError) as error:
             obstacle = error
+            if isinstance(error, InputMismatchError):
+                gaps.append(f"the packed generator refuses a prompt of the shape {list(prompt.tensor.shape)}: {error}")
             continue
         arguments = prompt.arguments() | {"max_new_tokens": count}
         with _only_autocast(steps[0].held.bindings.autocast):
@@ -42,6 +45,7 @@ def require_the_models_tokens(generator: Generator, model: torch.nn.Module, step
         has_compared = True
     if not has_compared:
         raise ModcacheError(f"the packed generator could not generate: {obstacle}")
+    return gaps
 
 
 def _prompts(model: torch.nn.Module, steps: list[HeldStep]) -> list[Prompt]:

@@ -36,7 +36,7 @@ class GenerationConfig(NamedTuple):
             listed, are = ", ".join(refused), "them" if refused[1:] else "it"
             raise ModcacheError(
                 f"a packed generator cannot follow the model's {listed}, so it would give other tokens; "
-                f"to pack without {are}, set {are} to None in model.generation_config"
+                f"to pack without {are}, set {are} to None in model.generation_config and warm up again"
             )
         has_encoder = huggingface.encoder_of(model) is not None
         defaults = {"top_k": _DEFAULT_TOP_K, "decoder_start_token_id": values.get("bos_token_id")}

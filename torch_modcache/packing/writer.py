@@ -110,7 +110,8 @@ def pack(
     if generation:
         manifest["generation"] = {**generation.config.to_json(), "entries": step_entries}
         generator = _as_loaded(manifest, graphs, code, dict(weights.values()))
-        require_the_models_tokens(generator, dispatcher.model, generation.steps)
+        for gap in require_the_models_tokens(generator, dispatcher.model, generation.steps):
+            dispatcher.session.journal.warn_once("pack prompts", gap)
     # With the memory as it lies, since code relies on the strides.
     stored = as_member({name: span_of(tensor) for name, tensor in weights.values()})
     members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(code), stored]
