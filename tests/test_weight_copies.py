@@ -202,3 +202,24 @@ def test_a_flag_that_keeps_dropping_is_seldom_set_again():
         assert weight.data_ptr() and watch.holds_for([weight])
     weight.data[30] = 0
     assert WriteFlag.times_set - before < 8 and not watch.holds_for([weight])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(64, 64),
+        lambda: nn.utils.weight_norm(nn.Linear(64, 64)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(64, 64)),
+    ],
+)
+def test_plain_calls_drop_no_flag_since_threads_could_do_it_at_once(make):
+    model, x = nn.Sequential(nn.Linear(64, 64), make()).eval(), torch.randn(3, 2, 64)
+    modcache.warmup(wrap(model), x)
+    model[1].double().float()  # which gives it new memory
+    watch = Watch(weights := list(model.parameters()))
+    flags = list(map(torch._C._is_cow_tensor, weights))
+    model(x)
+    assert flags[0] and flags == list(map(torch._C._is_cow_tensor, weights)) and watch.holds_for(weights)
+    weights[-1].data[30] += 1
+    assert not watch.holds_for(weights)

@@ -5,8 +5,12 @@ memory unshared, and takes it back without a copy.
 """
 
 import time
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from torch_modcache import internals
 from torch_modcache.executor.exports import Holders, holders_of, may_be_exported
@@ -23,6 +27,29 @@ graph(%weight : Tensor):
   %rank : int = aten::dim(%clone)
   return (%rank)
 """
+
+_left_unflagged: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
+
+
+def note_modules(objects: Iterable[Any]) -> None:
+    """Torch's kernels for an LSTM and for weight norm ask to write weights that they only read. Two threads that drop
+    one flag at the same moment corrupt memory, since torch has no lock for that. So such weights get no flag."""
+    for one in objects:
+        if issubclass(type(one), torch.nn.Module) and _asks_to_write(one):
+            _left_unflagged[id(one)] = one
+
+
+def _asks_to_write(module: torch.nn.Module) -> bool:
+    names = getattr(module, internals.PARAMETERS)
+    if isinstance(module, ParametrizationList):
+        return "original1" in names  # as weight norm has
+    return isinstance(module, torch.nn.LSTM) or any(name.endswith("_g") and f"{name[:-1]}v" in names for name in names)
+
+
+def _is_left_unflagged(weight: torch.Tensor) -> bool:
+    modules = [module for reference in _left_unflagged.valuerefs() if (module := reference()) is not None]
+    theirs = (one for module in modules for one in module.parameters(recurse=False) if internals.has_storage(one))
+    return weight.is_cpu and internals.storage_address(weight) in map(internals.storage_address, theirs)
 
 
 class WriteFlag:
@@ -51,6 +78,9 @@ class WriteFlag:
         address = internals.data_address(weight)
         if self._pause > 0 or address == self._refused_address or self._is_exported(weight):
             return
+        if _is_left_unflagged(weight):
+            self._refused_address = address
+            return
         WriteFlag.times_set += 1  # first, for threads that look without the lock
         if not (_clone_lazily(weight) or (present_as_owner(weight.untyped_storage()) and _clone_lazily(weight))):
             self._refused_address = address
@@ -58,8 +88,8 @@ class WriteFlag:
         self.number, self._set_at = WriteFlag.times_set, time.monotonic()
 
     def note_needless_drop(self) -> None:
-        """A few kernels, such as torch's LSTM, ask to write and only read. Torch has no lock for two threads that drop
-        one flag at the same moment, so a flag that keeps dropping stays down for ever more calls."""
+        """Other libraries' kernels may ask to write and only read too. So a flag that keeps dropping stays down for
+        ever more calls."""
         self._quick_drops = self._quick_drops + 1 if time.monotonic() - self._set_at < _QUICK_SECONDS else 0
         if (excess := self._quick_drops - _QUICK_DROPS_ALLOWED) > 0:
             self._pause = _PAUSE_GROWTH**excess

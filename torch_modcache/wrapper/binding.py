@@ -11,6 +11,7 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.executor.write_flags import note_modules
 from torch_modcache.guards import generating
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, changes_in
@@ -75,6 +76,7 @@ class Binding:
         """Takes the model's present tensors if the rest of its state is as it was traced, and else lets go of all."""
         is_same_state = (snapshot.digest, snapshot.set_orders) == self._fingerprint
         if is_same_state and snapshot.identities().issuperset(map(id, self._pinned)):
+            note_modules(snapshot.guards.instances)
             self.live = Live(
                 snapshot.guards,
                 [snapshot.tensors[path] for path in self.router.plan.weights] + self._constants,
