@@ -98,7 +98,8 @@ def test_frozen_weights_follow_a_fused_optimizer():
 
 def test_values_far_from_those_of_the_warm_up():
     def forward(self, x, mask, image):
-        return x.var(), x.std(1), torch.var_mean(x, 0), self.count(mask), self.learned(mask), self.learned(image)
+        spreads = x.var(), x.std(1), torch.var_mean(x, 0)
+        return *spreads, self.count(mask), self.learned(mask), self.learned(image), x.bfloat16().std(1)
 
     count, learned = (nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(2))
     nn.init.ones_(count.weight)
@@ -111,6 +112,7 @@ def test_values_far_from_those_of_the_warm_up():
         wide = extreme.double()
         exact = [wide.var().float(), wide.std(1), [part.float() for part in torch.var_mean(wide, 0)]]
         torch.testing.assert_close(actual[:3], exact, rtol=1e-5, atol=1e-44, check_dtype=False)
+        torch.testing.assert_close(actual[6], expected[6], rtol=1e-2, atol=0)
     assert torch.equal(actual[3], expected[3]) and torch.equal(actual[4] == 0, expected[4] == 0)
     actual[5][..., 29:32, 29:32] = expected[5][..., 29:32, 29:32] = 0  # these do see the large value
     torch.testing.assert_close(actual[5], expected[5], rtol=1e-3, atol=1e-4)
