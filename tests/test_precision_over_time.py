@@ -158,6 +158,17 @@ def test_results_at_padding_do_not_count():
     assert layers(fast)[0] == "bf16"
 
 
+def test_check_does_not_count_padding_either():
+    def forward(self, x, attention_mask):
+        return self.net(x)
+
+    x, mask = torch.stack([rows(1), rows(30000)]), torch.tensor([[1], [0]]).expand(2, 32).contiguous()
+    model = Forward(forward, net=tabular())
+    modcache.warmup(fast := wrap(model, precision="int8", check=True), x, attention_mask=mask)
+    result, exact = compiled_call(fast, x, attention_mask=mask), model(x, mask)
+    assert error(result[0], exact[0]) < 0.05 and error(result, exact) > 0.25
+
+
 def test_minilm_on_short_texts_stays_int8():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:

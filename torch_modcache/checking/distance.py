@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,18 +61,20 @@ class Example(NamedTuple):
         return values
 
     def distance(self, actual: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> Distance:
-        pairs = zip(map(self._without_padding, actual), map(self._without_padding, exact), strict=True)
+        at_tokens = partial(without_padding, tokens=self.tokens)
+        pairs = zip(map(at_tokens, actual), map(at_tokens, exact), strict=True)
         distances = [distance_between(*pair) for pair in pairs] or [Distance(0.0, 1.0)]
         return Distance(max(one.error for one in distances), min(one.cosine for one in distances))
 
-    def _without_padding(self, result: torch.Tensor) -> torch.Tensor:
-        """Nothing reads the results at padding, and no training has tamed them: even bf16 moves MiniLM's by 17%."""
-        if (tokens := self.tokens) is None or not tokens.any():
-            return result
-        if result.shape[:2] == tokens.shape:
-            return result[tokens.to(result.device)]
-        is_a_row_for_each = result.ndim == 2 and len(result) == tokens.numel()
-        return result[tokens.flatten().to(result.device)] if is_a_row_for_each else result
+
+def without_padding(result: torch.Tensor, tokens: torch.Tensor | None) -> torch.Tensor:
+    """Nothing reads the results at padding, and no training has tamed them: even bf16 moves MiniLM's by 17%."""
+    if tokens is None or not tokens.any():
+        return result
+    if result.shape[:2] == tokens.shape:
+        return result[tokens.to(result.device)]
+    is_a_row_for_each = result.ndim == 2 and len(result) == tokens.numel()
+    return result[tokens.flatten().to(result.device)] if is_a_row_for_each else result
 
 
 def results_to_measure(plan: Plan, values: Any, predicts_tokens: bool) -> list[torch.Tensor]:

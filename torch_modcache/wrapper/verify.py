@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.checking.distance import without_padding
 from torch_modcache.checking.samples import other_sizes
 from torch_modcache.checking.tolerance import find_difference, tolerance_against_the_model
 from torch_modcache.errors import CaptureError, CheckError, NoDeviceError, failures_contained, summarize
@@ -56,6 +57,8 @@ class Comparison:
         self._model, self._binding, self._sized, self._call = model, binding, sized, call
         self._plan = plan = sized.router.plan
         self._sources = [*inputs, *state]
+        padding = binding.precision and binding.precision.choice.padding
+        self._tokens = padding.tokens(inputs) if padding else None
         constants = [f"constant {number}" for number in range(len(plan.constants))]
         self._names = [*(f"input {number}" for number in range(len(inputs))), *plan.weights, *constants]
         self._changed = [target for target, _ in plan.updates]
@@ -91,7 +94,12 @@ class Comparison:
     def _behaviour_in(self, outcome: Any) -> Behaviour:
         parts = Flattened(outcome, self._binding.shared, self._call.parts.containers)
         behaviour = behaviour_of(parts, parts.tensors, dict(zip(self._names, self._sources, strict=True)), [], True)
-        return with_gradients(behaviour, [], {}) if self._plan.training else behaviour
+        return with_gradients(behaviour, [], {}) if self._plan.training else self._without_padding(behaviour)
+
+    def _without_padding(self, behaviour: Behaviour) -> Behaviour:
+        """A lowered precision is chosen without regard to the results there."""
+        tensors = {name: without_padding(tensor, self._tokens) for name, tensor in behaviour.tensors.items()}
+        return Behaviour(behaviour.facts, tensors)
 
     def _eager_behaviour(self) -> Behaviour:
         try:
@@ -120,7 +128,7 @@ class Comparison:
             if random:
                 behaviour.tensors["the random state"] = torch.get_rng_state()
             if not self._plan.training:
-                return behaviour
+                return self._without_padding(behaviour)
             # A checkpoint runs its part again in the backward pass, and there on the model's own buffers.
             with internals.DisableAutocast(), tensors_restored(self._sources[n] for n in self._changed):
                 return with_gradients(behaviour, results, {self._names[n]: sources[n] for n in self._trainable})
