@@ -60,8 +60,8 @@ thread.join()
 from torch_modcache.capture import trace
 forking.PATIENCE_SECONDS, sqrt = 0.2, math.sqrt
 check(fast := wrap(model := stack()), model, x[:2])
-held, run_forward = plugins.Held(), trace.outcome_of
-trace.outcome_of = lambda *args: (run_forward(*args), held.hold())[0]
+held, run_trace = plugins.Held(), trace.trace
+trace.trace = lambda *args: (run_trace(*args), held.hold())[0]
 thread = start(fast, x)
 assert held.entered.wait(60) and math.sqrt is not sqrt
 def child():

@@ -38,7 +38,7 @@ def test_code_that_was_built_on_one_thread(tmp_path):
     built = run_script(tmp_path / "warm_up.py", WARM_UP, {"OMP_NUM_THREADS": "1"})
     assert built["compiles"] == 1 and "rebuilt" not in {event["kind"] for event in built["events"]}
     fast, usual = modcache.wrap(model := Residual().eval()), torch.get_num_threads()
-    fast(X)
+    modcache.warmup(fast, X)
     try:
         for threads in (2, 7, 1):
             torch.set_num_threads(threads)

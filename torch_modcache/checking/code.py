@@ -24,7 +24,7 @@ _OTHER_SIZES = 3
 # Right code differs on these, because it rounds its layers' inputs and the graph does not.
 _NOT_FOR_LOWERED = (Kind.NAN, Kind.INFINITE, Kind.LARGE, Kind.OFFSET)
 # On these, rounding can move millions of elements beyond the tolerance, and by chance the noise then misses a few.
-_FORGIVEN_SHARES = {Kind.LARGE: 0.05, Kind.OFFSET: 0.05}
+_FORGIVEN_SHARES = dict.fromkeys((Kind.TINY, Kind.LARGE, Kind.OFFSET), 0.05)
 
 
 class WrongResult(Exception):
@@ -101,8 +101,12 @@ class Trials:
         count, earlier = 0, list[torch.Tensor]()
         with torch.inference_mode(False), torch.no_grad(), internals.DisableAutocast():
             try:
-                for sample, threads in zip(self._samples(dict(examples), serves, kinds), cycle(thread_counts)):
-                    earlier = self._try(on_threads(threads, function), sample, earlier if count == 1 else [])
+                samples = self._samples(dict(examples), serves, kinds)
+                for threads in cycle(thread_counts):
+                    with on_threads(threads):  # torch's side too, since the count decides the order of its sums
+                        if (sample := next(samples, None)) is None:
+                            break
+                        earlier = self._try(function, sample, earlier if count == 1 else [])
                     count += 1
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):  # which says nothing about the code

@@ -1,28 +1,26 @@
 """Runs code on a chosen number of threads, whatever the machine has, and without a change that other threads see."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
 
 from torch_modcache import internals
-from torch_modcache.plan.graph import Function
 
 # Two share most sizes evenly, and three do not.
 THREAD_COUNTS = (3, 1, 2)
 
 
-def on_threads(count: int, function: Function) -> Function:
-    def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        usual, set_count = torch.get_num_threads(), _setter_for_this_thread()
-        set_count(count)
-        try:
-            return function(arguments)
-        finally:
-            set_count(usual)
-
-    return run
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    usual, set_count = torch.get_num_threads(), _setter_for_this_thread()
+    set_count(count)
+    try:
+        yield
+    finally:
+        set_count(usual)
 
 
 @cache
