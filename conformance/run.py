@@ -22,7 +22,7 @@ from tabulate import tabulate
 import torch_modcache as modcache
 from torch_modcache.errors import summarize
 from torch_modcache.guards.structure import tensors_in
-from torch_modcache.plan.spans import exact_copy
+from torch_modcache.spans import exact_copy
 
 NAMES_TO_A_LIBRARY = 12
 

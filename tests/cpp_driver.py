@@ -9,7 +9,7 @@ import filelock
 import torch
 
 from torch_modcache.cpp import build_project
-from torch_modcache.plan.spans import span_of
+from torch_modcache.spans import span_of
 
 TESTS = Path(__file__).parent
 

@@ -12,7 +12,7 @@ from torch_modcache.backends.base import with_defaults
 from torch_modcache.backends.eager import EagerBackend
 from torch_modcache.backends.inductor.checks import InvalidInputError, checked_module, raising_on_invalid
 from torch_modcache.demo.examples import load_example
-from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.symbolic.symbols import SymbolicWorld
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 needs_torchscript = pytest.mark.skipif(bool(find_backend("torchscript").unavailable("cpu")), reason="no TorchScript")

@@ -12,8 +12,8 @@ from torch_modcache.backends import Code, Interpreter
 from torch_modcache.backends.eager import EagerBackend
 from torch_modcache.capture import capture
 from torch_modcache.checking.tolerance import find_difference
-from torch_modcache.plan import cut
-from torch_modcache.wrapper import bindings, verify
+from torch_modcache.passes import cut
+from torch_modcache.planning import bindings, verify
 
 aten = torch.ops.aten
 X = torch.linspace(-1, 1, 24).reshape(3, 8)

@@ -13,7 +13,7 @@ TOOLS = """
 import faulthandler, math, signal, threading, time, traceback, warnings
 import helpers, plugins
 from helpers import check, placed, stack, wrap
-from torch_modcache import forking
+from torch_modcache.process import forking
 warnings.simplefilter("error", modcache.ModcacheWarning)
 x = torch.randn(3, 8)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import Forward, check, compiled_call, counts, mlp, wrap
 
-from torch_modcache.garbage import collection_paused
+from torch_modcache.process.garbage import collection_paused
 
 X = torch.ones(3, 8)
 HOOKS = {

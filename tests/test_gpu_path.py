@@ -27,8 +27,8 @@ from torch_modcache.compiler.request import CodeRequest
 from torch_modcache.devices import Device
 from torch_modcache.devices.torch_device import TorchDevice
 from torch_modcache.packing.devices import fit_to_host
-from torch_modcache.plan.retarget import retarget
-from torch_modcache.wrapper import planner
+from torch_modcache.passes.retarget import retarget
+from torch_modcache.planning import planner
 from torch_modcache.wrapper.module import dispatcher_of
 
 X = torch.randn(3, 8)

@@ -32,7 +32,7 @@ from helpers import Forward, compiled_call, forget_process_state, reasons, wrap
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.wrapper import tracing_process
+from torch_modcache.planning import tracing_process
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::torch_modcache.ModcacheWarning")

@@ -12,7 +12,7 @@ from torch_modcache.kernels import instructions
 from torch_modcache.kernels.calling import call_directly
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import Activation
-from torch_modcache.plan.quantizing import Weight, rounded_as_bytes, rounded_in_groups
+from torch_modcache.operators.quantizing import Weight, rounded_as_bytes, rounded_in_groups
 
 pytestmark = pytest.mark.native
 SETS = instructions.runnable_with(host.cpu_flags())

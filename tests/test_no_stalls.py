@@ -13,7 +13,8 @@ from helpers import Block, Forward, check, compiled_call, counts, forget_process
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.wrapper import planner, tracing_process, waiting
+from torch_modcache.planning import planner, tracing_process
+from torch_modcache.session import waiting
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 

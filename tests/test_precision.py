@@ -18,7 +18,7 @@ from torch_modcache.cache import measurements
 from torch_modcache.cache.disk import DiskStore
 from torch_modcache.compiler import process
 from torch_modcache.kernels.calling import call_directly
-from torch_modcache.plan.quantizing import Weight
+from torch_modcache.operators.quantizing import Weight
 
 # The errors that each precision must lie between. The lower one shows that it was used.
 ERRORS = {"bf16": (1e-4, 0.02), "int8": (1e-3, 0.06), "int4": (0.01, 0.3)}

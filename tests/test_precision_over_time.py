@@ -12,7 +12,7 @@ from helpers import Forward, compiled_call, counts, forget_process_state, reason
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.wrapper import precision_monitor
+from torch_modcache.precision import monitor as precision_monitor
 
 ZEROS = torch.zeros(32, 32)
 

@@ -12,7 +12,7 @@ from language_models import language_model, prompt
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.wrapper import background, bindings, learner
+from torch_modcache.planning import background, bindings, learner
 
 TEXTS = ["a b c d", "b c", "d a c"]
 

@@ -18,16 +18,16 @@ from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
 from torch_modcache.errors import ModcacheWarning
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Cache, Devices, Options, Precision
 from torch_modcache.packing.reader import PackedModel
+from torch_modcache.planning.functions import FunctionModule, module_for
+from torch_modcache.planning.placement import require_matching_patterns
+from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.report import Report
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, modules_of, wrap_pipeline
 from torch_modcache.wrapper.explanation import explanation
-from torch_modcache.wrapper.functions import FunctionModule, module_for
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
-from torch_modcache.wrapper.placement import require_matching_patterns
-from torch_modcache.wrapper.session import Session
 from torch_modcache.wrapper.torch_compile import latest_session
 from torch_modcache.wrapper.warmup import rehearsal_of, warm_up
 

@@ -10,8 +10,8 @@ from torch import fx
 
 from torch_modcache.cache.disk import parse_size
 from torch_modcache.devices import Device, DeviceFault, register_device, unregister_device
+from torch_modcache.passes.operators import short_name
 from torch_modcache.plan.graph import Function
-from torch_modcache.plan.operators import short_name
 
 Fault = Literal["oom", "lost", "hang"]
 

@@ -13,7 +13,7 @@ from torch_modcache import internals
 from torch_modcache.backends import find_backend
 from torch_modcache.backends.inductor import cuda_build, cuda_headers
 from torch_modcache.kernels.calling import _address_in
-from torch_modcache.plan.retarget import retarget
+from torch_modcache.passes.retarget import retarget
 from torch_modcache.wrapper.module import dispatcher_of
 
 BACKEND = find_backend("inductor")

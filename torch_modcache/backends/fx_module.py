@@ -6,10 +6,10 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.plan.compositions import composed_as_in_eager
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
+from torch_modcache.symbolic.compositions import composed_as_in_eager
+from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
 
 
 def traced_module(

@@ -30,7 +30,7 @@ from torch_modcache.errors import CompileError
 from torch_modcache.plan.expressions import evaluate, example
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.symbolic.symbols import SymbolicWorld
 
 # OpenVINO computes float64 and int64 in 32 bits, and does not refuse an index out of range. So those stay with torch.
 _DTYPES = (torch.float32, torch.float16, torch.bool)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.plan.operators import named_arguments, short_name
+from torch_modcache.passes.operators import named_arguments, short_name
 
 aten = torch.ops.aten
 # OpenVINO computes these with a minimum or a maximum that drops NaN, or clamps their input first.

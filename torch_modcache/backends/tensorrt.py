@@ -21,9 +21,9 @@ from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.protocol import Binder, Code
 from torch_modcache.devices.device import tensors_of
-from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.graph import Function, Graph
-from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
+from torch_modcache.process.patches import attribute_replaced
+from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
 

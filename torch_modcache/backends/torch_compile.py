@@ -13,7 +13,7 @@ from torch_modcache.backends.inductor.backend import CAUTIOUS_OPTIONS, OPTIONS
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.protocol import Code
 from torch_modcache.plan.graph import Function, Graph
-from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.symbolic.symbols import SymbolicWorld
 
 
 class TorchCompileBackend(BaseBackend):

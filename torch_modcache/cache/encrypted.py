@@ -11,8 +11,8 @@ from torch_modcache.encryption.container import Member
 from torch_modcache.encryption.files import reading
 from torch_modcache.encryption.recipients import derive
 from torch_modcache.plan.graph import Binder, Function
-from torch_modcache.plan.spans import span_of
 from torch_modcache.reporting.journal import EventKind, Journal
+from torch_modcache.spans import span_of
 from torch_modcache.tensor_bytes import bytes_of
 
 

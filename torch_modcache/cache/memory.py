@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from torch_modcache.cache.code import LoadedCode
 from torch_modcache.cache.disk import Entry
-from torch_modcache.concurrency import new_lock
+from torch_modcache.process.concurrency import new_lock
 
 Value = TypeVar("Value")
 

@@ -16,15 +16,15 @@ from torch_modcache.capture.trace import failures_explained, laid_out_like, reco
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.capture.whole import call_whole
 from torch_modcache.errors import CaptureError, NeedsPython
-from torch_modcache.plan.channels import prefers_channels_last
-from torch_modcache.plan.cut import Cutter, TracedSubgraph
-from torch_modcache.plan.derivatives import call_differentiably
+from torch_modcache.passes.channels import prefers_channels_last
+from torch_modcache.passes.cut import Cutter, TracedSubgraph
+from torch_modcache.passes.operators import eager_reason, is_dense
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.operators import eager_reason, is_dense
 from torch_modcache.plan.plan import Backward, Plan, Subgraph, Training
-from torch_modcache.plan.traced import SCOPE, VALUE, Traced
+from torch_modcache.symbolic.derivatives import call_differentiably
+from torch_modcache.symbolic.traced import SCOPE, VALUE, Traced
 
 aten = torch.ops.aten
 _IN_BACKWARD = (("backward", 0),)

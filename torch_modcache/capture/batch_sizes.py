@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from torch_modcache import internals
-from torch_modcache.patches import attribute_replaced
+from torch_modcache.process.patches import attribute_replaced
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from torch_modcache.guards.guards import Change
 from torch_modcache.guards.observation import Observation, survey
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.stream import tensor_digest
-from torch_modcache.patches import undone_afterwards
-from torch_modcache.plan.appends import plan_with, with_appends
-from torch_modcache.plan.place import PlacementRequest
+from torch_modcache.passes.appends import plan_with, with_appends
+from torch_modcache.passes.place import PlacementRequest
+from torch_modcache.passes.split import split
 from torch_modcache.plan.plan import Layouts, Plan
-from torch_modcache.plan.split import split
-from torch_modcache.plan.symbols import tracing_lock
+from torch_modcache.process.patches import undone_afterwards
+from torch_modcache.symbolic.symbols import tracing_lock
 
 
 @dataclass

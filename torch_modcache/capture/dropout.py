@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.traced import VALUE
+from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch
 from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Layouts, symbol_values
-from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
+from torch_modcache.symbolic.symbols import SMALLEST_DYNAMIC_SIZE
 
 _MANY_TENSORS = 5
 

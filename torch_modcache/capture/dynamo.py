@@ -17,11 +17,11 @@ from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.errors import TraceTooSlow
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.watcher import state
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.plan import Layouts
-from torch_modcache.plan.traced import Scope
+from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.journal import Journal
 from torch_modcache.reporting.torch_logs import tracer_logs_dropped
+from torch_modcache.symbolic.traced import Scope
 
 _SETTINGS = {
     # Dynamo's own versions of these are not exactly Python's, or end in operators that no plan can hold.

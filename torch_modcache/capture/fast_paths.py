@@ -13,7 +13,7 @@ from torch_modcache import internals
 from torch_modcache.capture import fused_layers
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.guards.watcher import state
-from torch_modcache.patches import attribute_replaced
+from torch_modcache.process.patches import attribute_replaced
 
 _ENCODER = nn.TransformerEncoder.forward.__code__
 _LAYER = nn.TransformerEncoderLayer.forward.__code__

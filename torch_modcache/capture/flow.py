@@ -11,10 +11,10 @@ import torch.utils.checkpoint
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.concurrency import new_lock
 from torch_modcache.errors import CaptureError, NeedsPython
-from torch_modcache.patches import undone_afterwards
-from torch_modcache.plan.operators import named_arguments
+from torch_modcache.passes.operators import named_arguments
+from torch_modcache.process.concurrency import new_lock
+from torch_modcache.process.patches import undone_afterwards
 
 _NEVER_FOLLOWED = ("running_", "noise")  # what batch norm and rrelu write beside their results
 

@@ -12,8 +12,8 @@ from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.memoized import Memoized, name_of_call
 from torch_modcache.guards.structure import PLAIN
 from torch_modcache.guards.watcher import state
-from torch_modcache.patches import attribute_replaced, entries_replaced
 from torch_modcache.plan.expressions import SYMBOLIC
+from torch_modcache.process.patches import attribute_replaced, entries_replaced
 
 
 @contextmanager

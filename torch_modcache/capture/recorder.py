@@ -26,11 +26,11 @@ from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.guards.call import require_ordinary
 from torch_modcache.guards.code import is_library
 from torch_modcache.guards.stream import CONSTRUCTORS, INDEXING
-from torch_modcache.interrupts import deliver_interrupt
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument
 from torch_modcache.plan.graph import TensorSpec
-from torch_modcache.plan.symbols import SymbolicWorld
-from torch_modcache.plan.traced import REGION, SCOPE, VALUE
+from torch_modcache.process.interrupts import deliver_interrupt
+from torch_modcache.symbolic.symbols import SymbolicWorld
+from torch_modcache.symbolic.traced import REGION, SCOPE, VALUE
 
 aten = torch.ops.aten
 _READS_VALUES = "forward branches on a tensor's values, or reads them into Python"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_modcache.errors import TraceTooSlow
-from torch_modcache.interrupts import checked_at_safe_points
+from torch_modcache.process.interrupts import checked_at_safe_points
 from torch_modcache.reporting.journal import SECONDS_BEFORE_A_WAIT_IS_LOGGED, logger
 
 LIMIT_VARIABLE = "TORCH_MODCACHE_TRACE_SECONDS"

@@ -17,16 +17,16 @@ from torch_modcache.capture.recorder import MethodMonitor, Recorder
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.capture.whole import restore_originals
 from torch_modcache.errors import CaptureError, summarize
-from torch_modcache.garbage import collection_paused
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, outcome_of
 from torch_modcache.guards.structure import Flattened
-from torch_modcache.plan.compositions import composed_as_in_eager
+from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.expressions import SYMBOLIC, SymbolicArgument, example
 from torch_modcache.plan.graph import TensorSpec
-from torch_modcache.plan.operators import is_dense
-from torch_modcache.plan.symbols import SymbolicWorld
-from torch_modcache.plan.traced import REGION, SCOPE, VALUE, Traced
+from torch_modcache.process.garbage import collection_paused
+from torch_modcache.symbolic.compositions import composed_as_in_eager
+from torch_modcache.symbolic.symbols import SymbolicWorld
+from torch_modcache.symbolic.traced import REGION, SCOPE, VALUE, Traced
 
 
 def trace(

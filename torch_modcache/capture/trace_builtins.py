@@ -21,8 +21,8 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import is_library
 from torch_modcache.guards.guards import STAND_INS
 from torch_modcache.guards.watcher import Watcher, state
-from torch_modcache.patches import attribute_replaced, entries_replaced
 from torch_modcache.plan.expressions import SYMBOLIC, example
+from torch_modcache.process.patches import attribute_replaced, entries_replaced
 
 _plain_sqrt = math.sqrt
 

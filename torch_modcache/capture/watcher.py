@@ -12,7 +12,7 @@ from torch_modcache.capture.writes import Writes
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
 from torch_modcache.guards.code import is_library
 from torch_modcache.guards.watcher import MACHINERY, Watcher
-from torch_modcache.plan.traced import Scope
+from torch_modcache.symbolic.traced import Scope
 
 _UNTRACEABLE = {
     id(torch.SymInt.__repr__.__code__): "turns a size into text",

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, Layers, as_recurrence
+from torch_modcache.passes.operators import FIX_THEIR_LENGTH, named_arguments, short_name
 from torch_modcache.plan.expressions import SYMBOLIC
-from torch_modcache.plan.operators import FIX_THEIR_LENGTH, named_arguments, short_name
-from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, Layers, as_recurrence
 
 _library = torch.library.Library("modcache", "FRAGMENT")
 

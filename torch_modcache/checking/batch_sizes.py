@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from torch_modcache.operators.recurrence import RECURRENCE
+from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, Layers
+from torch_modcache.passes.operands import OperandChecks
 from torch_modcache.plan.graph import find_operator
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.operands import OperandChecks
-from torch_modcache.plan.recurrence import RECURRENCE
-from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, Layers
 
 
 def with_fitting_batch_sizes(

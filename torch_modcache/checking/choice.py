@@ -9,7 +9,7 @@ import torch
 
 from torch_modcache.checking.distance import Padding
 from torch_modcache.checking.tolerance import ALLOWED_ERRORS
-from torch_modcache.plan.lowering import Operands, Role, Site, lowered
+from torch_modcache.passes.lowering import Operands, Role, Site, lowered
 from torch_modcache.plan.plan import Plan
 
 Precisions = dict[str, str | None]  # by the weights' paths

@@ -13,11 +13,11 @@ from torch_modcache.checking.threads import THREAD_COUNTS, on_threads
 from torch_modcache.checking.tolerance import Results, find_difference, is_for_lowered
 from torch_modcache.devices.device import is_out_of_memory
 from torch_modcache.errors import summarize
+from torch_modcache.passes.operands import OperandChecks
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import GETITEM, Function, Graph, find_operator, values_in
 from torch_modcache.plan.interpreter import Interpreter, call_operator
-from torch_modcache.plan.operands import OperandChecks
-from torch_modcache.plan.spans import exact_copy, span_of
+from torch_modcache.spans import exact_copy, span_of
 
 MOST_SAMPLE_BYTES = 2**30
 _OTHER_SIZES = 3

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.plan.operators import named_arguments, short_name
-from torch_modcache.plan.spans import repeated_to, span_of
+from torch_modcache.passes.operators import named_arguments, short_name
+from torch_modcache.spans import repeated_to, span_of
 
 # Primes, so that the pattern of noise lines up with no dimension, and starts elsewhere for each tensor.
 _PERIOD, _SHIFT = 32771, 7919

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
+from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import GETITEM, Graph, TensorSpec, find_operator, values_in
-from torch_modcache.plan.operators import named_arguments
-from torch_modcache.plan.spans import repeated_to, span_length
+from torch_modcache.spans import repeated_to, span_length
 
 _BLOCK_LENGTH = 65537  # a prime, so that repeats of it line up with no dimension
 _TINY, _LARGE, _LARGE_IN_FLOAT16 = 1e-9, 1e6, 16

@@ -12,8 +12,8 @@ import torch
 from torch_modcache import internals
 from torch_modcache.checking.choice import Choice, Precisions
 from torch_modcache.checking.distance import Distance, Example, results_to_measure
-from torch_modcache.plan.lowering import Role, Site, by_feature
-from torch_modcache.plan.quantizing import INT4_GROUP, Weight, rounded_as_bytes, rounded_in_groups
+from torch_modcache.operators.quantizing import INT4_GROUP, Weight, rounded_as_bytes, rounded_in_groups
+from torch_modcache.passes.lowering import Role, Site, by_feature
 
 AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.devices import Device
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.graph import Graph
+from torch_modcache.process.interrupts import imports_uninterrupted
 
 HALF_PRECISION = 3e-2
 # Of a lowered plan's results against the plain model's, on the call that it is made from.

@@ -11,7 +11,7 @@ import torch
 from torch_modcache.checking.choice import Choice, Precisions
 from torch_modcache.checking.distance import distance_between
 from torch_modcache.checking.simulation import Simulation
-from torch_modcache.plan.lowering import Site
+from torch_modcache.passes.lowering import Site
 
 _NEXT_WIDER = {"int4": "int8 weights", "int8": "int8 weights", "int8 weights": "bf16", "bf16": None}
 _MOST_TRIES_TO_UNDO = 24

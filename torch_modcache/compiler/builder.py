@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from torch_modcache.concurrency import Task, new_lock, on_fork
 from torch_modcache.errors import CompileError, summarize
-from torch_modcache.forking import fork_delayed
+from torch_modcache.process.concurrency import Task, new_lock, on_fork
+from torch_modcache.process.forking import fork_delayed
 
 Result = TypeVar("Result")
 _THREAD_NAME = "modcache builder"

@@ -8,7 +8,7 @@ from torch_modcache.backends import BaseBackend
 from torch_modcache.cache.disk import DiskStore
 from torch_modcache.compiler import builder, process
 from torch_modcache.compiler.job import Built, Job
-from torch_modcache.concurrency import Task, new_lock, on_fork
+from torch_modcache.process.concurrency import Task, new_lock, on_fork
 
 
 class InProcessCompile(Task[Built]):

@@ -7,10 +7,10 @@ from torch_modcache.compiler.job import Built
 from torch_modcache.compiler.request import CodeRequest
 from torch_modcache.compiler.sources import CodeSources, Origin
 from torch_modcache.compiler.subgraph_code import SubgraphCode
-from torch_modcache.concurrency import Task
 from torch_modcache.devices import Device
 from torch_modcache.digests import digest_json
 from torch_modcache.plan.plan import Plan, Subgraph, hold
+from torch_modcache.process.concurrency import Task
 
 _MOST_SIZE_RANGES = 6
 

@@ -1,8 +1,8 @@
 """Works out from a plan where the inputs of one of its subgraphs come from."""
 
 from torch_modcache.checking.samples import Forward, Origins
+from torch_modcache.passes.retarget import retarget
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.retarget import retarget
 
 
 def origins_of(plan: Plan, subgraph: Subgraph, device: str) -> Origins:

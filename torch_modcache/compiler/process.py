@@ -17,10 +17,10 @@ from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.compiler.job import Built, Job
 from torch_modcache.compiler.messages import Order, Reply, Request, StoreAddress, Ticket
 from torch_modcache.compiler.orders import LOW_PRIORITY
-from torch_modcache.concurrency import Task, new_lock, on_fork
 from torch_modcache.errors import CompileError
-from torch_modcache.exiting import at_normal_exit
-from torch_modcache.forking import fork_delayed
+from torch_modcache.process.concurrency import Task, new_lock, on_fork
+from torch_modcache.process.exiting import at_normal_exit
+from torch_modcache.process.forking import fork_delayed
 
 IDLE_SECONDS = 30
 _IDLE_SECONDS_WITH_A_GPU = 1  # its context takes hundreds of MB there, which only ending gives back

@@ -10,9 +10,9 @@ from torch_modcache.checking.samples import Origins
 from torch_modcache.checking.tolerance import tolerance_of
 from torch_modcache.compiler.origins import origins_of
 from torch_modcache.devices import Device
+from torch_modcache.passes.retarget import retarget
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.retarget import retarget
 
 
 class CodeKey(NamedTuple):

@@ -9,10 +9,10 @@ from torch_modcache.compiler.builds import Build
 from torch_modcache.compiler.job import Built
 from torch_modcache.compiler.request import CodeKey, CodeRequest
 from torch_modcache.compiler.sources import CodeSources, Found, Impossible, Origin, origin_of
-from torch_modcache.concurrency import Task, new_lock
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import summarize
 from torch_modcache.plan.expressions import Expression
+from torch_modcache.process.concurrency import Task, new_lock
 from torch_modcache.reporting.journal import EventKind
 
 _WRONG = "failed the comparison with torch"

@@ -26,7 +26,7 @@ from torch_modcache.compiler.job import TIME_LIMIT_SECONDS, Job
 from torch_modcache.compiler.messages import Reply, Request, StoreAddress
 from torch_modcache.compiler.orders import Orders
 from torch_modcache.errors import summarize
-from torch_modcache.plan.symbols import tracing_lock
+from torch_modcache.symbolic.symbols import tracing_lock
 
 _SCRATCH_PREFIX = "modcache-compiler-"
 

@@ -4,11 +4,11 @@ import re
 
 import torch
 
-from torch_modcache.concurrency import new_lock
 from torch_modcache.devices import openvino
 from torch_modcache.devices.device import Device, DeviceFault
 from torch_modcache.devices.torch_device import TorchDevice
 from torch_modcache.plugins import load_plugin, plugin_names
+from torch_modcache.process.concurrency import new_lock
 
 __all__ = [
     "Device",

@@ -10,10 +10,10 @@ from functools import cached_property
 import torch
 from torch import fx
 
-from torch_modcache.concurrency import Task
 from torch_modcache.devices.health import Health
 from torch_modcache.errors import summarize
 from torch_modcache.plan.graph import Function
+from torch_modcache.process.concurrency import Task
 
 PROBE_LIMIT_SECONDS = 1.0
 _FIRST_SUSPICION_SECONDS, _POLL_SECONDS = 0.02, 0.002

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from torch_modcache.concurrency import new_lock, on_fork
+from torch_modcache.process.concurrency import new_lock, on_fork
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 30.0

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch_modcache.concurrency import on_fork
 from torch_modcache.errors import CompileError
+from torch_modcache.process.concurrency import on_fork
 
 
 class _Inheritance:

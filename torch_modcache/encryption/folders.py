@@ -26,7 +26,7 @@ from torch_modcache.errors import (
     UnsupportedFileError,
     WeightsMismatchError,
 )
-from torch_modcache.interrupts import imports_uninterrupted
+from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.tensor_bytes import bytes_of
 
 _TORCH_WEIGHTS = (".safetensors", ".bin")

@@ -17,7 +17,7 @@ from torch_modcache.encryption.segments import Progress
 from torch_modcache.encryption.tensors import FILE, Tensors, as_member, obstacle, views_of
 from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import UnsupportedFileError, WeightsMismatchError
-from torch_modcache.interrupts import imports_uninterrupted
+from torch_modcache.process.interrupts import imports_uninterrupted
 
 _MOST_NAMED = 5
 

@@ -27,8 +27,8 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.options import Options
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.spans import exact_copy
 from torch_modcache.reporting.journal import EventKind, Journal
+from torch_modcache.spans import exact_copy
 
 # The default, Inductor under other names, and what is no compiler.
 _NO_RIVALS = ("inductor", "inductor-avx2", "compile", "eager")

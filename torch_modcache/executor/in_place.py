@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from torch_modcache.passes.operators import short_name
+from torch_modcache.passes.partial_writes import BY_ELEMENTS, BY_ROWS, VIEWS
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.plan.operators import short_name
-from torch_modcache.plan.partial_writes import BY_ELEMENTS, BY_ROWS, VIEWS
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from torch_modcache.executor.exports import note_own_view
 from torch_modcache.executor.staleness import Watch
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.preparation import Preparation
-from torch_modcache.plan.spans import span_of
+from torch_modcache.spans import span_of
 
 _ALIGNMENT = 64
 

@@ -17,10 +17,10 @@ from torch_modcache.executor.first_run import FirstRunCheck, Trust, placed_for
 from torch_modcache.executor.prepared import Frozen
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.transfers import WeightCopies
+from torch_modcache.passes.retarget import retarget
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.retarget import retarget
 
 
 class Route:

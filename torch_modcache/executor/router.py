@@ -12,7 +12,6 @@ import torch
 from torch_modcache.cache.encrypted import EncryptedCodeCache
 from torch_modcache.compiler.finder import CodeFinder
 from torch_modcache.compiler.subgraph_code import SubgraphCode
-from torch_modcache.concurrency import new_lock
 from torch_modcache.devices import find_device
 from torch_modcache.devices.health import Health, epoch
 from torch_modcache.errors import NoDeviceError
@@ -20,9 +19,10 @@ from torch_modcache.executor.prepared import JointWatch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.plan.expressions import Expression, renamed
 from torch_modcache.plan.plan import Plan, hold
+from torch_modcache.process.concurrency import new_lock
+from torch_modcache.process.interrupts import imports_uninterrupted
 
 
 class _Offer(NamedTuple):

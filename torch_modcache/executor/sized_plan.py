@@ -17,9 +17,9 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
+from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
-from torch_modcache.plan.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.plan import Plan
 from torch_modcache.reporting.work import Arithmetic
 

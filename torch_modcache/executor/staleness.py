@@ -12,9 +12,9 @@ import torch
 import xxhash
 
 from torch_modcache import internals
-from torch_modcache.concurrency import new_lock
 from torch_modcache.executor.write_flags import WriteFlag
-from torch_modcache.plan.spans import exact_copy, span_length, span_of
+from torch_modcache.process.concurrency import new_lock
+from torch_modcache.spans import exact_copy, span_length, span_of
 
 _READINGS = "_modcache_readings"  # an attribute of a storage
 

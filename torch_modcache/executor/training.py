@@ -18,9 +18,9 @@ from torch_modcache.executor.run import Run
 from torch_modcache.executor.sized_plan import SizedPlan, SizedSubgraph
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import ORDINARY_TENSORS
-from torch_modcache.plan.derivatives import call_differentiably
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.plan import Backward
+from torch_modcache.symbolic.derivatives import call_differentiably
 
 Gradients = list[torch.Tensor | None]
 

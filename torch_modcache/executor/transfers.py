@@ -7,7 +7,7 @@ import torch
 
 from torch_modcache.devices import find_device
 from torch_modcache.executor.staleness import Watch
-from torch_modcache.plan.spans import span_of
+from torch_modcache.spans import span_of
 
 
 def transfer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_b
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.plan.graph import size_carrier
-from torch_modcache.plan.symbols import SMALLEST_DYNAMIC_SIZE
+from torch_modcache.symbolic.symbols import SMALLEST_DYNAMIC_SIZE
 
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")

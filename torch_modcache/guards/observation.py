@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_modcache.garbage import collection_paused
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, outcome_of
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.stream import Stream, can_stream
 from torch_modcache.guards.watcher import Watcher
+from torch_modcache.process.garbage import collection_paused
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from torch_modcache import internals
-from torch_modcache.patches import undone_afterwards
+from torch_modcache.process.patches import undone_afterwards
 
 
 def is_weight_hook(hook: Any) -> bool:

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch_modcache.kernels import operators
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.operators import Activation, Kernel
+from torch_modcache.operators.quantizing import Weight
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.quantizing import Weight
 
 # Winograd's transformed weights are four times as large, and must be used for this many squares of outputs to pay.
 SQUARES_FOR_PREPARED_WEIGHTS = 12

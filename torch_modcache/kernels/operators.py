@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.plan.recurrence import OWN_OPERATORS
+from torch_modcache.operators.recurrence import OWN_OPERATORS
 
 _NAMESPACE = "modcache"
 _C_TYPES = {

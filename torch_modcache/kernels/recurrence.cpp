@@ -1,4 +1,4 @@
-// The steps of a recurrent layer in float32, and of its gradient. plan/recurrence.py has their plain versions.
+// The steps of a recurrent layer in float32, and of its gradient. operators/recurrence.py has their plain versions.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
-from torch_modcache.concurrency import Task
 from torch_modcache.errors import CompileError
+from torch_modcache.process.concurrency import Task
 
 Command = list[str]
 DATA_POINTERS = Path(__file__).with_name("data_pointers.h").read_text()  # goes before all generated code

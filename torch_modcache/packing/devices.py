@@ -12,11 +12,11 @@ from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.compiler.targets import backends_for, device_order, memory_budgets
 from torch_modcache.devices import Device, find_device
 from torch_modcache.options import Options
-from torch_modcache.plan.operators import is_view
+from torch_modcache.passes.operators import is_view
+from torch_modcache.passes.retarget import portable
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.retarget import portable
-from torch_modcache.plan.symbols import SymbolicWorld
-from torch_modcache.wrapper.placement import supports
+from torch_modcache.planning.placement import supports
+from torch_modcache.symbolic.symbols import SymbolicWorld
 
 
 def usable_home(name: str) -> str:

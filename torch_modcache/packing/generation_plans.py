@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import huggingface
+from torch_modcache.dispatch.dispatcher import Dispatcher
+from torch_modcache.generation.config import GenerationConfig
 from torch_modcache.guards.structure import describe, leaf_key
 from torch_modcache.packing import plain_generation
-from torch_modcache.packing.generation_config import GenerationConfig
 from torch_modcache.packing.generation_steps import ENCODE, PROMPT, UNCACHED, NoStep, Step, options_among, step_of
 from torch_modcache.packing.plain_generation import Prompt
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Plan
-from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.learner import HeldPlan
+from torch_modcache.planning.learner import HeldPlan
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of
 
 

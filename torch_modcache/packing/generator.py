@@ -8,13 +8,13 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
-from torch_modcache.packing.generation_config import GenerationConfig
-from torch_modcache.packing.generation_settings import Lengths, Settings
+from torch_modcache.generation.config import GenerationConfig
+from torch_modcache.generation.sampling import choose
+from torch_modcache.generation.settings import Lengths, Settings
+from torch_modcache.generation.token_rules import TokenRules
 from torch_modcache.packing.generation_steps import ENCODE, PROMPT, TOKEN, UNCACHED, UNUSED
 from torch_modcache.packing.matching import signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
-from torch_modcache.packing.sampling import choose
-from torch_modcache.packing.token_rules import TokenRules
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 from torch_modcache.plan.plan import symbol_values
 

@@ -15,12 +15,12 @@ from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
 from torch_modcache.packing.trees import builder_of
+from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.graph import TensorSpec, find_operator
-from torch_modcache.plan.operators import is_dense
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.reporting.journal import Answer
-from torch_modcache.wrapper.session import Session
-from torch_modcache.wrapper.uses import Use
+from torch_modcache.session.session import Session
+from torch_modcache.session.uses import Use
 
 _MOST_SIZES, _MOST_SIZES_OF_A_CACHE = 512, 4
 

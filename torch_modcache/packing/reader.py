@@ -18,7 +18,6 @@ from torch_modcache.errors import DamagedFileError, InputMismatchError, Modcache
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
@@ -27,7 +26,8 @@ from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.trees import by_name, decode_signature
 from torch_modcache.plan.graph import TensorSpec
-from torch_modcache.wrapper.session import Session
+from torch_modcache.process.interrupts import imports_uninterrupted
+from torch_modcache.session.session import Session
 
 
 def load(

@@ -12,7 +12,7 @@ from torch_modcache.guards.changes import apply_changes, changes_in
 from torch_modcache.guards.structure import Flattened, builder
 from torch_modcache.packing.trees import Tree, tree_of
 from torch_modcache.plan.plan import Output, Plan
-from torch_modcache.wrapper.learner import HeldPlan
+from torch_modcache.planning.learner import HeldPlan
 
 
 def as_a_plain_result(held: HeldPlan, plan: Plan) -> tuple[Plan, Tree] | None:

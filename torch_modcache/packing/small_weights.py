@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.guards.stream import tensor_digest
+from torch_modcache.passes.rewriting import Rewriter
 from torch_modcache.plan.graph import Graph, Lowered, TensorSpec, values_in
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.plan import Plan
-from torch_modcache.plan.rewriting import Rewriter
 
 
 class _Cut(NamedTuple):

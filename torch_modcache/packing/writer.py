@@ -19,6 +19,7 @@ from torch_modcache.compiler.sources import CodeSources
 from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.compiler.targets import backends_for
 from torch_modcache.devices import Device
+from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.encryption import container
 from torch_modcache.encryption.container import Member, Sealing
 from torch_modcache.encryption.files import PathLike
@@ -29,7 +30,6 @@ from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import CompileError, ModcacheError
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
-from torch_modcache.interrupts import imports_uninterrupted
 from torch_modcache.options import Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.generation_check import require_the_models_tokens
@@ -40,18 +40,18 @@ from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
-from torch_modcache.plan.channels import carry_layouts
+from torch_modcache.partial.children import hooked_modules
+from torch_modcache.passes.channels import carry_layouts
+from torch_modcache.passes.specialize import with_fixed_numbers
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
-from torch_modcache.plan.spans import span_of
-from torch_modcache.plan.specialize import with_fixed_numbers
+from torch_modcache.planning.learner import MOST_PLANS, HeldPlan
+from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.journal import EventKind, Journal
-from torch_modcache.wrapper.children import hooked_modules
-from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.learner import MOST_PLANS, HeldPlan
+from torch_modcache.session.session import Session
+from torch_modcache.session.waiting import wait_for
+from torch_modcache.spans import span_of
 from torch_modcache.wrapper.module import dispatcher_of
-from torch_modcache.wrapper.session import Session
-from torch_modcache.wrapper.waiting import wait_for
 
 _NOT_PACKED = ("training", "arithmetic")
 

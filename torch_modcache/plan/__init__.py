@@ -1,1 +1,1 @@
-"""Graph to plan: the plain data that is cached, and the splitting that makes it."""
+"""The plain data that is cached and packed, and its interpreter."""

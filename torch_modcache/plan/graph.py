@@ -14,9 +14,9 @@ from torch import fx
 
 from torch_modcache.digests import digest_json
 from torch_modcache.errors import CaptureError
-from torch_modcache.plan.attention import PORTABLE_OPERATORS
+from torch_modcache.operators.attention import PORTABLE_OPERATORS
+from torch_modcache.operators.recurrence import OWN_OPERATORS
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
-from torch_modcache.plan.recurrence import OWN_OPERATORS
 
 GRAPH_VERSION = 1
 GETITEM = "getitem"
@@ -77,7 +77,7 @@ class Lowered(NamedTuple):
     compute the layer in that precision."""
 
     precision: str
-    numbers: int  # these three are values of the graph, and `plan/quantizing.py` says what the first two hold
+    numbers: int  # these three are values of the graph, and `operators/quantizing.py` says what the first two hold
     scales: int | None
     widened: int | None  # None for an embedding, which widens only the rows that it has looked up
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch_modcache.concurrency import new_lock
 from torch_modcache.errors import ModcacheWarning
+from torch_modcache.process.concurrency import new_lock
 from torch_modcache.reporting.advice import advice_for
 from torch_modcache.reporting.work import Work
 

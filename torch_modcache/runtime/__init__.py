@@ -1,1 +1,1 @@
-"""Two names that users' pickles and installed entry points refer to. Nothing else lives here."""
+"""Holds the one name that users' pickles refer to."""

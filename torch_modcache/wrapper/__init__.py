@@ -1,1 +1,1 @@
-"""The module that `wrap` returns, and how each of its calls finds a plan."""
+"""What `wrap` returns, and `warmup` and `explain`."""

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.options import Options
-from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.functions import module_for
-from torch_modcache.wrapper.metering import Gauge
+from torch_modcache.partial.metering import Gauge
+from torch_modcache.planning.functions import module_for
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
 from torch_modcache.wrapper.module import wrapper_in_session
-from torch_modcache.wrapper.session import Session
 
 
 class WrappedFunction:

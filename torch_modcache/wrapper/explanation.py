@@ -9,7 +9,7 @@ import torch
 
 from torch_modcache.guards import watcher
 from torch_modcache.reporting.report import Report
-from torch_modcache.wrapper.session import Session
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.warmup import Rehearsal
 
 _SECONDS_OF_TIMING = 1.0

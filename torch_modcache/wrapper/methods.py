@@ -15,18 +15,18 @@ from typing import Any
 import torch
 
 from torch_modcache import huggingface
+from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.guards import generating, watcher
-from torch_modcache.patches import undone_afterwards
+from torch_modcache.partial import metering
+from torch_modcache.partial.children import CALLS_BETWEEN_LOOKS, ChildDispatch
+from torch_modcache.partial.diversion import Serve, serve_part
+from torch_modcache.partial.division import SHARE_WORTH_CAPTURING
+from torch_modcache.partial.inner_calls import serve_inner
+from torch_modcache.planning.functions import module_for
+from torch_modcache.process.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
-from torch_modcache.wrapper import metering
-from torch_modcache.wrapper.children import CALLS_BETWEEN_LOOKS, ChildDispatch
-from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.diversion import Serve, serve_part
-from torch_modcache.wrapper.division import SHARE_WORTH_CAPTURING
-from torch_modcache.wrapper.functions import module_for
-from torch_modcache.wrapper.inner_calls import serve_inner
-from torch_modcache.wrapper.session import Session
+from torch_modcache.session.session import Session
 
 _CALLS_ALWAYS_WATCHED = 4
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache import huggingface
+from torch_modcache.dispatch.dispatcher import Dispatcher
+from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.options import Options
-from torch_modcache.wrapper.dispatcher import Dispatcher
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
-from torch_modcache.wrapper.session import Session
-from torch_modcache.wrapper.token_bans import with_quicker_bans
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -7,11 +7,11 @@ from typing import Any
 from torch import fx
 
 from torch_modcache.capture.dynamo import DynamoGraph
+from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.options import Options
-from torch_modcache.wrapper.dispatcher import Dispatcher
-from torch_modcache.wrapper.dynamo import DynamoDispatch
+from torch_modcache.partial.dynamo import DynamoDispatch
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import serve_user
-from torch_modcache.wrapper.session import Session
 
 _by_options: dict[str, DynamoDispatch] = {}  # the latest last
 

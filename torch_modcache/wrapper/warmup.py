@@ -10,14 +10,14 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
+from torch_modcache.generation.dynamic_rope import DynamicRope
+from torch_modcache.generation.prompts import other_calls
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
-from torch_modcache.wrapper import inner_calls
-from torch_modcache.wrapper.diversion import Serve
-from torch_modcache.wrapper.dynamic_rope import DynamicRope
-from torch_modcache.wrapper.prompts import other_calls
+from torch_modcache.partial import inner_calls
+from torch_modcache.partial.diversion import Serve
+from torch_modcache.session.session import Session
 from torch_modcache.wrapper.saved_state import SavedState
-from torch_modcache.wrapper.session import Session
 
 _MOST_REHEARSALS = 24
 _MOST_DIMENSIONS = 3  # that may be 1, since each doubles the number of plans

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_modcache.plan.operators import named_arguments
+from torch_modcache.passes.operators import named_arguments
 
 aten = torch.ops.aten
 # In float32, a variance loses its digits at a large mean, and its squares overflow or vanish.

@@ -28,8 +28,8 @@ from torch_modcache.kernels import operators
 from torch_modcache.kernels.instructions import AVX2, Instructions
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import call_operator
-from torch_modcache.plan.shapes import shapes_as_in_eager
-from torch_modcache.plan.symbols import SymbolicWorld, tracing_lock
+from torch_modcache.symbolic.shapes import shapes_as_in_eager
+from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
 
 OPTIONS = {
     # Otherwise reductions keep one slot for each thread of the compiling process, and more threads overflow them.

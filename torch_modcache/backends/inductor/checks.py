@@ -14,10 +14,10 @@ from torch import fx
 
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.inductor.accumulation import with_eagers_accumulation
+from torch_modcache.passes.operands import CHECKED_OPERATORS, OperandChecks
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter, call_operator
-from torch_modcache.plan.operands import CHECKED_OPERATORS, OperandChecks
-from torch_modcache.plan.symbols import SymbolicWorld
+from torch_modcache.symbolic.symbols import SymbolicWorld
 
 
 class InvalidInputError(RuntimeError):

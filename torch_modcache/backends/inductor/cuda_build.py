@@ -14,7 +14,7 @@ from torch_modcache import internals
 from torch_modcache.backends.inductor import cuda_headers
 from torch_modcache.errors import CompileError
 from torch_modcache.kernels.toolchain import DATA_POINTERS, Command, run
-from torch_modcache.patches import attribute_replaced
+from torch_modcache.process.patches import attribute_replaced
 
 # cuda_host.h defines these three afresh.
 _RENAMED = """\

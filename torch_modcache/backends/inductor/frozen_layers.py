@@ -11,8 +11,8 @@ from torch_modcache.backends.inductor import torch_layers
 from torch_modcache.backends.inductor.own_kernels import CpuKernels, as_kernels_take_it
 from torch_modcache.kernels.layers import Settings
 from torch_modcache.kernels.operators import Activation
+from torch_modcache.operators.quantizing import Weight
 from torch_modcache.plan.graph import Graph, Node
-from torch_modcache.plan.quantizing import Weight
 
 
 @cache

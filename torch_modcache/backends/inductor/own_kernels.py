@@ -12,12 +12,12 @@ from torch_modcache.backends.inductor.attention_operands import AttentionOperand
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import LINEAR
+from torch_modcache.operators.quantizing import Weight
+from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, as_recurrence
+from torch_modcache.operators.recurrent_layers import Layers as RecurrentLayers
+from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import GETITEM, Graph
-from torch_modcache.plan.operators import named_arguments
-from torch_modcache.plan.quantizing import Weight
-from torch_modcache.plan.recurrent_layers import RECURRENT_LAYERS, as_recurrence
-from torch_modcache.plan.recurrent_layers import Layers as RecurrentLayers
 
 aten = torch.ops.aten
 # Up to here torch's libraries spend much of a product on copying the weights, so no timing is needed.

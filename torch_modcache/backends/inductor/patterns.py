@@ -12,9 +12,9 @@ from torch_modcache import internals
 from torch_modcache.backends.inductor.frozen_layers import Attention, Convolution, FrozenLayer, Linear, widening
 from torch_modcache.backends.inductor.own_kernels import CpuKernels
 from torch_modcache.kernels.operators import Activation
+from torch_modcache.passes.operators import is_view, named_arguments
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.operators import is_view, named_arguments
-from torch_modcache.plan.traced import VALUE
+from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)

@@ -15,7 +15,7 @@ from torch_modcache.cache.code import GENERATOR_DIGEST
 from torch_modcache.kernels.calling import call_directly
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.layers import Layers, Settings
-from torch_modcache.plan.quantizing import Weight
+from torch_modcache.operators.quantizing import Weight
 
 _RUNS = 7
 # Ours also take in what follows a layer, which these timings leave out.

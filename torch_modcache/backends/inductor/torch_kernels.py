@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.patches import REMOVED, entries_replaced
-from torch_modcache.plan.compositions import python_versions_replaced
+from torch_modcache.passes.operators import named_arguments, short_name
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.operators import named_arguments, short_name
+from torch_modcache.process.patches import REMOVED, entries_replaced
+from torch_modcache.symbolic.compositions import python_versions_replaced
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:

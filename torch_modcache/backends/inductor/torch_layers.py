@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from torch_modcache import internals
+from torch_modcache.operators.quantizing import Weight
 from torch_modcache.plan.expressions import example
-from torch_modcache.plan.quantizing import Weight
 
 aten = torch.ops.aten
 # CUDA's int8 product takes only more rows than this, and other sizes that are a multiple of 8.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.patches import attribute_replaced
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import Graph
+from torch_modcache.process.patches import attribute_replaced
 
 aten = torch.ops.aten
 _ACCUMULATE = ("scatter_add", "scatter_reduce", "index_add", "index_put", "_backward")

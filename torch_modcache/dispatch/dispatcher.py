@@ -1,0 +1,183 @@
+"""Answers each call of one module: from a plan where one holds, and else from its parts or from the module itself."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from torch_modcache.capture.dynamo import DynamoGraph
+from torch_modcache.devices.health import epoch
+from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError, summarize
+from torch_modcache.executor.faults import InputRefused
+from torch_modcache.executor.schedule import Schedule
+from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.generation.dynamic_rope import DynamicRope
+from torch_modcache.guards import generating, watcher
+from torch_modcache.guards.call import Call
+from torch_modcache.guards.changes import apply_changes
+from torch_modcache.partial.division import Division
+from torch_modcache.partial.metering import counted_as_eager
+from torch_modcache.planning.binding import Live
+from torch_modcache.planning.bindings import Bindings, BoundPlan, Refused
+from torch_modcache.planning.functions import FunctionModule, is_training
+from torch_modcache.planning.learner import Learned, Learner
+from torch_modcache.planning.verify import check_call
+from torch_modcache.precision.monitor import PrecisionMonitor, Verdict
+from torch_modcache.reporting.journal import Answer, EventKind
+from torch_modcache.reporting.work import UncountedWork, Work
+from torch_modcache.session.session import Session
+from torch_modcache.session.uses import Use
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        session: Session,
+        name: str = "",
+        label: str = "",
+        dynamo_graph: DynamoGraph | None = None,
+    ) -> None:
+        """`name` is the module's in the wrapped model. A function or a graph has a `label` too, for the report."""
+        self.model, self.session = model, session
+        self._label, self._dynamo_graph = label or name, dynamo_graph
+        self.division = Division(model, session, name, self._label, Dispatcher, can_divide=not dynamo_graph)
+        self.learner = Learner(model, session, name, self._label, self.division, dynamo_graph)
+        self._bindings, self._numbers = self.learner.bindings, self.learner.numbers
+        self._rope = DynamicRope([model])
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        if watcher.state.watching:
+            return self._plain(args, kwargs)
+        if self._rope.is_due():
+            with self._rope.updated_in_place():
+                return self.answer(args, kwargs)
+        self.learner.watch.calls += 1
+        try:
+            call = Call(args, kwargs, self.model.training)
+        except CaptureError as error:
+            reason, children_may_be_graphs = str(error), isinstance(error, NeedsInterpreter)
+        else:
+            if self._dynamo_graph:
+                call.treat_as_sizes(list(self._dynamo_graph.sizes))
+            elif self._numbers.any_known:
+                self._numbers.mark(call, self._bindings)
+            bindings = self._bindings.get(call.signature)
+            bound = bindings and bindings.sized_plans.get(call.layouts)
+            if bound and (live := bound.binding.live) and live.guards.hold():
+                return self._run(bound, call, live)
+            return self._answer_miss(bindings, call)
+        self._find_modules(args, kwargs)
+        if children_may_be_graphs and (divided := self.division.after(NeedsInterpreter(reason), may_use_dynamo=False)):
+            return divided(args, kwargs)
+        return self._refuse(reason, args, kwargs)
+
+    def _answer_miss(self, bindings: Bindings | None, call: Call) -> Answer:
+        if bindings and (bound := bindings.covering(call)):
+            return self._run_if_live(bound, call)
+        if (caches := generating.current.caches) and caches.release():  # a trace should see what eager would
+            return self.answer(call.args, call.kwargs)
+        self._find_modules(call.args, call.kwargs)
+        if divided := self.division.around_hooks():
+            return divided(call.args, call.kwargs)
+        outcome = self.learner.resolve(call)
+        if isinstance(outcome, BoundPlan):
+            return self._run_if_live(outcome, call)
+        if isinstance(outcome, Learned):
+            return Answer(outcome.result, False, outcome.work)
+        if isinstance(outcome, Refused):
+            if outcome.divided:
+                return outcome.divided(call.args, call.kwargs)
+            return self._refuse(outcome.reason, call.args, call.kwargs)
+        return self._plain(call.args, call.kwargs, UncountedWork())
+
+    def _find_modules(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(self.model, FunctionModule):
+            self.model.find_modules(args, kwargs)
+
+    def _run_if_live(self, bound: BoundPlan, call: Call) -> Answer:
+        live = bound.binding.live
+        return self._run(bound, call, live) if live else self._plain(call.args, call.kwargs, UncountedWork())
+
+    def _run(self, bound: BoundPlan, call: Call, live: Live) -> Answer:
+        (binding, sized), session, state = bound, self.session, live.state
+        if binding.pending_check and not self.learner.passes_check(binding, call):
+            return self._plain(call.args, call.kwargs, UncountedWork())
+        session.uses.mark(self._label, use := Use(binding, sized))
+        if session.autotuning.under_way:
+            session.autotuning.advance_unless_busy()
+        schedule = sized.schedule
+        if schedule.epoch != epoch.value:
+            schedule = session.prepare(use, state, trains=bool(sized.plan.training) and is_training(self.model))
+        elif schedule.failures:
+            session.announce_failures(schedule)
+        if not schedule.is_useful:
+            if schedule.awaited:
+                session.journal.note(EventKind.EAGER, "code is still compiling")
+            return self._plain(call.args, call.kwargs, sized)
+        if binding.precision and (
+            answer := self._answer_if_too_inexact(binding.precision, bound, call, schedule, state)
+        ):
+            return answer
+        try:
+            if session.options.check:
+                check_call(self.model, binding, sized, call, state)
+                schedule = sized.schedule
+            run = binding.compute(sized, schedule, call, state)
+        except CaptureError as error:
+            reason = str(error)
+        except InputRefused as error:
+            reason, failure = None, summarize(error.__cause__) if error.__cause__ and not error.args else str(error)
+        else:
+            if run.failures:  # so ask for the code of the new routes
+                with contextlib.suppress(NoDeviceError):  # this call has its answer
+                    session.prepare(use, state)
+            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers, generating.current.caches))
+            for weight in live.derived_weights:
+                weight.refresh()
+            return Answer(result, run.ran_code, sized)
+        # Outside the handlers, so that a user's error arrives as the plain model raises it, with nothing chained.
+        if reason:
+            return self._refuse(reason, call.args, call.kwargs)
+        answer = self._plain(call.args, call.kwargs)  # which raises if the input is at fault
+        self.learner.watch.note_failure(f"its plan does not take the values of these inputs ({failure})")
+        return answer
+
+    def _answer_if_too_inexact(
+        self, monitor: PrecisionMonitor, bound: BoundPlan, call: Call, schedule: Schedule, state: list[torch.Tensor]
+    ) -> Answer | None:
+        (binding, sized), session = bound, self.session
+        reason = "its error at the lowered precision is over the limit"
+        try:
+            is_replaced = sized.router is not binding.router  # by another thread
+            verdict = (
+                Verdict.CHOSEN_AGAIN
+                if is_replaced
+                else monitor.review(sized, schedule, call, state, session.is_warming_up)
+            )
+        except NoDeviceError:
+            raise
+        except (CaptureError, InputRefused):  # the call itself meets that too
+            return None
+        except Exception as error:  # mostly the input's fault, and then the plain model raises too
+            verdict, reason = Verdict.TOO_INEXACT, f"measuring its precision failed with {type(error).__name__}"
+        if verdict is Verdict.FITS:
+            return None
+        if verdict is Verdict.TOO_INEXACT:
+            answer = self._plain(call.args, call.kwargs, UncountedWork())
+            self.learner.watch.note_failure(reason)
+            return answer
+        session.take_up_choice(binding, self._label)
+        sized_plans = self._bindings[call.signature].sized_plans
+        for layouts, other in list(sized_plans.items()):
+            if other.binding is binding and other.sized.router is not binding.router:
+                sized_plans[layouts] = BoundPlan(binding, SizedPlan(binding.router, other.sized.sizes))
+        return self.answer(call.args, call.kwargs)
+
+    def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        self.session.answer_eagerly(reason, self._label)
+        with counted_as_eager():
+            return self._plain(args, kwargs)
+
+    def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any], work: Work | None = None) -> Answer:
+        return Answer(self.model.forward(*args, **kwargs), False, work)

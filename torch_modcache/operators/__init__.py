@@ -1,0 +1,1 @@
+"""The operators and number formats that graphs hold beside torch's own."""

@@ -1,0 +1,1 @@
+"""Models that are not one graph, whose Python runs around compiled parts."""

@@ -1,0 +1,1 @@
+"""A miss, as a line of stages: observed, traced, verified, bound."""

@@ -1,0 +1,30 @@
+"""What the user is told about a lowered precision. A model that is not one graph has a choice for each part."""
+
+import math
+
+from torch_modcache.checking.choice import Choice, Shares
+from torch_modcache.checking.distance import UNMEASURED
+from torch_modcache.precision.monitor import PrecisionMonitor
+from torch_modcache.reporting.report import PrecisionReport
+
+
+def report_on(monitors: list[PrecisionMonitor]) -> PrecisionReport | None:
+    if not monitors:
+        return None
+    layers = {name: precision for monitor in monitors for name, precision in monitor.choice.layers().items()}
+    distances = [monitor.distance for monitor in monitors]
+    if any(math.isnan(one.error) for one in distances):
+        return PrecisionReport(*UNMEASURED, layers)
+    return PrecisionReport(max(one.error for one in distances), min(one.cosine for one in distances), layers)
+
+
+def warning_about(choices: list[Choice]) -> str | None:
+    wanted, widened, unfit = Shares(*map(sum, zip(*(choice.shares() for choice in choices), strict=True)))
+    if 2 * (widened + unfit) <= wanted:
+        return None
+    limit = max(choice.allowed_error for choice in choices)
+    cause = f"its error would be over {limit:.0%}" if widened >= unfit else "that precision does not fit those layers"
+    return (
+        f"{(widened + unfit) / wanted:.0%} of the layers' arithmetic is not at the precision that was asked for, "
+        f"because {cause}. report(fast).precision.layers has the precision of each layer."
+    )

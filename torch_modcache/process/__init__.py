@@ -1,0 +1,1 @@
+"""What the whole process shares: forks, locks, Ctrl-C, garbage collection and patches."""

@@ -1,0 +1,38 @@
+"""Pauses automatic garbage collection, whose callbacks and finalizers would pass for part of forward."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch_modcache.process.concurrency import new_lock
+from torch_modcache.process.patches import undone_afterwards
+
+_lock = new_lock()
+_pauses: set[object] = set()  # those of several threads can overlap
+_usual_threshold = 0
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """By a threshold of zero, so that the program can go on using `gc.disable` and `gc.enable`."""
+    pause = object()
+    with undone_afterwards(lambda: _end(pause)):
+        _begin(pause)
+        yield
+
+
+def _begin(pause: object) -> None:
+    global _usual_threshold
+    with _lock:
+        if not _pauses:
+            _usual_threshold = gc.get_threshold()[0]
+        _pauses.add(pause)
+        gc.set_threshold(0)
+
+
+def _end(pause: object) -> None:
+    with _lock:
+        is_last = _pauses == {pause}
+        if is_last and gc.get_threshold()[0] == 0:  # or else the program has set another meanwhile
+            gc.set_threshold(_usual_threshold)
+        _pauses.discard(pause)

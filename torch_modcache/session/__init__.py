@@ -1,0 +1,1 @@
+"""What one wrapper owns, and all of its modules share."""

@@ -1,0 +1,90 @@
+"""Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.plan.expressions import Expression, evaluate, from_sympy
+from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.process.concurrency import new_lock
+from torch_modcache.process.patches import attribute_replaced, undone_afterwards
+
+# Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
+SMALLEST_DYNAMIC_SIZE = 2
+# Torch remembers each operator call on fake tensors for good, and a server may trace thousands of models.
+_MOST_CACHED_OPERATOR_CALLS = 2000
+
+# Torch's fake tensors share caches that are not safe across threads, and a trace patches names of the whole process.
+tracing_lock = new_lock()
+
+
+class SymbolicWorld:
+    def __init__(self, examples: Mapping[str, int]) -> None:
+        if len(internals.FakeTensorMode.cache) > _MOST_CACHED_OPERATOR_CALLS:
+            internals.FakeTensorMode.cache.clear()
+        self._shapes = internals.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode = internals.FakeTensorMode(shape_env=self._shapes)
+        self.examples = dict(examples)
+        self.sizes: dict[str, Any] = {}
+        self._names: dict[str, str] = {}
+        for name, value in examples.items():
+            source = internals.ConstantSource(name)
+            symbol = self._shapes.create_symbol(value, source, dynamic_dim=internals.DimDynamic.DYNAMIC)
+            self.sizes[name] = self._shapes.create_symintnode(symbol, hint=value, source=source)
+            self._names[symbol.name] = name
+
+    def name_of(self, sympy_name: str) -> str:
+        return self._names[sympy_name]
+
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        shape = [evaluate(size, self.sizes) for size in spec.shape]
+        strides = [evaluate(stride, self.sizes) for stride in spec.strides]
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype), device=spec.device)
+
+    @contextmanager
+    def any_convolution_kernel(self) -> Iterator[None]:
+        """Torch picks a convolution kernel by size, batches of 16 and up for one. The choice is made afresh at run
+        time, so it must not become a condition of the plan."""
+        select = internals.select_conv_backend
+
+        def select_without_conditions(*args: Any, **kwargs: Any) -> Any:
+            ours = getattr(args[0] if args else kwargs["input"], "fake_mode", None) is self.mode
+            with self._shapes.suppress_guards() if ours else nullcontext():
+                return select(*args, **kwargs)
+
+        with undone_afterwards(lambda: internals.replace("select_conv_backend", select)):
+            internals.replace("select_conv_backend", select_without_conditions)
+            yield
+
+    @contextmanager
+    def floats_in_pythons_order(self) -> Iterator[None]:
+        """Sympy makes `n * 0.8` of `n * 0.7 + n * 0.1`, which rounds differently. It cannot see into `x / 1.0`."""
+
+        def closed(node: Any) -> Any:
+            is_open = node.is_float() and (node.expr.is_Add or node.expr.is_Mul or node.expr.is_Pow)
+            return node.float_truediv(node.wrap_float(1.0)) if is_open and node.shape_env is self._shapes else node
+
+        def in_order(method: Any) -> Any:
+            return lambda left, right: method(closed(left), closed(right))
+
+        with ExitStack() as stack:
+            for name in ("add", "sub", "mul") if self.examples else ():
+                method = getattr(internals.SymNode, name)
+                stack.enter_context(attribute_replaced(internals.SymNode, name, in_order(method)))
+            yield
+
+    def conditions(self) -> list[Expression]:
+        """Everything that has been assumed of the symbols so far."""
+        found = [from_sympy(guard.expr, self.name_of) for guard in self._shapes.guards]
+        for symbol, value in self._shapes.replacements.items():
+            found.append(["==", self.name_of(symbol.name), from_sympy(value, self.name_of)])
+        for symbol, bounds in self._shapes.var_to_range.items():
+            if symbol.name in self._names:
+                found.append([">=", self.name_of(symbol.name), int(bounds.lower)])
+                if bounds.upper.is_Integer:
+                    found.append(["<=", self.name_of(symbol.name), int(bounds.upper)])
+        return list({repr(condition): condition for condition in found}.values())
