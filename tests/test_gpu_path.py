@@ -28,7 +28,7 @@ from torch_modcache.devices import Device
 from torch_modcache.devices.torch_device import TorchDevice
 from torch_modcache.packing.devices import fit_to_host
 from torch_modcache.passes.retarget import retarget
-from torch_modcache.planning import planner
+from torch_modcache.planning import stages
 from torch_modcache.wrapper.module import dispatcher_of
 
 X = torch.randn(3, 8)
@@ -164,7 +164,7 @@ def test_a_plan_is_for_one_kind_of_gpu(monkeypatch):
     model, traces = mlp(), []
     for gpu in ("A100", "T4", "A100"):
         forget_process_state()
-        monkeypatch.setattr(planner, "_accelerators_of", lambda *_, gpu=gpu: gpu)
+        monkeypatch.setattr(stages, "_accelerators_of", lambda *_, gpu=gpu: gpu)
         check(fast := wrap(model), model, X)
         traces.append(counts(fast)[0])
     assert traces == [1, 1, 0]

@@ -13,7 +13,7 @@ from helpers import Block, Forward, check, compiled_call, counts, forget_process
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.planning import planner, tracing_process
+from torch_modcache.planning import stages, tracing_process
 from torch_modcache.session import waiting
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
@@ -49,14 +49,14 @@ def test_swin_at_a_second_size(monkeypatch):
 @pytest.fixture
 def tracers(monkeypatch, tmp_path):
     """Gives the ids of the processes that have traced."""
-    log, capture = tmp_path / "tracers", planner.capture
+    log, capture = tmp_path / "tracers", stages.capture
 
     def noting(*args):
         with log.open("a") as file:
             print(os.getpid(), file=file)
         return capture(*args)
 
-    monkeypatch.setattr(planner, "capture", noting)
+    monkeypatch.setattr(stages, "capture", noting)
     return lambda: set(map(int, log.read_text().split()))
 
 

@@ -72,10 +72,13 @@ class Record:
     def value_digests(self) -> dict[str, str]:
         return dict(json.loads(self.entry.payload.split(b"\n")[1]))
 
+    @property
+    def has_choice(self) -> bool:
+        return not self.entry.payload.endswith(b"\nnull")
+
     def choice(self) -> Choice | None:
         """Of precisions, if the plan has been lowered."""
-        data = json.loads(self.entry.payload.rpartition(b"\n")[2])
-        return Choice.from_json(data) if data else None
+        return Choice.from_json(json.loads(self.entry.payload.rpartition(b"\n")[2])) if self.has_choice else None
 
     def with_choice(self, choice: Choice) -> "Record":
         facts = {name: fact for name, fact in self.entry.header.items() if name not in ("parts", "plan", "verified")}

@@ -72,7 +72,7 @@ class Watchdog:
         if frame is None or not str(frame.f_globals.get("__name__")).startswith(self._packages):
             return False
         names = [one.f_globals.get("__name__") for one, _ in traceback.walk_stack(frame)]
-        ours = next((n for n, name in enumerate(names) if str(name).startswith("torch_modcache.wrapper")), None)
+        ours = next((n for n, name in enumerate(names) if str(name).startswith("torch_modcache.planning")), None)
         return "importlib._bootstrap" not in names[:ours]  # or a module would be left half made
 
 

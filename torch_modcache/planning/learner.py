@@ -1,7 +1,7 @@
 """Deals with the calls of one module that no plan covers, and keeps the plans that come of them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_modcache.capture.dynamic import generalize, may_cover
 from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.errors import CaptureError, Disturbed, NotCached, StateChanges, failures_contained, summarize
 from torch_modcache.guards.call import Call
@@ -17,18 +16,21 @@ from torch_modcache.guards.changes import changes_in, result_of
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.observation import Observation, observe
 from torch_modcache.partial.division import Division
-from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.planning import background, tracing_process
+from torch_modcache.planning.attempts import Attempts
+from torch_modcache.planning.background import BackgroundTrace
 from torch_modcache.planning.binding import Binding
 from torch_modcache.planning.bindings import Bindings, BoundPlan, Refused
 from torch_modcache.planning.eager_watch import EagerWatch
+from torch_modcache.planning.lookup import Lookup, NotFound
 from torch_modcache.planning.numbers import VaryingNumbers, with_other_numbers
 from torch_modcache.planning.placement import require_a_device
 from torch_modcache.planning.plan_limit import PlanLimit
-from torch_modcache.planning.planner import Findings, Planner
+from torch_modcache.planning.rejection import Rejected, error_of, refusal_for
+from torch_modcache.planning.stages import Bound, Observed
 from torch_modcache.planning.verify import EagerRefuses
-from torch_modcache.process.concurrency import Task, new_lock
+from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.forking import fork_delayed
 from torch_modcache.process.interrupts import imports_uninterrupted, interrupts_deferred
 from torch_modcache.reporting.journal import EventKind
@@ -66,16 +68,14 @@ class _NewPlan(NamedTuple):
 
 @dataclass
 class _PendingTrace:
-    planner: Planner
+    trace: BackgroundTrace
     bindings: Bindings
-    inputs: list[TensorSpec]  # that the plan will have if all goes well
     work: UncountedWork
-    task: Task[Findings]
-    progress: background.Progress
     awaits_a_call: bool = False
 
-    def is_for_another_state(self) -> bool:
-        return bool(self.planner.guards and not self.planner.guards.hold())
+    @property
+    def guards(self) -> Guards:
+        return self.trace.observed.state.guards
 
 
 class Learner:
@@ -120,11 +120,11 @@ class Learner:
             with self._lock:
                 self._adopt_finished(between_calls=True)
             self._ask_for_code()
-        return [pending.task for pending in list(self._pending) if not pending.awaits_a_call]
+        return [pending.trace.task for pending in list(self._pending) if not pending.awaits_a_call]
 
     def rows_of_latest_trace(self) -> list[SubgraphReport]:
         """For the report, if that trace is in the background."""
-        return [row for pending in self._pending[-1:] for row in pending.progress.rows(self._label)]
+        return [row for pending in self._pending[-1:] for row in pending.trace.rows(self._label)]
 
     def current_plans(self) -> list[HeldPlan]:
         """Those that hold for the model as it is now."""
@@ -192,7 +192,7 @@ class Learner:
         return None
 
     def _is_being_traced(self, bindings: Bindings, call: Call) -> bool:
-        return any(one.bindings is bindings and may_cover(one.inputs, call.layouts) for one in self._pending)
+        return any(one.bindings is bindings and one.trace.may_cover(call) for one in self._pending)
 
     @imports_uninterrupted()
     def _learn(self, call: Call) -> Learned:
@@ -204,9 +204,7 @@ class Learner:
         learned = Learned(result_of(seen.outcome), work)
         with interrupts_deferred():
             if known and (changes := [change for guards in held for change in guards.changes()]):
-                self._give_up_on_state(
-                    known, Planner(self._model, self._name, call, seen, self._session), changes[0].path
-                )
+                self._give_up_on_state(known, self._observed(call, seen), changes[0].path)
             else:
                 self._plan(call, seen, work)
         if not self._session.is_warming_up:
@@ -215,18 +213,27 @@ class Learner:
 
     def _guards_that_hold(self, bindings: Bindings) -> list[Guards]:
         guards = [live.guards for binding in bindings.all if (live := binding.live)]
-        guards += [one.planner.guards for one in self._pending if one.bindings is bindings and one.planner.guards]
+        guards += [one.guards for one in self._pending if one.bindings is bindings]
         return [one for one in guards if one.hold()]
 
-    def _give_up_on_state(self, bindings: Bindings, planner: Planner, path: str) -> None:
+    def _give_up_on_state(self, bindings: Bindings, observed: Observed, path: str) -> None:
         """As with a grid that is cached for the latest size. A plan would only serve a size that repeats."""
         for binding in bindings.all:
             bindings.drop(binding)
         self._pending = [one for one in self._pending if one.bindings is not bindings]
-        error = planner.located(StateChanges("whenever the sizes change", path))
+        error = error_of(observed, refusal_for(observed, StateChanges("whenever the sizes change", path)))
         self._refuse(bindings, error, None, may_use_dynamo=False, patience=_PAUSE_FOR_STATE_THAT_FOLLOWS_SIZES)
 
+    def _observed(self, call: Call, seen: Observation) -> Observed:
+        session = self._session
+        observed = Observed.of(self._model, self._name, call, seen, session.options)
+        if session.options.precision and not observed.options.precision:
+            message = "precision is not lowered while gradients are on; call the model inside torch.no_grad()"
+            session.journal.warn_once("precision", message)
+        return observed
+
     def _plan(self, call: Call, seen: Observation, work: UncountedWork) -> None:
+        """The cache is asked with the call's ints as they are, and again if some of them have now become sizes."""
         session = self._session
         if self._dynamo_graph:
             ahead, fixed = self._dynamo_graph.foreseen(call), call
@@ -234,30 +241,29 @@ class Learner:
             ahead = self.numbers.look_ahead(call) if changes_in(seen.outcome) else []
             fixed = self.numbers.fixed(call)
         self._release_stale()
-        planner = Planner(self._model, self._name, fixed, seen, session)
-        if self._found_in_cache(planner, work):
+        lookup = Lookup(self._observed(fixed, seen), session)
+        if not (missing := self._settled(lookup.observed, partial(self._look_up, lookup, work))):
             return
         if not self._dynamo_graph:
-            widened = self.numbers.widened(call, session.plans.of_same_class(planner.parts), session.options.dynamic)
+            cached = session.plans.of_same_class(lookup.observed.parts)
+            widened = self.numbers.widened(call, cached, session.options.dynamic)
             if widened.signature != fixed.signature:
-                ahead = ahead if widened is call else []
-                ahead = [*ahead, with_other_numbers(widened, fixed, fixed.layouts)]
-                planner = Planner(self._model, self._name, widened, seen, session)
-                if self._found_in_cache(planner, work):
+                ahead = [*(ahead if widened is call else []), with_other_numbers(widened, fixed, fixed.layouts)]
+                lookup = Lookup(self._observed(widened, seen), session)
+                if not (missing := self._settled(lookup.observed, partial(self._look_up, lookup, work))):
                     return
-        with self._refusal_kept(planner):
-            self._make_plan(planner, ahead, work)
+        self._settled(lookup.observed, partial(self._make_plan, lookup, missing, ahead, work))
 
-    def _found_in_cache(self, planner: Planner, work: UncountedWork) -> bool:
-        """Whether the cache has settled the matter, with a plan or with a refusal."""
-        with self._refusal_kept(planner), fork_delayed():
-            if (binding := planner.cached()) is None:
-                return False
-            self._last_miss = self._what_has_changed(planner.call)
+    def _look_up(self, lookup: Lookup, work: UncountedWork) -> NotFound | Rejected | None:
+        with fork_delayed():
+            if not isinstance(found := lookup.find(), Bound):
+                return found
+            self._last_miss = self._what_has_changed(found.call)
             if not self._session.options.cached_only:
-                self._limit.count(planner.call, self._last_miss)
-            self._keep(planner, binding, work)
-        return True
+                self._limit.count(found.call, self._last_miss)
+            self._keep(found, work)
+        self._note_first_call(found.call)
+        return None
 
     def _what_has_changed(self, call: Call) -> str:
         """Since this wrapper's earlier calls. The cache cannot tell, if it has a plan for this one."""
@@ -265,28 +271,39 @@ class Learner:
             return f"changed: {bindings.latest_change if bindings.all_for(call.layouts) else 'input sizes'}"
         return f"changed: argument values{', such as a function' if any(map(callable, call.parts.leaves)) else ''}"
 
-    def _make_plan(self, planner: Planner, ahead: list[Layouts], work: UncountedWork) -> None:
-        session, call, bindings = self._session, planner.call, self._bindings_for(planner.call)
-        self._last_miss = planner.explain_miss()
+    def _make_plan(
+        self, lookup: Lookup, missing: NotFound, ahead: list[Layouts], work: UncountedWork
+    ) -> Rejected | None:
+        session, observed, call = self._session, lookup.observed, lookup.observed.call
+        bindings, self._last_miss = self._bindings_for(call), lookup.explain_miss()
         if session.options.cached_only:
             reason = f"cached_only is set, and the cache has no plan for this call ({self._last_miss})"
             bindings.refuse_sizes(call.layouts, reason)
             session.answer_eagerly(reason, self._label, NotCached)
-            return
+            return None
         if self._is_being_traced(bindings, call):  # which shows only now if one of its ints has become a size
-            return
+            return None
         forks = self._may_fork(call)
         bindings.waits_for_room = forks and not self._has_room()
         if bindings.waits_for_room:
-            return
+            return None
         self._limit.count(call, self._last_miss)
         session.journal.note(EventKind.MISS, self._last_miss)
-        if not any(session.plans.of_same_class(planner.parts)):
+        if not any(session.plans.of_same_class(observed.parts)):
             background.start_compiler_early(session.options, is_awaited=not forks)
-        attempts = planner.attempts([*bindings.earlier, *ahead] if bindings.sizes_may_vary else None)
-        if not (forks and self._start_in_background(planner, attempts, work)):
-            with fork_delayed():
-                self._keep(planner, planner.trace(attempts), work)
+        earlier = [*bindings.earlier, *ahead, *missing.other_layouts]
+        attempts = Attempts.of(observed, earlier, bindings.sizes_may_vary and missing.sizes_may_vary)
+        if forks and self._start_in_background(attempts, work):
+            return None
+        with fork_delayed():
+            outcome = attempts.run(session.router_for, session.journal)
+            if isinstance(outcome, Rejected):
+                if record := outcome.record():
+                    session.plans.keep(record)
+                return outcome
+            self._keep(outcome.bind(session), work)
+        self._note_first_call(call)
+        return None
 
     def _may_fork(self, call: Call) -> bool:
         return background.may_trace(self._session, self._model, call)
@@ -295,75 +312,71 @@ class Learner:
         takes_turns = self._label and not self._is_awaited
         return tracing_process.has_room(_MOST_PROCESSES_FOR_PARTS if takes_turns else tracing_process.MOST_PROCESSES)
 
-    def _start_in_background(self, planner: Planner, attempts: list[list[Layouts]], work: UncountedWork) -> bool:
-        call, bindings = planner.call, self._bindings_for(planner.call)
-        planner.prepare_to_adopt()
-        progress = background.Progress()
+    def _start_in_background(self, attempts: Attempts, work: UncountedWork) -> bool:
+        call = attempts.observed.call
         try:
-            trace = partial(planner.trace_for_another_process, attempts)
-            task = tracing_process.start(trace, partial(background.store_and_compile, self._session, progress))
+            trace = BackgroundTrace(attempts, self._session)
         except OSError as error:
             self._stop_forking(error)
             return False
-        planner.forget_result()
         self._is_awaited &= any(other.waits_for_room for other in self.bindings.values())
-        self._session.journal.traces += 1
-        inputs, _ = generalize(call.tensors, attempts[0])
-        self._pending.append(_PendingTrace(planner, bindings, inputs, work, task, progress))
-        bindings.earlier.append(call.layouts)
-        self._note_eager("the first call of its kind runs eagerly, to find its plan")
+        self._pending.append(_PendingTrace(trace, self._bindings_for(call), work))
+        self._note_first_call(call)
         return True
 
     def _adopt_finished(self, between_calls: bool = False) -> None:
-        journal = self._session.journal
-        for pending in [one for one in self._pending if one.task.done()]:
+        for pending in [one for one in self._pending if one.trace.task.done()]:
             # The state may hold only during calls, as where a method turns eval mode on and off again.
-            pending.awaits_a_call = between_calls and pending.is_for_another_state()
+            pending.awaits_a_call = between_calls and not pending.guards.hold()
             if pending.awaits_a_call:
                 continue
             self._pending.remove(pending)
-            if pending.task.cancelled():  # it was the parent process's
-                self._limit.take_back(pending.planner.call)
-            elif error := pending.task.exception():
+            trace = pending.trace
+            if trace.task.cancelled():  # it was the parent process's
+                self._limit.take_back(trace.observed.call)
+            elif error := trace.task.exception():
                 self._stop_forking(error)
             else:
-                findings = pending.task.result()
-                journal.traces += findings.traces - 1
-                journal.trace_seconds += findings.seconds
-                for event in findings.events:
-                    journal.note(EventKind(event.kind), event.reason, event.subgraph)
-                with imports_uninterrupted(), self._refusal_kept(pending.planner):
-                    self._keep(pending.planner, pending.planner.adopt(findings), pending.work, is_first_call=False)
+                self._settled(trace.observed, partial(self._adopt, pending))
+
+    @imports_uninterrupted()
+    def _adopt(self, pending: _PendingTrace) -> Rejected | None:
+        if isinstance(outcome := pending.trace.adopt(), Rejected):
+            return outcome
+        self._keep(outcome.bind(self._session), pending.work)
+        return None
 
     def _stop_forking(self, error: BaseException) -> None:
         self._session.may_fork = False
         reason = f"a trace in a forked process ended with {summarize(error)}, so calls now wait for their traces"
         self._session.journal.note(EventKind.MISS, reason)
 
-    def _keep(self, planner: Planner, binding: Binding, work: UncountedWork, is_first_call: bool = True) -> None:
-        call, bindings = planner.call, self._bindings_for(planner.call)
+    def _keep(self, bound: Bound, work: UncountedWork) -> None:
+        call, binding, bindings = bound.call, bound.binding, self._bindings_for(bound.call)
         with failures_contained("laying the plan out"):
-            bound = bindings.remember(call, binding, binding.router.plan.sizes_for(call.layouts) or {})
+            at_sizes = bindings.remember(call, binding, binding.router.plan.sizes_for(call.layouts) or {})
         self._division.forget()
         bindings.refused, bindings.waits_for_room = None, False
-        bindings.sizes_may_vary &= planner.sizes_may_vary
+        bindings.sizes_may_vary &= bound.sizes_may_vary
         bindings.all.append(binding)
-        work.plan = bound.sized
-        self._new_plans.append(_NewPlan(bound, call.tensors))
-        if is_first_call:
-            bindings.earlier.append(call.layouts)
-            self._note_eager("the first call of its kind runs eagerly, to find its plan")
+        work.plan = at_sizes.sized
+        self._new_plans.append(_NewPlan(at_sizes, call.tensors))
 
-    @contextlib.contextmanager
-    def _refusal_kept(self, planner: Planner) -> Iterator[None]:
+    def _note_first_call(self, call: Call) -> None:
+        self._bindings_for(call).earlier.append(call.layouts)
+        self._note_eager("the first call of its kind runs eagerly, to find its plan")
+
+    def _settled(self, observed: Observed, step: Callable[[], NotFound | Rejected | None]) -> NotFound | None:
+        """Takes a step of the miss, and acts on its failure. None: nothing is left to do for this call."""
         try:
-            yield
+            outcome = _or_rejected(observed, step)
         except Disturbed:
-            self._note_eager(f"{_first_change(planner.guards)} changed while its plan was being made")
-        except NotCached:
-            raise
-        except CaptureError as error:
-            self._refuse(self._bindings_for(planner.call), error, planner.guards, not planner.leaves_fast_path)
+            self._note_eager(f"{_first_change(observed.guards)} changed while its plan was being made")
+            return None
+        if not isinstance(outcome, Rejected):
+            return outcome
+        self._refuse(self._bindings_for(observed.call), outcome.error, outcome.guards, outcome.may_use_dynamo)
+        return None
 
     def _refuse(
         self, bindings: Bindings, error: CaptureError, guards: Guards | None, may_use_dynamo: bool, patience: int = 0
@@ -397,6 +410,15 @@ class Learner:
 
     def _note_eager(self, reason: str) -> None:
         self._session.journal.note(EventKind.EAGER, reason, self._label or None)
+
+
+def _or_rejected(observed: Observed, step: Callable[[], NotFound | Rejected | None]) -> NotFound | Rejected | None:
+    try:
+        return step()
+    except NotCached:
+        raise
+    except CaptureError as error:
+        return Rejected.of(observed, error)
 
 
 def _first_change(guards: Guards | None) -> str:

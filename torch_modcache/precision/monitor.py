@@ -17,7 +17,7 @@ from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.executor.staleness import Watch
 from torch_modcache.guards.call import Call
-from torch_modcache.precision.first_choice import MARGIN, exactly, example_of, largest_byte
+from torch_modcache.precision.choosing import MARGIN, exactly, example_of, largest_byte
 from torch_modcache.process.concurrency import new_lock
 
 _FIRST_GAP, _GAP_GROWTH, _LONGEST_GAP = 8, 3, 2048  # in calls
