@@ -38,6 +38,11 @@ def starts(model, shared):
         "vs torch.compile": times["torch.compile"] / times["modcache"],
         "vs torch.compile, when frozen": times["torch.compile"] / times["modcache, frozen"],
     }
+    compiled = statistics.median(turn["modcache"]["second"] for turn in rounds)
+    FIGURES["Warm start, to the first compiled result"][model] = {
+        "modcache (ms)": compiled * 1e3,
+        "vs torch.compile": times["torch.compile"] / compiled,
+    }
     theirs = cold["torch.compile"]["first"]
     FIGURES["Empty cache"][model] = {
         "first result (s)": cold["modcache"]["first"],
