@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.cache.source_files import NO_SAY_IN_CODE, source_digest
 from torch_modcache.cache.verdict import Verdict
-from torch_modcache.digests import Parts, changed_parts, digest_json, source_digest
+from torch_modcache.digests import Parts, changed_parts, digest_json
 from torch_modcache.plan.preparation import Preparation
 
 # How code is called. Packed code with another value is not run, so it changes only when that cannot be helped.
 CALLING_CONVENTION = "2"
-# Whatever has a say in which code a graph leads to, or in the verdict on that code.
-CODE_GENERATORS = ("backends", "kernels", "checking", "plan", "compiler/job.py", "compiler/origins.py", "internals.py")
-GENERATOR_DIGEST = source_digest(*CODE_GENERATORS)
+GENERATOR_DIGEST = source_digest(NO_SAY_IN_CODE)
 
 
 @dataclass(eq=False)

@@ -11,13 +11,12 @@ import torch
 
 from torch_modcache.cache import memory
 from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.cache.source_files import NO_SAY_IN_PLANS, source_digest
 from torch_modcache.checking.choice import Choice
-from torch_modcache.digests import Parts, digest, digest_json, source_digest
+from torch_modcache.digests import Parts, digest, digest_json
 from torch_modcache.plan.plan import Plan
 
-# Whatever has a say in which plan a call leads to, or in whether that plan is trusted.
-PLAN_MAKERS = ("capture", "guards", "plan", "checking", "wrapper", "huggingface.py", "internals.py")
-PLAN_FORMAT = source_digest(*PLAN_MAKERS)
+PLAN_FORMAT = source_digest(NO_SAY_IN_PLANS)
 _MOST_COMPARED = 128  # each layer of a model that is not one graph can have records of its own
 
 

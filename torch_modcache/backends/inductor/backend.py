@@ -20,12 +20,12 @@ from torch_modcache.backends import host
 from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.inductor import build, cuda_build, cuda_headers, loading, timings, torch_kernels, tuning
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
-from torch_modcache.backends.inductor.freezing import freeze
-from torch_modcache.backends.inductor.frozen_layers import with_widening_marked
-from torch_modcache.backends.inductor.own_kernels import CpuKernels, with_our_recurrence
 from torch_modcache.backends.protocol import Code, Preparation
 from torch_modcache.kernels import operators
 from torch_modcache.kernels.instructions import AVX2, Instructions
+from torch_modcache.passes.freezing.freeze import freeze
+from torch_modcache.passes.freezing.frozen_layers import with_widening_marked
+from torch_modcache.passes.own_kernels import CpuKernels, with_our_recurrence
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import call_operator
 from torch_modcache.symbolic.shapes import shapes_as_in_eager
@@ -102,7 +102,7 @@ class InductorBackend(BaseBackend):
     def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
         instructions = self._instructions() if device == "cpu" else None
         usable = instructions if self._caution is Caution.NONE else None
-        kernels = CpuKernels(usable, graph, bool(frozen), is_for_this_host=self._architecture == "native")
+        kernels = CpuKernels(usable, graph, bool(frozen), self._is_our_kernel_faster)
         while True:
             try:
                 return self._compile(graph, device, examples, frozen, kernels)
@@ -138,6 +138,11 @@ class InductorBackend(BaseBackend):
 
     def _instructions(self) -> Instructions | None:
         return host.best_instructions()
+
+    def _is_our_kernel_faster(self, contest: str) -> bool:
+        instructions = self._instructions()
+        assert instructions
+        return self._architecture != "native" or timings.is_ours_faster(contest, instructions)
 
     def _generate(
         self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path

@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 
 from torch_modcache.backends import host
-from torch_modcache.backends.inductor import torch_layers
 from torch_modcache.cache import measurements
 from torch_modcache.cache.code import GENERATOR_DIGEST
 from torch_modcache.kernels.calling import call_directly
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.operators.quantizing import Weight
+from torch_modcache.passes.freezing import torch_layers
 
 _RUNS = 7
 # Ours also take in what follows a layer, which these timings leave out.

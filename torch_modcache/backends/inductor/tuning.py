@@ -54,15 +54,3 @@ def small_loops_on_one_thread() -> Iterator[None]:
 
     with attribute_replaced(internals.CppKernel, "decide_parallel_depth", decide_for_small_loops):
         yield
-
-
-def in_one_layout(operator: Any, args: list[Any]) -> list[Any]:
-    """Generated code trusts the strides foretold for batch norm's result, which holds only for plain layouts."""
-    count = {internals.batch_norm_functional: 1, aten.native_batch_norm_backward.default: 2}.get(operator, 0)
-    if not count:
-        return args
-    if count == 2:  # the dispatcher's caller cannot take a result that is None
-        args = [*args[:-1], [True] * 3]
-    x = args[count - 1]
-    layout = torch.channels_last if x.ndim == 4 and example(x.stride(1)) == 1 else torch.contiguous_format
-    return [*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:]]

@@ -8,14 +8,14 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.backends.inductor import patterns
-from torch_modcache.backends.inductor.frozen_layers import widening
-from torch_modcache.backends.inductor.own_kernels import CpuKernels
-from torch_modcache.backends.protocol import Preparation
 from torch_modcache.operators.quantizing import Weight
+from torch_modcache.passes.freezing import patterns
+from torch_modcache.passes.freezing.frozen_layers import widening
 from torch_modcache.passes.operators import is_dense, is_view
+from torch_modcache.passes.own_kernels import CpuKernels
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import Graph, Node, TensorSpec, encode_argument, operator_name
+from torch_modcache.plan.preparation import Preparation
 from torch_modcache.symbolic.shapes import shapes_as_in_eager
 from torch_modcache.symbolic.symbols import SymbolicWorld
 from torch_modcache.symbolic.traced import VALUE

@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.backends.inductor.frozen_layers import Attention, Convolution, FrozenLayer, Linear, widening
-from torch_modcache.backends.inductor.own_kernels import CpuKernels
 from torch_modcache.kernels.operators import Activation
+from torch_modcache.passes.freezing.frozen_layers import Attention, Convolution, FrozenLayer, Linear, widening
 from torch_modcache.passes.operators import is_view, named_arguments
+from torch_modcache.passes.own_kernels import CpuKernels
 from torch_modcache.plan.expressions import example
 from torch_modcache.symbolic.traced import VALUE
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torch_modcache.backends.inductor import torch_layers
-from torch_modcache.backends.inductor.own_kernels import CpuKernels, as_kernels_take_it
 from torch_modcache.kernels.layers import Settings
 from torch_modcache.kernels.operators import Activation
 from torch_modcache.operators.quantizing import Weight
+from torch_modcache.passes.freezing import torch_layers
+from torch_modcache.passes.own_kernels import CpuKernels, as_kernels_take_it
 from torch_modcache.plan.graph import Graph, Node
 
 

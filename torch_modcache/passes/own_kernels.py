@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.backends.inductor import timings, tuning
-from torch_modcache.backends.inductor.attention_operands import AttentionOperands
 from torch_modcache.kernels.instructions import Instructions
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import LINEAR
 from torch_modcache.operators.quantizing import Weight
 from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, as_recurrence
 from torch_modcache.operators.recurrent_layers import Layers as RecurrentLayers
+from torch_modcache.passes.attention_operands import AttentionOperands
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import GETITEM, Graph
@@ -31,10 +30,10 @@ _MOST_QUERIES_OF_DECODING = 4
 
 class CpuKernels:
     def __init__(
-        self, instructions: Instructions | None, graph: Graph, is_frozen: bool, is_for_this_host: bool
+        self, instructions: Instructions | None, graph: Graph, is_frozen: bool, wins: Callable[[str], bool]
     ) -> None:
-        """Without `instructions`, everything is left to torch."""
-        self.instructions, self._is_for_this_host = instructions, is_for_this_host
+        """Without `instructions`, everything is left to torch. `wins` says if our kernel is the faster in a contest."""
+        self.instructions, self.wins = instructions, wins
         self._fewest_queries = _FEWEST_QUERIES_IF_FROZEN if is_frozen else _FEWEST_QUERIES
         self._saves_attention = _saves_attention(graph)
         self._operands = AttentionOperands()
@@ -43,10 +42,6 @@ class CpuKernels:
     def layers(self) -> Layers:
         assert self.instructions
         return Layers(self.instructions)
-
-    def wins(self, contest: str) -> bool:
-        assert self.instructions
-        return not self._is_for_this_host or timings.is_ours_faster(contest, self.instructions)
 
     def serve(self, weight: torch.Tensor) -> bool:
         return bool(self.instructions and weight.is_cpu and weight.dtype in LINEAR and example(weight.numel()))
@@ -101,7 +96,7 @@ class CpuKernels:
         }
         result = ways[operator](*args) if operator in ways and not kwargs else None
         if result is None:
-            result = operator(*tuning.in_one_layout(operator, args), **kwargs)
+            result = operator(*_in_one_layout(operator, args), **kwargs)
             self._operands.note(operator, args, result)
         return result
 
@@ -180,3 +175,15 @@ def _saves_attention(graph: Graph) -> bool:
     name = str(internals.cpu_attention)
     attentions = [{"value": n} for n, node in enumerate(graph.nodes, len(graph.inputs)) if node.operator == name]
     return any(node.operator == GETITEM and node.args[0] in attentions and node.args[1] for node in graph.nodes)
+
+
+def _in_one_layout(operator: Any, args: list[Any]) -> list[Any]:
+    """Generated code trusts the strides foretold for batch norm's result, which holds only for plain layouts."""
+    count = {internals.batch_norm_functional: 1, aten.native_batch_norm_backward.default: 2}.get(operator, 0)
+    if not count:
+        return args
+    if count == 2:  # the dispatcher's caller cannot take a result that is None
+        args = [*args[:-1], [True] * 3]
+    x = args[count - 1]
+    layout = torch.channels_last if x.ndim == 4 and example(x.stride(1)) == 1 else torch.contiguous_format
+    return [*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:]]
