@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import forget_process_state
 
+from torch_modcache.cli import main
 from torch_modcache.compiler import process
 from torch_modcache.testing import SimulatedDevice
 
@@ -26,6 +27,20 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command of `torch-modcache`, in a working folder that holds the file `key`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TORCH_MODCACHE_KEY", raising=False)
+
+    def run(command, status=0):
+        assert main(command.split()) == status, capsys.readouterr()
+        return "".join(capsys.readouterr())
+
+    run("keygen key")
+    return run
 
 
 @pytest.fixture

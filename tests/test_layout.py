@@ -1,4 +1,4 @@
-"""The direction of imports, which docs/architecture.md describes."""
+"""The direction of imports, which docs/architecture.md describes, and where files belong."""
 
 import ast
 import graphlib
@@ -50,3 +50,12 @@ def test_files_that_the_docs_name_exist():
     named = set(re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h))`", text))
     places = (PACKAGE, TESTS.parent, PACKAGE / "cpp")
     assert named and [name for name in named if not any((place / name).exists() for place in places)] == []
+
+
+def test_folders_of_tests_mirror_the_package():
+    """A folder without `__init__.py` would put its files' bare names on the import path."""
+    folders = {path.parent for path in TESTS.glob("*/**/test_*.py")}
+    mirrored = {folder for folder in folders if (PACKAGE / folder.relative_to(TESTS) / "__init__.py").exists()}
+    assert folders - mirrored == {TESTS / "integration"}
+    assert all((folder / "__init__.py").exists() for folder in folders)
+    assert [path.name for path in TESTS.glob("test_*.py")] == ["test_layout.py"]

@@ -1,0 +1,65 @@
+"""Native code is right on any number of threads, whatever number built it."""
+
+import pytest
+import torch
+from cpp_driver import Driver
+from fuzzing import FORMATS, KEY
+from helpers import compiled_call, run_script
+from torch import nn
+
+import torch_modcache as modcache
+
+X = torch.arange(4 * 150 * 64.0).cos().view(4, 150, 64)
+# The release that packed it left out a guard against other threads. It holds `Residual`, for AVX2 and torch 2.13.
+FAULTY_FILE = FORMATS / "2-model-built-on-one-thread.enc"
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(64, 64), nn.LayerNorm(64)
+        self.linear.load_state_dict(
+            {"weight": torch.arange(4096.0).sin().view(64, 64) / 8, "bias": torch.arange(64.0).cos() / 8}
+        )
+
+    def forward(self, x):
+        return self.norm(x + self.linear(x))
+
+
+WARM_UP = """
+from tests.backends.test_thread_counts import X, Residual
+modcache.warmup(fast := modcache.wrap(model := Residual().eval()), X)
+finish(fast, model, X)
+"""
+
+
+@pytest.mark.native
+def test_code_that_was_built_on_one_thread(tmp_path):
+    built = run_script(tmp_path / "warm_up.py", WARM_UP, {"OMP_NUM_THREADS": "1"})
+    assert built["compiles"] == 1 and "rebuilt" not in {event["kind"] for event in built["events"]}
+    fast, usual = modcache.wrap(model := Residual().eval()), torch.get_num_threads()
+    modcache.warmup(fast, X)
+    try:
+        for threads in (2, 7, 1):
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(compiled_call(fast, X), model(X))
+    finally:
+        torch.set_num_threads(usual)
+    assert [(part.backend, part.origin) for part in modcache.report(fast).subgraphs] == [("inductor", "disk")]
+
+
+def test_faulty_packed_code_is_not_run():
+    with pytest.warns(modcache.ModcacheWarning, match="pack the model again"):
+        run = modcache.load(FAULTY_FILE, KEY)
+        results = [run(X), run(X)]
+    torch.testing.assert_close(results, [Residual()(X)] * 2)
+    assert "packed" not in {part.origin for part in modcache.report(run).subgraphs}
+
+
+@pytest.mark.cpp
+def test_faulty_packed_code_is_not_run_in_cpp():
+    with Driver() as driver:
+        driver.load(FAULTY_FILE, KEY)
+        reply = driver.run(X)
+    torch.testing.assert_close(list(reply["outputs"].values()), [Residual()(X)])
+    assert [backend for _, backend, _ in reply["subgraphs"]] == ["eager"]

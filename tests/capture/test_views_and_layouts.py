@@ -1,0 +1,40 @@
+"""Results keep the aliases, strides and dtypes that they have in eager."""
+
+import pytest
+import torch
+from helpers import Forward, check, compiled_call, wrap
+from torch import nn
+from torch.nn import functional
+
+X = torch.linspace(-1, 1, 24).reshape(3, 8)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout(0.5).eval(), nn.Dropout(0.0), nn.Dropout1d().eval(), nn.AlphaDropout().eval()], ids=repr
+)
+def test_dropout_with_nothing_to_drop_returns_its_input(layer):
+    fast = wrap(model := Forward(lambda m, x: (m.layer(x), x + 1), layer=layer), strict=True)
+    check(fast, model, X)
+    assert compiled_call(fast, X)[0].data_ptr() == X.data_ptr()
+
+
+def test_unpooling_keeps_channels_last():
+    model = Forward(lambda m, x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2))
+    x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    check(fast := wrap(model, strict=True), model, x)
+    assert compiled_call(fast, x).stride() == model(x).stride()
+
+
+def test_a_long_chain_of_views():
+    def forward(self, x):
+        for _ in range(1200):
+            x = x.t()
+        return x + 1
+
+    check(wrap(model := Forward(forward), strict=True), model, X)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32():
+    model, x = Forward(lambda m, x: torch.cat([x, x])), torch.complex(X, X).to(torch.complex32)
+    check(wrap(model, strict=True), model, x)

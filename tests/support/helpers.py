@@ -1,0 +1,162 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_modcache as modcache
+from torch_modcache.cache import memory
+from torch_modcache.encryption import container
+
+TESTS = Path(__file__).parents[1]
+IMPORT_PATH = f"{TESTS / 'support'}{os.pathsep}{TESTS.parent}"
+
+
+def forget_process_state():
+    """Leaves only the disk cache, as a restart would."""
+    memory.clear()
+
+
+def wrap(model, **options):
+    """The whole pipeline on the back end that costs nothing to build."""
+    return modcache.wrap(model, **{"backend": "eager", "background": False, **options})
+
+
+class Forward(nn.Module):
+    """A module made of a function, which gets the module as its first argument."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class Block(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(torch.relu(self.up(self.norm(x))))
+
+
+def mlp(width=8):
+    return nn.Sequential(nn.Linear(width, 16), nn.ReLU(), nn.Linear(16, 4)).eval()
+
+
+def stack(depth=4, width=8):
+    return nn.Sequential(nn.Linear(width, width), *[Block(width) for _ in range(depth)], nn.Linear(width, 3)).eval()
+
+
+def compiled_call(fast, *args, **kwargs):
+    """One call, in which a back end's code must run."""
+    before = modcache.report(fast).compiled_calls
+    result = fast(*args, **kwargs)
+    report = modcache.report(fast)
+    assert report.compiled_calls == before + 1, report
+    assert any(part.origin not in ("pending", "eager") and part.seconds is not None for part in report.subgraphs), (
+        report
+    )
+    return result
+
+
+def check(fast, model, *args, **kwargs):
+    """The next call is right however it runs, and the one after is right and compiled."""
+    expected = model(*args, **kwargs)
+    torch.testing.assert_close(fast(*args, **kwargs), expected, equal_nan=True)
+    torch.testing.assert_close(compiled_call(fast, *args, **kwargs), expected, equal_nan=True)
+
+
+def own_warnings(caught):
+    """`pytest.warns` records every warning, even one about a file that an earlier test left open."""
+    return [warning for warning in caught if issubclass(warning.category, modcache.ModcacheWarning)]
+
+
+def reasons(fast, kind):
+    return [event.reason for event in modcache.report(fast).events if event.kind == kind]
+
+
+def placed(fast):
+    return [subgraph.device for subgraph in modcache.report(fast).subgraphs]
+
+
+def counts(fast):
+    report = modcache.report(fast)
+    return report.traces, report.compiles
+
+
+def members_of(path, key):
+    with container.opening(path, key) as opened:
+        return list(map(bytes, opened.decrypt()))
+
+
+def repack(path, key, recipients=None, expires_in=None, sign=None, edit=None, padding=0):
+    """A packed model's bytes, encrypted afresh. `edit` may change the manifest and graphs; `padding` fills the code."""
+    *texts, code, weights = members_of(path, key)
+    parsed = list(map(json.loads, texts))
+    if edit:
+        edit(*parsed)
+    members = [*(json.dumps(part).encode() for part in parsed), code.ljust(padding), weights]
+    sealing = container.Sealing.of(recipients or key, expires_in, sign)
+    with tempfile.NamedTemporaryFile() as file:
+        container.write(file.name, "model", list(map(container.Member.of, members)), sealing)
+        return Path(file.name).read_bytes()
+
+
+PREAMBLE = """\
+import json, os, sys, torch
+from torch import nn
+import torch_modcache as modcache
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+def finish(fast, model, *args, **extra):
+    for _ in range(2):
+        torch.testing.assert_close(fast(*args), model(*args))
+    print(json.dumps({**modcache.report(fast).to_dict(), **extra}))
+"""
+
+
+def start_script(path, source, env=None, launcher=(), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(PREAMBLE + textwrap.dedent(source))
+    environment = {
+        **os.environ,
+        "PYTHONPATH": IMPORT_PATH,
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **(env or {}),
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*launcher, sys.executable, str(path)], env=environment, **pipes, **options)
+
+
+def result_of(process):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode in (0, -signal.SIGKILL) and output, errors  # one script ends by killing itself
+    return {**json.loads(output.splitlines()[-1]), "stderr": errors}
+
+
+def run_script(path, source, env=None, **options):
+    """Runs the source in a new process, and returns what it passed to `finish`."""
+    return result_of(start_script(path, source, env, **options))
+
+
+def fail_after(device, subgraphs, fault="lost"):
+    """Makes a simulated device fail once it has run so many more subgraphs."""
+    raise_fault, last = device._raise_fault, device.runs + subgraphs
+
+    def counting(allocates):
+        if device.runs == last and allocates:
+            device.fail(fault)
+        raise_fault(allocates)
+
+    device._raise_fault = counting

@@ -1,0 +1,66 @@
+"""`wrap` of a function, and as a decorator."""
+
+import pickle
+
+import pytest
+import torch
+from helpers import check, compiled_call, mlp, wrap
+from torch import nn
+
+import torch_modcache as modcache
+
+X = torch.linspace(-1, 1, 24).reshape(3, 8)
+GAIN = 2
+
+
+def scaled_sine(x, *, offset=0):
+    """Its docstring."""
+    return x.sin() * GAIN + offset
+
+
+def test_a_function(monkeypatch):
+    check(fast := wrap(scaled_sine, strict=True), scaled_sine, X, offset=1)
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    check(fast, scaled_sine, X, offset=1)
+    assert (fast.__name__, fast.__doc__) == ("scaled_sine", "Its docstring.")
+    check(pickle.loads(pickle.dumps(fast)), scaled_sine, X)
+
+
+@torch.enable_grad()
+def test_a_decorator_on_a_function_that_uses_a_model():
+    model = mlp()
+
+    @modcache.wrap(backend="eager", strict=True)
+    def loss(x, target):
+        return (model(x) - target).square().mean()
+
+    for _ in range(3):
+        gradients = [torch.autograd.grad(run(X, X[:, :4]), model.parameters()) for run in (loss, loss.__wrapped__)]
+        torch.testing.assert_close(*gradients)
+        model[0].weight.data += 0.1
+    assert modcache.report(loss).compiled_calls == 2
+
+
+def test_a_decorator_on_a_method_keeps_its_objects_apart():
+    class Service:
+        def __init__(self):
+            self.model = mlp()
+
+        @modcache.wrap(backend="eager", strict=True)
+        def predict(self, x):
+            return self.model(x).softmax(1)
+
+    services = [Service(), Service()]
+    for service in services * 3:
+        torch.testing.assert_close(service.predict(X), service.model(X).softmax(1))
+    assert modcache.report(Service.predict).compiled_calls >= 3
+
+
+@pytest.mark.native
+def test_a_bare_decorator():
+    @modcache.wrap
+    def normalized(x):
+        return x / x.norm(dim=1, keepdim=True)
+
+    modcache.warmup(normalized, X)
+    torch.testing.assert_close(compiled_call(normalized, X), nn.functional.normalize(X))
