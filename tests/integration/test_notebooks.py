@@ -1,15 +1,15 @@
 import functools
 import json
-from pathlib import Path
 
 import pytest
 import tokenizers
 import transformers
+from helpers import TESTS
 from language_models import language_model
 
 import torch_modcache as modcache
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
+FOLDER = TESTS.parent / "notebooks"
 CHAT = FOLDER / "chat.ipynb"
 
 
