@@ -11,15 +11,23 @@ from trial import GOOD_SHARE, MOST_CALLS, Outcome
 
 LIBRARIES = ("torch", "transformers", "diffusers")
 MARK = "†"
+WITHOUT_NATIVE_CODE = """, so **no native code was made**. *Captured* arithmetic ran in subgraphs that a compiler would
+    be given, which tests capture and the executor but not that compiler"""
 
 
-def totals(results):
+def word_for_success(backend):
+    """The report counts the `eager` back end's subgraphs as compiled, though it generates no code."""
+    return "captured" if backend == "eager" else "compiled"
+
+
+def totals(results, backend):
     groups = {mode: [result for run, result in results.items() if run.mode is mode] for mode in Mode}
     rows = []
     for name, group in {**groups, "all": list(results.values())}.items():
         counts = Counter(result.outcome for result in group)
         rows.append([name, len(group), *map(counts.__getitem__, Outcome), sum(one.traces_last_size for one in group)])
-    headers = ["mode", "runs", *(outcome.value for outcome in Outcome), "traced at the third size"]
+    outcomes = [word_for_success(backend) if outcome is Outcome.COMPILED else outcome.value for outcome in Outcome]
+    headers = ["mode", "runs", *outcomes, "traced at the third size"]
     return tabulate([row for row in rows if row[1]], headers, "github")
 
 
@@ -27,11 +35,11 @@ def compiled_fraction(results):
     return sum(result.outcome is Outcome.COMPILED for result in results.values()) / len(results)
 
 
-def headline(results):
+def headline(results, backend):
     architectures = len({run.name for run in results})
     return (
         f"Of {len(results)} runs over {architectures} architectures, {compiled_fraction(results):.1%} "
-        f"had at least {GOOD_SHARE:.0%} of their arithmetic compiled."
+        f"had at least {GOOD_SHARE:.0%} of their arithmetic {word_for_success(backend)}."
     )
 
 
@@ -43,7 +51,7 @@ def cell(result):
 
 def page(results, backend):
     versions = ", ".join(f"{library} {version(library)}" for library in LIBRARIES)
-    meaning = ", which tests capture and the executor but generates no native code" if backend == "eager" else ""
+    meaning = WITHOUT_NATIVE_CODE if backend == "eager" else ""
     introduction = [
         f"""`make models MODELS="--backend {backend} --page docs/models.md"` wrote this page, with {versions}. It used
         the `{backend}` back end{meaning}. The package has no list of models, so one that is missing here may work
@@ -54,14 +62,15 @@ def page(results, backend):
         and repeats each size until tracing has stopped, at most {MOST_CALLS} times. Every call's results, gradients
         and buffers must match the plain model's to within {TOLERANCE:.1%} of each tensor's largest value.""",
     ]
-    legend = f"""A figure is the share of a call's arithmetic that ran compiled, at the worst of the three sizes. {MARK}
-        means that the third size needed a new trace, so further sizes may too. The reasons are the report's own."""
+    legend = f"""A figure is the share of a call's arithmetic that was {word_for_success(backend)}, at the worst of the
+        three sizes. {MARK} means that the third size needed a new trace, so further sizes may too. The reasons are the
+        report's own."""
     headers = ["architecture", "family", *Mode, "reason"]
     names = [name for name in FAMILY_OF if any(run.name == name for run in results)]
     table = [headers, ["---"] * len(headers), *(_row(name, results) for name in names)]
     parts = [
         *("# Supported models", *map(_paragraph, introduction)),
-        *("## Totals", headline(results), totals(results)),
+        *("## Totals", headline(results, backend), totals(results, backend)),
         *("## Architectures", _paragraph(legend), "\n".join(f"| {' | '.join(row)} |" for row in table)),
     ]
     return "\n\n".join(parts) + "\n"

@@ -62,7 +62,7 @@ def main():
     for run, result, seconds in results_of(runs, options.backend, options.processes, options.time_limit):
         results[run] = result
         print(f"{run.name:38} {run.mode:10} {seconds:4.0f} s  {cell(result):6} {result.reason}".rstrip(), flush=True)
-    print(f"\n{totals(results)}\n\n{headline(results)}")
+    print(f"\n{totals(results, options.backend)}\n\n{headline(results, options.backend)}")
     if options.page:
         options.page.write_text(page(results, options.backend), encoding="utf-8")
     has_failures = any(result.outcome not in (Outcome.COMPILED, Outcome.SHORT) for result in results.values())
