@@ -1,7 +1,7 @@
 """Locks and background tasks that are safe across a fork.
 
 A forked child has only the thread that forked. Whatever the other threads held or were doing must be set right there.
-docs/architecture.md lists every lock with its owner, in the order in which they may be taken.
+docs/internals/threads.md lists every lock with its owner, in the order in which they may be taken.
 """
 
 import os
