@@ -5,19 +5,24 @@ from typing import Any
 
 import torch
 
+from torch_modcache.packages import Packages
+
 # Where a tokenizer's output keeps its native objects, which no forward needs.
 ENCODINGS = "_encodings"
 # The method that calls forward once for each token.
 GENERATE = "generate"
 MASK = "attention_mask"
 PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
+CALLERS_OF_MODELS = ("transformers", "diffusers")
+_TRANSFORMERS = Packages("transformers")
+_PLACES_OF_LOADING = ("name_or_path", "_name_or_path", "base_model_name_or_path", "tokenizer_name_or_path")
 _CACHES = ("cache", "past_key_values")  # the name has changed between versions
 _NOT_FOR_A_REHEARSAL = ("max_length", "min_length", "stopping_criteria", "return_dict_in_generate")
 
 
 def is_model_code(hook: Any) -> bool:
     """Transformers collects hidden states with hooks. They are part of its models, and are traced with them."""
-    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+    return getattr(hook, "__module__", "") in _TRANSFORMERS
 
 
 def is_tokenizer_output(value: Any, attributes: dict[str, Any]) -> bool:
@@ -25,13 +30,18 @@ def is_tokenizer_output(value: Any, attributes: dict[str, Any]) -> bool:
 
 
 def is_place_of_loading(name: Any, value: Any) -> bool:
-    """Such as `name_or_path`, which must not keep a copy of a model from finding its plans."""
-    return isinstance(value, str) and any(word in str(name).lower() for word in ("path", "dir", "file", "folder"))
+    """Such an attribute must not keep a copy of a model from finding its plans."""
+    return isinstance(value, str) and name in _PLACES_OF_LOADING
 
 
 def is_compiler_hint(attribute: str) -> bool:
     """Static caches mark their tensors for Dynamo, which means nothing here."""
-    return attribute.startswith("_dynamo")
+    return attribute.startswith("_dynamo_")
+
+
+def is_class_of_transformers(kind: type) -> bool:
+    """Or one derived from theirs."""
+    return any(base.__module__ in _TRANSFORMERS for base in kind.__mro__)
 
 
 def is_pipeline(value: Any) -> bool:
@@ -51,7 +61,7 @@ def is_registry_of_output_classes(namespace: dict[str, Any], name: str) -> bool:
 
 def _is_of_transformers(namespace: dict[str, Any]) -> bool:
     """Other code that imports a registry may read all of it."""
-    return str(namespace.get("__name__")).startswith("transformers.")
+    return namespace.get("__name__") in _TRANSFORMERS
 
 
 def can_generate(model: Any) -> bool:
@@ -127,7 +137,7 @@ def feed_for(path: str, model: Any, is_encoder: bool) -> str | None:
     """`path` leads from forward's keyword arguments to a tensor or a number."""
     name, _, rest = path.partition(".")
     if name in _CACHES:
-        return "past" if rest.endswith("cumulative_length") else f"cache.{rest}"
+        return "past" if rest.rpartition(".")[2] == "cumulative_length" else f"cache.{rest}"
     if path == MASK and is_whisper(model):  # which takes one and never reads it
         return None
     has_encoder = encoder_of(model) is not None
@@ -135,7 +145,7 @@ def feed_for(path: str, model: Any, is_encoder: bool) -> str | None:
 
 
 def is_window(feed: str | None) -> bool:
-    return bool(feed and feed.endswith("sliding_window"))
+    return bool(feed and feed.rpartition(".")[2] == "sliding_window")
 
 
 def _from_config(model: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses.
+"""Every private name of torch that the package uses, except operators' names as text, which graphs store.
 
 Names are imported on first use, because some of them load Dynamo or Inductor and a warm start must not.
 """
@@ -77,6 +77,9 @@ NAMES = {
     "select_conv_backend": "torch:_C._select_conv_backend",
     "make_fx": "torch.fx.experimental.proxy_tensor:make_fx",
     "batch_norm_functional": "torch:ops.aten._native_batch_norm_legit_functional.default",
+    "batch_norm_in_place": "torch:ops.aten._native_batch_norm_legit.default",
+    "batch_norm_without_statistics": "torch:ops.aten._native_batch_norm_legit.no_stats",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     "zeros_without_memory": "torch:ops.aten._efficientzerotensor.default",
     "plain_attention": "torch:ops.aten._scaled_dot_product_attention_math.default",
     "grouped_product": "torch:ops.aten._grouped_mm.default",
@@ -122,6 +125,24 @@ COMPILING_FLAGS = ("_is_compiling_flag", "_is_exporting_flag")  # in torch.compi
 LIBRARIES_SWITCHED_OFF = "_ignore_backend_decomps"  # in export_tracing
 # In torch.nn.modules.transformer: a function, and a method of its layers.
 DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
+REPLICATE = "_replicate_for_data_parallel"  # a method of nn.Module
+COMPILED_CHILD = "_orig_mod"  # where the result of torch.compile keeps the plain module
+VERSION, BASE, IS_VIEW = "_version", "_base", "_is_view"  # of a tensor
+SET_DEFAULT_DTYPE = "_set_default_dtype"  # the C function behind the public one
+OPERATOR_FUNCTIONS = "_VariableFunctions"  # how the qualified names of `torch.add` and its like start
+CHECKPOINT_INPUTS = "_NoopSaveInputs"  # an autograd.Function in torch 2.11
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+
+# Modules, by the names that their frames and their loggers have.
+DYNAMO, DYNAMO_VARIABLES, TENSOR_MODULE = "torch._dynamo", "torch._dynamo.variables", "torch._tensor"
+FAKE_TENSOR_PACKAGES = ("torch.fx.experimental", "torch._subclasses")
+OPERATOR_PACKAGES = ("torch._ops", "torch._library")
+TRACING_PACKAGES = (DYNAMO, "torch._subclasses", "torch._functorch", "torch.fx")
+# Torch gives these handlers of their own, and what lies below them passes its records up.
+LOGGERS_WITH_HANDLERS = (
+    *("torch", DYNAMO, "torch._subclasses.fake_tensor", "torch._functorch"),
+    *("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording", "torch.fx.experimental.sym_node"),
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -138,6 +159,16 @@ def replace(name: str, value: Any) -> None:
     setattr(pkgutil.resolve_name(owner), attribute, value)
 
 
+class WithoutDynamo:
+    """A first base for a dispatch mode. Torch would otherwise import Dynamo, only to hide the mode from it."""
+
+    hidden_from_dynamo = False  # a subclass that is used only once Dynamo is loaded may set this
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return cls.hidden_from_dynamo
+
+
 def schema(operator: Any) -> Any:
     return operator._schema
 
@@ -152,9 +183,10 @@ def version(tensor: Any) -> int:
     return int(tensor._version)
 
 
-read_version = attrgetter("_version")  # the same, for `map`
-base = attrgetter("_base")  # of a view
+read_version = attrgetter(VERSION)  # the same, for `map`
+base = attrgetter(BASE)  # of a view
 storage_impl = attrgetter("_cdata")  # the address of a storage's C++ object
+is_autocast_enabled_by = attrgetter("_enabled")  # an instance of torch.autocast
 
 
 def forward_ad_level() -> int:

@@ -27,6 +27,7 @@ from torch_modcache.devices.device import tensors_of
 from torch_modcache.devices.openvino import PREFIX, core, import_openvino, not_installed, settings
 from torch_modcache.devices.openvino_forks import inheritance
 from torch_modcache.errors import CompileError
+from torch_modcache.operators.families import ATTENTIONS, ON_SIZES, aten_name
 from torch_modcache.plan.expressions import evaluate, example
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
@@ -46,7 +47,7 @@ class OpenVINOBackend(BaseBackend):
     def supports(self, node: fx.Node) -> bool:
         if not all(tensor.dtype in _DTYPES and example(tensor.numel()) for tensor in tensors_of(node)):
             return False
-        is_rewritten = "attention" in str(node.target) or node.target is internals.batch_norm_in_eval
+        is_rewritten = aten_name(node.target) in ATTENTIONS or node.target is internals.batch_norm_in_eval
         return bool(not_installed()) or is_rewritten or f"torch.ops.{node.target}" in _operators()
 
     def needs_fixed_sizes(self, device: str) -> bool:
@@ -138,11 +139,7 @@ class OpenVINOOnCpuBackend(OpenVINOBackend):
         module, _ = traced_module(graph, SymbolicWorld(examples))
         module.graph.eliminate_dead_code()  # such as batch norm's empty results, which OpenVINO would refuse
         for node in module.graph.nodes:
-            if (
-                getattr(node.target, "namespace", "") == "aten"
-                and "sym_" not in str(node.target)
-                and not self.supports(node)
-            ):
+            if (name := aten_name(node.target)) and name not in ON_SIZES and not self.supports(node):
                 raise CompileError(f"OpenVINO cannot compute {node.target} as torch does")
         return super().compile(graph, device, examples)
 

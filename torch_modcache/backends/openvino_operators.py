@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.passes.operators import named_arguments, short_name
+from torch_modcache.operators.families import ATTENTIONS, aten_name
+from torch_modcache.passes.operators import named_arguments
 
 aten = torch.ops.aten
 # OpenVINO computes these with a minimum or a maximum that drops NaN, or clamps their input first.
@@ -32,8 +33,8 @@ _CHOOSING = frozenset({"amax", "max_pool2d", "max_pool2d_with_indices", "max_poo
 def call_as_torch_does(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not isinstance(operator, internals.OpOverload):
         return operator(*args, **kwargs)
-    name = short_name(operator)
-    if "attention" in name and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
+    name = aten_name(operator)
+    if name in ATTENTIONS and (mask := named_arguments(operator, args, kwargs).get("attn_mask")) is not None:
         return _attend(operator, args, kwargs, mask)
     if operator is internals.batch_norm_in_eval:
         x, gain, shift, mean, variance, _, epsilon = args

@@ -21,6 +21,7 @@ from torch_modcache.backends.base import BaseBackend
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.protocol import Binder, Code
 from torch_modcache.devices.device import tensors_of
+from torch_modcache.operators.families import ATTENTIONS, aten_name
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.process.patches import attribute_replaced
 from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
@@ -39,7 +40,7 @@ class TensorRTBackend(BaseBackend):
         # TensorRT does not refuse an index out of range, so operators on integers stay with torch.
         if not all(tensor.dtype in _DTYPES for tensor in tensors_of(node)):
             return False
-        if self.unavailable("cuda") or "attention" in str(node.target):
+        if self.unavailable("cuda") or aten_name(node.target) in ATTENTIONS:
             return True
         from torch_tensorrt.dynamo.conversion._ConverterRegistry import DYNAMO_CONVERTERS
         from torch_tensorrt.dynamo.lowering import get_decompositions

@@ -75,7 +75,7 @@ def _start_trace(*_: Any) -> None:
         stack.enter_context(imports_uninterrupted())
         stack.enter_context(_thread.journal.timing_a_trace())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        packages = ("sympy.", "torch._dynamo.variables.")
+        packages = ("sympy.", f"{internals.DYNAMO_VARIABLES}.")
         stack.callback(Watchdog(limit_for(_OPERATORS_ALLOWED_FOR, True), "with Dynamo", TraceTooSlow, packages).stop)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch_modcache import internals
 from torch_modcache.guards.code import is_library
 
 _BY_MODULE = {
@@ -15,7 +16,9 @@ _BY_NAME = {
     **dict.fromkeys(("print", "input", "breakpoint"), "does input or output"),
     **dict.fromkeys(("now", "utcnow", "today"), "reads the clock"),
     **dict.fromkeys(("manual_seed", "seed", "set_state", "initial_seed"), "sets or reads torch's seed"),
-    **dict.fromkeys(("set_num_threads", "set_flush_denormal", "_set_default_dtype"), "changes a setting of torch"),
+    **dict.fromkeys(
+        ("set_num_threads", "set_flush_denormal", internals.SET_DEFAULT_DTYPE), "changes a setting of torch"
+    ),
     "locked": "asks whether a lock is held",
     **dict.fromkeys(("start_new_thread", "start_joinable_thread"), "starts a thread"),
 }

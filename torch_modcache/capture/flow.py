@@ -12,11 +12,12 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.errors import CaptureError, NeedsPython
+from torch_modcache.operators.families import RUNNING_STATISTICS
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.patches import undone_afterwards
 
-_NEVER_FOLLOWED = ("running_", "noise")  # what batch norm and rrelu write beside their results
+_NEVER_FOLLOWED = RUNNING_STATISTICS | {"noise"}  # what batch norm and rrelu write beside their results
 
 
 class GradientFlow:
@@ -58,7 +59,8 @@ def _written_by(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         return []
     given = named_arguments(operator, args, kwargs)
     written = [one.name for one in schema.arguments if one.alias_info and one.alias_info.is_write]
-    return _tensors_in([given[name] for name in written if not name.startswith(_NEVER_FOLLOWED)])
+    never_followed = _NEVER_FOLLOWED if operator.namespace == "aten" else ()
+    return _tensors_in([given[name] for name in written if name not in never_followed])
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

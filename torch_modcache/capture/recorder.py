@@ -195,7 +195,7 @@ class Recorder(internals.TorchDispatchMode):
                     raise CaptureError("forward changes the batch sizes of a packed sequence")
         if kwargs.get("generator") is not None:
             raise CaptureError("forward draws from a generator of its own")
-        if func.namespace in ("c10d", "_c10d_functional"):
+        if func.namespace in internals.COLLECTIVE_NAMESPACES:
             raise CaptureError("forward communicates with other processes")
 
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
@@ -236,9 +236,9 @@ class Recorder(internals.TorchDispatchMode):
 
 
 _DECOMPOSED_BATCH_NORMS = (
-    aten._native_batch_norm_legit.default,
-    aten._native_batch_norm_legit.no_stats,
-    aten._native_batch_norm_legit_no_training.default,
+    internals.batch_norm_in_place,
+    internals.batch_norm_without_statistics,
+    internals.batch_norm_in_eval,
 )
 _BATCH_NORM = aten.native_batch_norm.default
 _NORMS = (aten.native_layer_norm.default, aten.native_group_norm.default, *_DECOMPOSED_BATCH_NORMS[:2])
@@ -252,8 +252,8 @@ class MethodMonitor(TorchFunctionMode):
         | {"apply_", "map_", "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__"}
     )
     _UNGUARDED_FACTS = frozenset(
-        {"is_leaf", "grad_fn", "retains_grad", "output_nr", "_base", "_is_view", "is_inference", "is_shared"}
-        | {"is_pinned", "is_set_to"}
+        {"is_leaf", "grad_fn", "retains_grad", "output_nr", "is_inference", "is_shared", "is_pinned", "is_set_to"}
+        | {internals.BASE, internals.IS_VIEW}
     )
 
     def __init__(self, watcher: TraceWatcher) -> None:
@@ -274,7 +274,8 @@ class MethodMonitor(TorchFunctionMode):
         if name in ("__get__", "__set__", "requires_grad_"):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "requires_grad")
             on_weight = not isinstance(args[0], internals.FakeTensor)
-            if attribute in ("grad", "_version") or (name != "__get__" and (on_weight or attribute == "data")):
+            is_hidden_write = name != "__get__" and (on_weight or attribute == "data")
+            if is_hidden_write or attribute in ("grad", internals.VERSION):
                 self._watcher.refuse(f"forward uses a tensor's .{attribute} in a way that no operator shows")
         fact = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
         if fact in self._UNGUARDED_FACTS and not _is_asked_by_a_library():
@@ -300,7 +301,7 @@ class MethodMonitor(TorchFunctionMode):
 def _is_asked_by_a_library() -> bool:
     """For the function that the monitor has been handed. Those that torch has written in Python add frames."""
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+    while frame.f_globals.get("__name__") in ("torch.overrides", internals.TENSOR_MODULE):
         frame = frame.f_back
     return is_library(frame.f_globals.get("__name__"))
 

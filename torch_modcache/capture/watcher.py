@@ -12,6 +12,7 @@ from torch_modcache.capture.writes import Writes
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
 from torch_modcache.guards.code import is_library
 from torch_modcache.guards.watcher import MACHINERY, Watcher
+from torch_modcache.packages import Packages
 from torch_modcache.symbolic.traced import Scope
 
 _UNTRACEABLE = {
@@ -29,7 +30,7 @@ class Refusal(BaseException):
 class TraceWatcher(Watcher):
     """Watches a trace: also follows module calls, and stops forward before it can repeat an outside effect."""
 
-    _skipped = MACHINERY
+    _skipped = Packages(*MACHINERY)
     _watches_a_trace = True
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -57,7 +58,7 @@ class TraceWatcher(Watcher):
                     isinstance(argument.__self__, type(torch.autograd.Function)) and argument.__name__ == "apply"
                 )
                 # Torch 2.11's checkpoint has one that only holds its inputs.
-                is_custom = is_custom and getattr(argument.__self__, "__name__", "") != "_NoopSaveInputs"
+                is_custom = is_custom and getattr(argument.__self__, "__name__", "") != internals.CHECKPOINT_INPUTS
                 if is_custom and self._has_gradients and not self.in_custom_operator:
                     self.refuse("forward uses an autograd.Function, whose backward is Python", NeedsInterpreter)
                 if effect := effect_of(argument, not is_library(frame.f_globals.get("__name__"))):

@@ -8,7 +8,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.checking.batch_sizes import with_fitting_batch_sizes
-from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, other_sizes
+from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, is_integer, other_sizes
 from torch_modcache.checking.threads import THREAD_COUNTS, on_threads
 from torch_modcache.checking.tolerance import Results, find_difference, is_for_lowered
 from torch_modcache.devices.device import is_out_of_memory
@@ -151,7 +151,7 @@ class Trials:
                 inputs = self._inputs(kind, sizes, integers)
                 expected = _compute_safely(self._interpreter, inputs, sizes)
             except (RuntimeError, IndexError, ValueError, ArithmeticError):
-                if any("int" in dtype for dtype in graph.dtypes()):
+                if any(is_integer(getattr(torch, dtype)) for dtype in graph.dtypes()):
                     continue
                 return None
             arguments = [*graph.size_carriers(list(sizes.values())), *inputs]

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.operators.families import RUNNING_STATISTICS, UNINITIALIZED
 from torch_modcache.passes.operators import named_arguments, short_name
 from torch_modcache.spans import repeated_to, span_of
 
@@ -24,7 +25,6 @@ _EXACT = frozenset(
     """.split()  # noqa: SIM905
 )
 _KNOWN = ("aten", "modcache")
-_UNINITIALIZED = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
 # Whether these make NaN or infinity of an infinite term depends on the order of their sums and products.
 _COMBINE_INFINITIES = frozenset(
     {
@@ -61,15 +61,11 @@ def _attention_as_a_product(given: dict[str, Any], results: Any) -> None:
 _OTHER_KERNELS = {"gelu": _gelu_of_infinity, "_scaled_dot_product_flash_attention_for_cpu": _attention_as_a_product}
 
 
-class RoundingNoise(internals.TorchDispatchMode):
+class RoundingNoise(internals.WithoutDynamo, internals.TorchDispatchMode):
     """Scales each float that an arithmetic operator reads or writes by about 1 ± `level`.
 
     Memory that a kernel leaves undefined gets arbitrary values, so that nothing is expected of it.
     """
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator would import Dynamo
 
     def __init__(self, seed: int, level: float) -> None:
         super().__init__()
@@ -88,11 +84,13 @@ class RoundingNoise(internals.TorchDispatchMode):
         if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):  # it may return its input
             with self:
                 return func.decompose(*args, **kwargs)
-        if name in _UNINITIALIZED:
+        if name in UNINITIALIZED:
             return self._scrambled(func(*args, **kwargs))
         # Noise in what a sum reads stands for the rounding of its partial sums.
         operands = [
-            value if declared.alias_info or "running" in declared.name else _map_tensors(self._perturbed, value)
+            value
+            if declared.alias_info or declared.name in RUNNING_STATISTICS
+            else _map_tensors(self._perturbed, value)
             for declared, value in zip(internals.schema(func).arguments, args, strict=False)
         ]
         result = func(*operands, **kwargs)

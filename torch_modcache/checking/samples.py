@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
+from torch_modcache.operators.families import POSITIONS, SOFTMAXES, aten_name
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import GETITEM, Graph, TensorSpec, find_operator, values_in
@@ -16,7 +17,6 @@ from torch_modcache.spans import repeated_to, span_length
 
 _BLOCK_LENGTH = 65537  # a prime, so that repeats of it line up with no dimension
 _TINY, _LARGE, _LARGE_IN_FLOAT16 = 1e-9, 1e6, 16
-_INDEX_ARGUMENTS = ("ind", "offsets", "offs", "target", "lengths", "pivots", "repeats", "sorter")
 _PASS_A_MASK_ON = ("add", "_to_copy", "clone", "constant_pad_nd", "_unsafe_view")
 
 
@@ -78,6 +78,10 @@ def bytes_needed(graph: Graph, sizes: Mapping[str, int]) -> int:
     )
 
 
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+
+
 class Sampler:
     """Makes inputs for one graph. It has a generator of its own, so the user's draws are not disturbed."""
 
@@ -111,7 +115,7 @@ class Sampler:
 
     def _integers(self, spec: TensorSpec, sizes: Mapping[str, int], kind: Kind, integers: range) -> torch.Tensor:
         block = (self._uniform() * len(integers)).long() + integers.start
-        tensor = _filled(spec, sizes, block.abs() if spec.dtype.startswith("uint") else block)
+        tensor = _filled(spec, sizes, block if getattr(torch, spec.dtype).is_signed else block.abs())
         if kind is Kind.EMPTY_ROWS and 0 in integers:
             _fill_rows(tensor, 0, 1)
         return tensor
@@ -169,8 +173,13 @@ def _clear_regions(tensor: torch.Tensor) -> None:
 
 
 def _takes_indices(graph: Graph) -> bool:
-    schemas = (internals.schema(operator) for operator in _aten_operators(graph).values())
-    return any(argument.name.startswith(_INDEX_ARGUMENTS) for schema in schemas for argument in schema.arguments)
+    """In a tensor. A plain number under such a name, as `select` takes, is no part of a sample."""
+    for number, operator in _aten_operators(graph).items():
+        node = graph.nodes[number - len(graph.inputs)]
+        given = named_arguments(operator, node.args, node.kwargs)
+        if values_in([given[name] for name in POSITIONS & given.keys()]):
+            return True
+    return False
 
 
 def _additive_masks(graph: Graph) -> set[int]:
@@ -178,9 +187,9 @@ def _additive_masks(graph: Graph) -> set[int]:
     masks: set[int] = set()
     for number, operator in reversed(_aten_operators(graph).items()):
         node = graph.nodes[number - len(graph.inputs)]
-        name, given = node.operator.split(".")[1], named_arguments(operator, node.args, node.kwargs)
+        name, given = aten_name(node.operator), named_arguments(operator, node.args, node.kwargs)
         masks.update(values_in([given.get("attn_mask"), given.get("attn_bias")]))
-        if name.endswith("softmax") or (number in masks and (operator.is_view or name in _PASS_A_MASK_ON)):
+        if name in SOFTMAXES or (number in masks and (operator.is_view or name in _PASS_A_MASK_ON)):
             masks.update(values_in(node.args))
     return masks
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.devices import Device
+from torch_modcache.operators.families import CONVOLUTIONS, RECURRENCES
 from torch_modcache.plan.graph import Graph
 from torch_modcache.process.interrupts import imports_uninterrupted
 
@@ -42,11 +43,15 @@ def tolerance_of(graphs: Iterable[Graph], devices: Iterable[Device] = ()) -> flo
     tolerances = [_TOLERANCES["float64"], *(HALF_PRECISION for one in devices if one.computes_in_half_precision)]
     for graph in graphs:
         dtypes = graph.dtypes()
-        tolerances += [_TOLERANCES.get(dtype, HALF_PRECISION if "float" in dtype else 0) for dtype in dtypes]
+        tolerances += map(_tolerance_of_dtype, dtypes)
         tolerances += [_BF16_CODE if mark.precision == "bf16" else _INTEGER_CODE for mark in graph.lowered]
         if "float32" in dtypes and _may_lower_float32(graph):
             tolerances.append(HALF_PRECISION)
     return max(tolerances)
+
+
+def _tolerance_of_dtype(name: str) -> float:
+    return _TOLERANCES.get(name, HALF_PRECISION if getattr(torch, name).is_floating_point else 0)
 
 
 def tolerance_against_the_model(graphs: Collection[Graph], devices: Iterable[Device] = ()) -> float:
@@ -82,9 +87,10 @@ def _may_lower_float32(graph: Graph) -> bool:
     on_gpu = any(spec.device.startswith("cuda") for spec in graph.output_specs)
     products = libraries.cuda.matmul if on_gpu else libraries.mkldnn.matmul  # type: ignore[attr-defined]
     layers: Any = libraries.cudnn if on_gpu else libraries.mkldnn
-    operators = " ".join(node.operator for node in graph.nodes)
-    settings = [products, *[layers.conv] * ("convolution" in operators)]
-    if any(name in operators for name in ("rnn", "lstm", "gru")):
+    settings = [products]
+    if graph.has_any_of(CONVOLUTIONS):
+        settings.append(layers.conv)
+    if graph.has_any_of(RECURRENCES):
         settings.append(layers.rnn)
     return any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
 

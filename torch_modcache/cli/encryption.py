@@ -14,6 +14,7 @@ import humanfriendly
 from tabulate import tabulate
 from tqdm import tqdm
 
+from torch_modcache import internals
 from torch_modcache.cli import arguments
 from torch_modcache.encryption import container, times
 from torch_modcache.encryption.checkpoints import read_checkpoint
@@ -54,7 +55,9 @@ def add_commands(commands: Any) -> None:
         help="also take a folder's files that match, such as 'LICENSE*'; may be repeated",
     )
     encrypt.add_argument("--entry", help="which of a checkpoint's state_dicts to take")
-    encrypt.add_argument("--keep-prefixes", action="store_true", help="keep `module.` and `_orig_mod.` in names")
+    encrypt.add_argument(
+        "--keep-prefixes", action="store_true", help=f"keep `module.` and `{internals.COMPILED_CHILD}.` in names"
+    )
     encrypt.add_argument(
         "--remove-prefix", action="append", default=[], metavar="PREFIX", help="such as Lightning's `model.`"
     )

@@ -8,12 +8,13 @@ import torch
 from torch import fx
 
 from torch_modcache.devices.device import Device, tensors_of
+from torch_modcache.operators.families import ATTENTION_BACKWARDS, ATTENTION_KERNELS, aten_name
 
 # Left for activations and for the libraries' own use.
 _SHARE_FOR_WEIGHTS = 0.8
 _SPIN_SECONDS = 2e-5
-# Kernels of one vendor's library, which a trace can contain and no other kind of device has.
-_VENDOR_KERNELS = ("mkldnn", "cudnn", "miopen", "_thnn_fused", "_mps")
+# Torch puts one of these words in the name of each kernel that only one kind of device has.
+_VENDORS = frozenset({"mkldnn", "cudnn", "miopen", "thnn", "mps"})
 
 
 class TorchDevice(Device):
@@ -46,12 +47,13 @@ class TorchDevice(Device):
         return query(self._device) if query and not self.health.absence else None
 
     def supports(self, node: fx.Node) -> bool:
-        tensors, name = tensors_of(node), str(node.target)
+        tensors, name = tensors_of(node), aten_name(node.target)
         if any(tensor.device.type == self._device.type for tensor in tensors):
             return True
         if self._device.type == "mps" and any(tensor.dtype is torch.float64 for tensor in tensors):
             return False
-        return "attention" in name or not any(vendor in name for vendor in _VENDOR_KERNELS)
+        is_retargeted = name in ATTENTION_KERNELS or name in ATTENTION_BACKWARDS
+        return is_retargeted or _VENDORS.isdisjoint(name.split("_"))
 
     def probe(self, needed_bytes: int) -> None:
         # On a stream of its own, so that a busy device is not taken for a hung one.

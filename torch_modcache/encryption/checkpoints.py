@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -124,4 +125,5 @@ def _groups_of_tensors(value: Any, path: str, seen: set[int], depth: int) -> Ite
 
 
 def _is_random_state(name: Any) -> bool:
-    return any(word in str(name).lower() for word in ("rng", "random_state"))
+    """Trainers share no name for it, so whole words decide: `cuda_rng_state` is one, and `kernel_rngate` is not."""
+    return bool(re.search(r"(?<![a-z])(rngs?|rngstates?|random_states?)(?![a-z])", str(name).lower()))

@@ -12,6 +12,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.encryption import container, fields
 from torch_modcache.encryption.checkpoints import INDEX
 from torch_modcache.encryption.files import Readable
@@ -92,7 +93,7 @@ class Folder:
         with self._as_files(with_weights=True) as path:
             if not hasattr(kind, "from_pretrained"):
                 return kind(path, **{"local_files_only": True, **options})
-            if not any(base.__module__.startswith("transformers.") for base in kind.__mro__):
+            if not huggingface.is_class_of_transformers(kind):
                 return kind.from_pretrained(path, **options)
             model, found = kind.from_pretrained(path, **{"local_files_only": True, **options}, output_loading_info=True)
         if missing := sorted(found["missing_keys"]):

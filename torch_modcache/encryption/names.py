@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.errors import ModcacheError
 
-_COMPILED = "_orig_mod"
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def without_prefixes(state: Mapping[str, Any], others: Iterable[str] = ()) -> dict[str, Any]:
     """For a state_dict whose model is not at hand. `others` are removed from the names that have them."""
     names = [
-        ".".join(part for part in name.split(".") if part != _COMPILED) if isinstance(name, str) else name
+        ".".join(part for part in name.split(".") if part != internals.COMPILED_CHILD)
+        if isinstance(name, str)
+        else name
         for name in state
     ]
     for prefix in ("", *others):
@@ -33,7 +35,7 @@ def plain_name(model: torch.nn.Module, name: str) -> str:
     """As it would be with no such wrapper anywhere in the model."""
     kept, module = [], model
     for part in name.split("."):
-        if not (part == _COMPILED or (part == "module" and isinstance(module, _PARALLEL))):
+        if not (part == internals.COMPILED_CHILD or (part == "module" and isinstance(module, _PARALLEL))):
             kept.append(part)
         module = child if isinstance(child := getattr(module, part, None), torch.nn.Module) else module
     return ".".join(kept)

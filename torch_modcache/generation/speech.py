@@ -32,7 +32,8 @@ class Speech(NamedTuple):
     def settings_for(self, own: Settings, given: Mapping[str, Any], position_limit: int) -> Settings:
         """It samples if the call has a temperature, and its `max_length` leaves out the start tokens."""
         # None switches off only the suppression of tokens.
-        settings = own.updated({name: one for name, one in given.items() if one is not None or "suppress" in name})
+        can_be_off = ("suppress_tokens", "begin_suppress_tokens")
+        settings = own.updated({name: one for name, one in given.items() if one is not None or name in can_be_off})
         start = len(self.start_tokens(settings))
         if start + (settings.max_new_tokens or 0) > position_limit:
             raise ValueError(f"max_new_tokens can be {position_limit - start} at most")

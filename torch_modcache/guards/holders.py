@@ -48,7 +48,7 @@ def held_by(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, Memoized):
         return (value.__wrapped__,)
     if isinstance(value, torch.autocast):  # its other attributes only remember the mode to go back to
-        return value.device, value.fast_dtype, value._enabled
+        return value.device, value.fast_dtype, internals.is_autocast_enabled_by(value)
     if isinstance(value, dataclasses.Field):
         return (value.name,)
     if isinstance(value, inspect.Signature):  # cannot change, so its many slots need no guard

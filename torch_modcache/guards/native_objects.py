@@ -13,6 +13,7 @@ import numpy
 import torch
 
 from torch_modcache.guards.structure import native_base
+from torch_modcache.packages import Packages
 
 _HIDE_NOTHING = frozenset(
     {
@@ -29,12 +30,13 @@ _HIDE_NOTHING = frozenset(
 )
 # By name, since torch may be built without them. A process group's rank and size are fixed.
 _FIXED_IN_TORCH = ("ProcessGroup",)
+_TORCH = Packages("torch")
 
 
 def hides_state(kind: type) -> bool:
     """For a class whose contents the walk has no way into."""
     base = native_base(kind)
-    return base not in _HIDE_NOTHING and not (base.__module__.startswith("torch") and base.__name__ in _FIXED_IN_TORCH)
+    return base not in _HIDE_NOTHING and not (base.__module__ in _TORCH and base.__name__ in _FIXED_IN_TORCH)
 
 
 def is_native_enum(kind: type) -> bool:

@@ -120,7 +120,7 @@ def has_hidden_inputs(function: Any) -> bool:
 
 def _is_free_function(function: Any) -> bool:
     """As opposed to a method, or to one of torch's operators, which the trace records."""
-    return function.__module__ is not None and not function.__qualname__.startswith("_VariableFunctions")
+    return function.__module__ is not None and not function.__qualname__.startswith(internals.OPERATOR_FUNCTIONS)
 
 
 def _is_standard(module: str) -> bool:
@@ -134,7 +134,7 @@ def _needs_no_guard(module: str, name: str) -> bool:
         return package.lstrip("_") in _STATELESS or name in _HARMLESS
     if package not in ("torch", "numpy") or _COVERED.match(name):
         return True
-    return not (_QUESTION.match(name) or name.startswith(("set_", "_set_")))
+    return not (_QUESTION.match(name) or name.removeprefix("_").startswith("set_"))
 
 
 def lowest_level(logger: str) -> int:

@@ -47,7 +47,10 @@ _SHOWN_BY_REPR = (
     *(enum.Enum, decimal.Decimal, datetime.date, datetime.timedelta, torch.finfo, torch.iinfo),
 )
 _OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
-_OWN_SLOTS = ("_modcache", "_found")  # of wrappers, and of the modules that stand for functions
+_OWN_SLOTS = "_modcache_"  # how those of wrappers start, and those of the modules that stand for functions
+_AUTOCAST_QUESTIONS = (  # which Dynamo's guards ask too
+    *("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "is_autocast_available"),
+)
 _MODULE_MEMBERS = (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN)
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 # Python calls these without the code naming them.
@@ -124,7 +127,7 @@ class Snapshot:
         for question in self.reads.questions:
             name = question.partition("[")[0].replace(":", ".")
             self._probe(probe := Probe(f"the answer of {name}", asker_of(question)))
-            self.missed_by_dynamo += [] if "autocast" in name else [name]
+            self.missed_by_dynamo += [] if name.rpartition(".")[2] in _AUTOCAST_QUESTIONS else [name]
             if not is_answer(probe.value):
                 self.unwatchable.append(f"uses a setting or state that no guard can watch ({name})")
         for module, _, name in (variable.partition(":") for variable in self.reads.variables):

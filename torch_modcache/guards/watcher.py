@@ -8,12 +8,18 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
+from torch_modcache import internals
 from torch_modcache.guards.settings import Questions, may_be_a_question
+from torch_modcache.packages import Packages
 
 # What happens below these is not the model's doing.
-MACHINERY = ("importlib._bootstrap", "_frozen_importlib", "sympy", "torch.fx.experimental", "torch._subclasses")
-# A custom operator's body runs on every call of a plan too, so it needs no guard.
-_OPERATOR_BODIES = ("torch._ops", "torch._library")
+_IMPORTING = (
+    "importlib._bootstrap",
+    "importlib._bootstrap_external",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+)
+MACHINERY = (*_IMPORTING, "sympy", *internals.FAKE_TENSOR_PACKAGES)
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
 
 
@@ -38,7 +44,8 @@ def running_plainly() -> Iterator[None]:
 class Watcher:
     """Watches the eager call."""
 
-    _skipped: tuple[str, ...] = MACHINERY + _OPERATOR_BODIES
+    # A custom operator's body runs on every call of a plan too, so it needs no guard.
+    _skipped = Packages(*MACHINERY, *internals.OPERATOR_PACKAGES)
     _watches_a_trace = False
 
     def __init__(self) -> None:
@@ -81,7 +88,7 @@ class Watcher:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code is _ENVIRONMENT_READ:
             self.environment.add(frame.f_locals["key"])
-        elif module.startswith(self._skipped):
+        elif module in self._skipped:
             self._skipping = frame
         else:
             self.ran[id(code)] = (code, frame.f_globals)

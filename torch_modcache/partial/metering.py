@@ -20,7 +20,7 @@ _CALLS_METERED_IN_A_ROW = 8  # after which the pauses double
 _MOST_PARTS = 512  # a method may go on for hours, and only its beginning is counted
 
 
-class _Meter(internals.TorchDispatchMode):
+class _Meter(internals.WithoutDynamo, internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -31,10 +31,6 @@ class _Meter(internals.TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or Dynamo would not run its graphs
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch would import Dynamo for that
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -50,9 +46,7 @@ class _Meter(internals.TorchDispatchMode):
 
 
 class _MeterHiddenFromDynamo(_Meter):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return True
+    hidden_from_dynamo = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return super().__torch_dispatch__(func, types, args, kwargs)
@@ -105,7 +99,7 @@ class Gauge:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, meters: bool) -> Answer:
         meter = None
         if meters and not internals.dispatch_mode_count():
-            meter = _MeterHiddenFromDynamo() if "torch._dynamo" in sys.modules else _Meter()
+            meter = _MeterHiddenFromDynamo() if internals.DYNAMO in sys.modules else _Meter()
         work = DividedWork(meter, None if meter else self._measured)
         outer, current.work = current.work, work
         try:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_modcache.passes.operators import is_view, short_name
+from torch_modcache.operators.families import ATTENTION_BACKWARDS, ATTENTIONS, UNINITIALIZED, aten_name
+from torch_modcache.passes.operators import is_view
 from torch_modcache.plan.expressions import Expression, example, from_number
 from torch_modcache.symbolic.traced import VALUE
 
@@ -60,12 +61,11 @@ _FORMULAS: dict[str, Formula] = {
         "_native_multi_head_attention",
     }.items()
     for name in names.split()
-}
+} | dict.fromkeys(ATTENTIONS | ATTENTION_BACKWARDS, _attention)
 
 
 def _formula_for(operator: Any) -> Formula | None:
-    name = short_name(operator) if operator.namespace == "aten" else ""
-    return _attention if "scaled_dot_product" in name else _FORMULAS.get(name)
+    return _FORMULAS.get(aten_name(operator))
 
 
 def is_product(operator: Any) -> bool:
@@ -75,7 +75,7 @@ def is_product(operator: Any) -> bool:
 
 def factors_of(operator: Any, args: Sequence[Any], results: Any) -> Factors:
     result = next(iter(_tensors_in([results])), None)
-    if result is None or operator.is_view or "empty" in short_name(operator):
+    if result is None or operator.is_view or aten_name(operator) in UNINITIALIZED:
         return [0]
     formula = _formula_for(operator)
     if formula and (formula is _whole_layer or not result.is_nested):

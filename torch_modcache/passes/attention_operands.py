@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache import internals
+
 aten = torch.ops.aten
-_RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+_RESHAPES = (aten.reshape.default, aten.view.default, internals.unsafe_view)
 
 
 class _Origin(NamedTuple):

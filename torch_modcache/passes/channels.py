@@ -3,6 +3,9 @@
 import dataclasses
 import math
 
+import torch
+
+from torch_modcache.operators.families import TAKE_STRIDES
 from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.plan.plan import Plan
 
@@ -15,7 +18,7 @@ def carry_layouts(plan: Plan) -> Plan:
         value
         for subgraph in plan.subgraphs
         for value, spec in zip(subgraph.writes, plan.graphs[subgraph.graph].output_specs, strict=True)
-        if len(spec.shape) == 4 and spec.dtype.startswith(("float", "bfloat"))
+        if len(spec.shape) == 4 and getattr(torch, spec.dtype).is_floating_point
     }
     carried -= plan.results | {value for subgraph in rigid for value in (*subgraph.reads, *subgraph.writes)}
     if not carried:
@@ -36,8 +39,8 @@ def carry_layouts(plan: Plan) -> Plan:
 
 
 def prefers_channels_last(graph: Graph) -> bool:
-    operators = {node.operator for node in graph.nodes}
-    return "aten.convolution.default" in operators and not any("strided" in name for name in operators)
+    has_convolution = any(node.operator == "aten.convolution.default" for node in graph.nodes)
+    return has_convolution and not graph.has_any_of(TAKE_STRIDES)
 
 
 def _channels_last(spec: TensorSpec) -> TensorSpec:

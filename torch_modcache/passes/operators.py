@@ -62,7 +62,7 @@ def is_random(node: fx.Node) -> bool:
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target is internals.unsafe_view
 
 
 def sources_of(node: fx.Node) -> list[fx.Node]:

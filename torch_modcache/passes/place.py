@@ -11,8 +11,9 @@ from itertools import groupby
 import torch
 from torch import fx
 
+from torch_modcache.operators.families import ATTENTIONS, aten_name
 from torch_modcache.passes.cut import Cutter
-from torch_modcache.passes.operators import eager_reason, is_view, short_name, sources_of
+from torch_modcache.passes.operators import eager_reason, is_view, sources_of
 from torch_modcache.plan.expressions import example
 from torch_modcache.symbolic.traced import SCOPE, VALUE, Traced
 
@@ -157,13 +158,13 @@ def _pays(run: Sequence[fx.Node], few_islands: bool) -> bool:
 
 def _multiplications(node: fx.Node) -> int:
     """Of a matrix product, convolution or attention. Everything else is bound by memory, as a transfer is."""
-    name = short_name(node.target)
+    name = aten_name(node.target)
     inputs = [_shape(source) for source in node.args if isinstance(source, fx.Node)]
     if name in ("mm", "addmm", "bmm", "baddbmm"):
         return math.prod(_shape(node)) * inputs[-2][-1]
     if name == "convolution":
         return math.prod(_shape(node)) * math.prod(inputs[1][1:])
-    return 2 * math.prod(inputs[0]) * inputs[1][-2] if "attention" in name else 0
+    return 2 * math.prod(inputs[0]) * inputs[1][-2] if name in ATTENTIONS else 0
 
 
 def _shape(node: fx.Node) -> list[int]:

@@ -4,10 +4,9 @@ import dataclasses
 from typing import Any
 
 from torch_modcache.operators import attention
+from torch_modcache.operators.families import ATTENTION_BACKWARDS, ATTENTION_KERNELS, aten_name
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.graph import GETITEM, Graph, Node, TensorSpec, find_operator
-
-_FUSED_ATTENTION = "aten._scaled_dot_product_"
 
 
 def retarget(graph: Graph, home: str, device: str) -> Graph:
@@ -29,9 +28,9 @@ def portable(graph: Graph, home: str, device: str) -> Graph:
     nodes, attentions = [], {}
     # A trace has the attention kernel that its own device chose. The next device may not have that one.
     for number, node in enumerate(graph.nodes, len(graph.inputs)):
-        if node.operator.startswith(_FUSED_ATTENTION) and "_backward" in node.operator:
+        if aten_name(node.operator) in ATTENTION_BACKWARDS:
             nodes.append(_attention_backward(_arguments_of(node)))
-        elif node.operator.startswith(_FUSED_ATTENTION):
+        elif aten_name(node.operator) in ATTENTION_KERNELS:
             attentions[number] = _arguments_of(node)
             nodes.append(_attention(attentions[number]))
         elif node.operator == GETITEM and node.args[0]["value"] in attentions:

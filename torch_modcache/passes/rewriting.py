@@ -38,12 +38,8 @@ class Rewriter:
         )
 
 
-class Transcript(internals.TorchDispatchMode):
+class Transcript(internals.WithoutDynamo, internals.TorchDispatchMode):
     """Adds a node for each operator that runs under it, on tensors without data."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator would import Dynamo
 
     def __init__(self, add: Callable[[Node], int]) -> None:
         super().__init__()

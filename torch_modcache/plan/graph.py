@@ -15,6 +15,7 @@ from torch import fx
 from torch_modcache.digests import digest_json
 from torch_modcache.errors import CaptureError
 from torch_modcache.operators.attention import PORTABLE_OPERATORS
+from torch_modcache.operators.families import aten_name
 from torch_modcache.operators.recurrence import OWN_OPERATORS
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, from_number, renamed
 
@@ -144,6 +145,10 @@ class Graph:
         named = {argument["torch"] for argument in arguments if isinstance(argument, dict) and "torch" in argument}
         asked = {name for name in named if isinstance(getattr(torch, name), torch.dtype)}
         return asked | {spec.dtype for spec in (*self.inputs, *self.output_specs)}
+
+    def has_any_of(self, family: frozenset[str]) -> bool:
+        """For one of `operators/families.py`."""
+        return any(aten_name(node.operator) in family for node in self.nodes)
 
     def is_consistent(self) -> bool:
         """Whether every value is made before it is used."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch_modcache.digests import digest_json
+from torch_modcache.operators.families import BATCH_NORMS
 from torch_modcache.plan.expressions import Expression, evaluate, symbols_in
 from torch_modcache.plan.graph import MOST_ELEMENTS, Graph, TensorSpec
 
@@ -90,7 +91,7 @@ class Plan:
 
     @cached_property
     def has_batch_norm(self) -> bool:
-        return any("batch_norm" in node.operator for graph in self.graphs.values() for node in graph.nodes)
+        return any(graph.has_any_of(BATCH_NORMS) for graph in self.graphs.values())
 
     @cached_property
     def value_count(self) -> int:

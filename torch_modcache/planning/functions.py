@@ -16,7 +16,7 @@ class FunctionModule(torch.nn.Module):
     """Its forward is the function. Its children are the modules that the function names, or was last given."""
 
     # A slot, which no guard watches. Plans must not depend on when it was filled.
-    __slots__ = ("_found",)
+    __slots__ = ("_modcache_found",)
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -26,10 +26,10 @@ class FunctionModule(torch.nn.Module):
         """For their names, hooks and buffers. The guards find the modules' state by themselves."""
         given = [*((f"argument{position}", value) for position, value in enumerate(args)), *kwargs.items()]
         named = (*_named_by(self.forward), *given)
-        self._found = {name: one for name, one in named if isinstance(one, torch.nn.Module)}
+        self._modcache_found = {name: one for name, one in named if isinstance(one, torch.nn.Module)}
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        return iter(self._found.items())
+        return iter(self._modcache_found.items())
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
         yield prefix, self
@@ -39,9 +39,9 @@ class FunctionModule(torch.nn.Module):
 
     def get_submodule(self, target: str) -> torch.nn.Module:
         name, _, rest = target.partition(".")
-        if name not in self._found:
+        if name not in self._modcache_found:
             raise AttributeError(name)
-        return self._found[name].get_submodule(rest)
+        return self._modcache_found[name].get_submodule(rest)
 
 
 def module_for(function: Callable[..., Any]) -> FunctionModule:

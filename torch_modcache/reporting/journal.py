@@ -12,7 +12,9 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch_modcache import huggingface
 from torch_modcache.errors import ModcacheWarning
+from torch_modcache.packages import Packages
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.reporting.advice import advice_for
 from torch_modcache.reporting.work import Work
@@ -20,7 +22,7 @@ from torch_modcache.reporting.work import Work
 MOST_EVENTS = 200
 SECONDS_BEFORE_A_WAIT_IS_LOGGED = 3.0
 _MOST_WARNINGS = 100
-_NOT_THE_USERS = ("torch_modcache.", "torch.", "contextlib", "transformers.", "diffusers.")
+_NOT_THE_USERS = Packages("torch_modcache", "torch", "contextlib", *huggingface.CALLERS_OF_MODELS)
 
 logger = logging.getLogger("torch_modcache")
 
@@ -139,12 +141,13 @@ class Journal:
 def _frame_of_user() -> tuple[FrameType, int]:
     """With its depth, as seen from the function that asks."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
+    while frame.f_back and frame.f_globals.get("__name__") in _NOT_THE_USERS:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
 
 def _location_of_user() -> str | None:
     frame, _ = _frame_of_user()
-    is_own_thread = str(frame.f_globals.get("__name__")).startswith(("threading", *_NOT_THE_USERS))
+    module = frame.f_globals.get("__name__")
+    is_own_thread = module == "threading" or module in _NOT_THE_USERS
     return None if is_own_thread else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -6,12 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Torch gives these handlers of their own, and what lies below them passes its records up.
-_LOGGERS_WITH_HANDLERS = (
-    *("torch", "torch._dynamo", "torch._subclasses.fake_tensor", "torch._functorch"),
-    *("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording", "torch.fx.experimental.sym_node"),
-)
-_TRACERS = ("torch._dynamo", "torch._subclasses", "torch._functorch", "torch.fx")
+from torch_modcache import internals
+from torch_modcache.packages import Packages
+
+_TRACERS = Packages(*internals.TRACING_PACKAGES)
 
 
 class _Thread(threading.local):
@@ -22,13 +20,13 @@ _thread = _Thread()
 
 
 def _lets_through(record: logging.LogRecord) -> bool:
-    return not (_thread.is_quiet and record.name.startswith(_TRACERS))
+    return not (_thread.is_quiet and record.name in _TRACERS)
 
 
 @contextmanager
 def tracer_logs_dropped() -> Iterator[None]:
     """In this thread only, and not for somebody who has asked for them with TORCH_LOGS."""
-    for name in _LOGGERS_WITH_HANDLERS:
+    for name in internals.LOGGERS_WITH_HANDLERS:
         for handler in logging.getLogger(name).handlers:
             handler.addFilter(_lets_through)
     outer, _thread.is_quiet = _thread.is_quiet, "TORCH_LOGS" not in os.environ

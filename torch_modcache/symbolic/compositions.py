@@ -14,7 +14,8 @@ from torch_modcache.symbolic.shapes import shapes_as_in_eager
 aten = torch.ops.aten
 _KEYS = (torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey.Autograd)
 _RESIZING = [
-    *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
     *(f"upsample_{name}" for name in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
 ]
 

@@ -191,7 +191,7 @@ def _generator_restorer(value: Any) -> Callable[[], Any] | None:
         return functools.partial(value.setstate, value.getstate())
     if kind is torch.Generator or (kind.__name__ == "RandomState" and is_library(kind.__module__)):
         return functools.partial(value.set_state, value.get_state())
-    if kind.__name__ == "Generator" and kind.__module__.startswith("numpy"):
+    if kind.__name__ == "Generator" and is_library(kind.__module__) and hasattr(kind, "bit_generator"):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     return None
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.operators.families import SCATTERED_SUMS, aten_name
 from torch_modcache.plan.expressions import example
 from torch_modcache.plan.graph import Graph
 from torch_modcache.process.patches import attribute_replaced
 
 aten = torch.ops.aten
-_ACCUMULATE = ("scatter_add", "scatter_reduce", "index_add", "index_put", "_backward")
+_SCATTERS_THAT_REDUCE = ("aten.scatter.reduce", "aten.scatter.value_reduce")
 _MOST_STEPS_FOR_ONE_THREAD = 2**13
 
 
@@ -27,6 +28,12 @@ def options_for(module: torch.fx.GraphModule, frozen: bool) -> dict[str, Any]:
     return {"layout_optimization": False} if on_cpu and not frozen and activations < 2 * weights else {}
 
 
+def may_accumulate(operator: str) -> bool:
+    """Every backward kernel counts, since each release of torch decomposes other ones into scattered sums."""
+    name = aten_name(operator).rstrip("_")
+    return name in SCATTERED_SUMS or operator in _SCATTERS_THAT_REDUCE or "backward" in name.split("_")
+
+
 @contextlib.contextmanager
 def sums_in_eagers_order(graph: Graph, device: str) -> Iterator[None]:
     """Generated code would add into one place from several threads, so that no two runs agree.
@@ -34,7 +41,7 @@ def sums_in_eagers_order(graph: Graph, device: str) -> Iterator[None]:
     On a GPU eager does so too, unless the user has asked for deterministic algorithms.
     """
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    accumulates = any(name in node.operator for node in graph.nodes for name in _ACCUMULATE)
+    accumulates = any(may_accumulate(node.operator) for node in graph.nodes)
     torch.use_deterministic_algorithms(graph.deterministic or (accumulates and device == "cpu"), warn_only=True)
     try:
         yield

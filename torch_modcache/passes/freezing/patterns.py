@@ -17,7 +17,7 @@ from torch_modcache.plan.expressions import example
 from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
-RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+RESHAPES = (aten.view.default, internals.unsafe_view, aten.reshape.default)
 # By the operator and its further arguments.
 _ACTIVATIONS = {
     (aten.relu.default,): Activation.RELU,
