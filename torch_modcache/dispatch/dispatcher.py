@@ -1,25 +1,23 @@
 """Answers each call of one module: from a plan where one holds, and else from its parts or from the module itself."""
 
-import contextlib
 from typing import Any
 
 import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
-from torch_modcache.devices.health import epoch
+from torch_modcache.dispatch.runner import PlanRunner
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError, summarize
 from torch_modcache.executor.faults import InputRefused
+from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
-from torch_modcache.generation.dynamic_rope import DynamicRope
-from torch_modcache.guards import generating, watcher
+from torch_modcache.guards import watcher
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import apply_changes
-from torch_modcache.partial.division import Division
-from torch_modcache.partial.metering import counted_as_eager
 from torch_modcache.planning.binding import Live
 from torch_modcache.planning.bindings import Bindings, BoundPlan, Refused
-from torch_modcache.planning.functions import FunctionModule, is_training
+from torch_modcache.planning.divider import Divider
+from torch_modcache.planning.functions import FunctionModule
 from torch_modcache.planning.learner import Learned, Learner
 from torch_modcache.planning.verify import check_call
 from torch_modcache.precision.monitor import PrecisionMonitor, Verdict
@@ -34,27 +32,25 @@ class Dispatcher:
         self,
         model: torch.nn.Module,
         session: Session,
-        name: str = "",
-        label: str = "",
-        dynamo_graph: DynamoGraph | None = None,
+        divider: Divider,
+        name: str,
+        label: str,
+        dynamo_graph: DynamoGraph | None,
     ) -> None:
-        """`name` is the module's in the wrapped model. A function or a graph has a `label` too, for the report."""
+        """`name` is the module's in the wrapped model. `label` is its name in the report."""
         self.model, self.session = model, session
-        self._label, self._dynamo_graph = label or name, dynamo_graph
-        self.division = Division(model, session, name, self._label, Dispatcher, can_divide=not dynamo_graph)
-        self.learner = Learner(model, session, name, self._label, self.division, dynamo_graph)
+        self._divider, self._label, self._dynamo_graph = divider, label, dynamo_graph
+        self.learner = Learner(model, session, name, label, divider, dynamo_graph)
         self._bindings, self._numbers = self.learner.bindings, self.learner.numbers
-        self._rope = DynamicRope([model])
+        self._runner = PlanRunner(session, label, model)
 
-    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], caches: GrowingCaches | None) -> Answer:
+        """`caches` are those of the `generate` that makes this call."""
         if watcher.state.watching:
             return self._plain(args, kwargs)
-        if self._rope.is_due():
-            with self._rope.updated_in_place():
-                return self.answer(args, kwargs)
         self.learner.watch.calls += 1
         try:
-            call = Call(args, kwargs, self.model.training)
+            call = Call(args, kwargs, self.model.training, caches is not None)
         except CaptureError as error:
             reason, children_may_be_graphs = str(error), isinstance(error, NeedsInterpreter)
         else:
@@ -65,24 +61,24 @@ class Dispatcher:
             bindings = self._bindings.get(call.signature)
             bound = bindings and bindings.sized_plans.get(call.layouts)
             if bound and (live := bound.binding.live) and live.guards.hold():
-                return self._run(bound, call, live)
-            return self._answer_miss(bindings, call)
+                return self._run(bound, call, live, caches)
+            return self._answer_miss(bindings, call, caches)
         self._find_modules(args, kwargs)
-        if children_may_be_graphs and (divided := self.division.after(NeedsInterpreter(reason), may_use_dynamo=False)):
+        if children_may_be_graphs and (divided := self._divider.after(NeedsInterpreter(reason), may_use_dynamo=False)):
             return divided(args, kwargs)
         return self._refuse(reason, args, kwargs)
 
-    def _answer_miss(self, bindings: Bindings | None, call: Call) -> Answer:
+    def _answer_miss(self, bindings: Bindings | None, call: Call, caches: GrowingCaches | None) -> Answer:
         if bindings and (bound := bindings.covering(call)):
-            return self._run_if_live(bound, call)
-        if (caches := generating.current.caches) and caches.release():  # a trace should see what eager would
-            return self.answer(call.args, call.kwargs)
+            return self._run_if_live(bound, call, caches)
+        if caches and caches.release():  # a trace should see what eager would
+            return self.dispatch(call.args, call.kwargs, caches)
         self._find_modules(call.args, call.kwargs)
-        if divided := self.division.around_hooks():
+        if divided := self._divider.around_hooks():
             return divided(call.args, call.kwargs)
         outcome = self.learner.resolve(call)
         if isinstance(outcome, BoundPlan):
-            return self._run_if_live(outcome, call)
+            return self._run_if_live(outcome, call, caches)
         if isinstance(outcome, Learned):
             return Answer(outcome.result, False, outcome.work)
         if isinstance(outcome, Refused):
@@ -95,44 +91,35 @@ class Dispatcher:
         if isinstance(self.model, FunctionModule):
             self.model.find_modules(args, kwargs)
 
-    def _run_if_live(self, bound: BoundPlan, call: Call) -> Answer:
+    def _run_if_live(self, bound: BoundPlan, call: Call, caches: GrowingCaches | None) -> Answer:
         live = bound.binding.live
-        return self._run(bound, call, live) if live else self._plain(call.args, call.kwargs, UncountedWork())
+        return self._run(bound, call, live, caches) if live else self._plain(call.args, call.kwargs, UncountedWork())
 
-    def _run(self, bound: BoundPlan, call: Call, live: Live) -> Answer:
+    def _run(self, bound: BoundPlan, call: Call, live: Live, caches: GrowingCaches | None) -> Answer:
         (binding, sized), session, state = bound, self.session, live.state
         if binding.pending_check and not self.learner.passes_check(binding, call):
             return self._plain(call.args, call.kwargs, UncountedWork())
-        session.uses.mark(self._label, use := Use(binding, sized))
-        if session.autotuning.under_way:
-            session.autotuning.advance_unless_busy()
-        schedule = sized.schedule
-        if schedule.epoch != epoch.value:
-            schedule = session.prepare(use, state, trains=bool(sized.plan.training) and is_training(self.model))
-        elif schedule.failures:
-            session.announce_failures(schedule)
+        use = Use(binding, sized)
+        schedule = self._runner.schedule(use, state)
         if not schedule.is_useful:
             if schedule.awaited:
                 session.journal.note(EventKind.EAGER, "code is still compiling")
             return self._plain(call.args, call.kwargs, sized)
         if binding.precision and (
-            answer := self._answer_if_too_inexact(binding.precision, bound, call, schedule, state)
+            answer := self._answer_if_too_inexact(binding.precision, bound, call, schedule, state, caches)
         ):
             return answer
         try:
             if session.options.check:
                 check_call(self.model, binding, sized, call, state)
                 schedule = sized.schedule
-            run = binding.compute(sized, schedule, call, state)
+            run = self._runner.compute(use, schedule, call.tensors, state, caches, call.modes.autocast is not None)
         except CaptureError as error:
             reason = str(error)
         except InputRefused as error:
             reason, failure = None, summarize(error.__cause__) if error.__cause__ and not error.args else str(error)
         else:
-            if run.failures:  # so ask for the code of the new routes
-                with contextlib.suppress(NoDeviceError):  # this call has its answer
-                    session.prepare(use, state)
-            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers, generating.current.caches))
+            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers, caches))
             for weight in live.derived_weights:
                 weight.refresh()
             return Answer(result, run.ran_code, sized)
@@ -144,7 +131,13 @@ class Dispatcher:
         return answer
 
     def _answer_if_too_inexact(
-        self, monitor: PrecisionMonitor, bound: BoundPlan, call: Call, schedule: Schedule, state: list[torch.Tensor]
+        self,
+        monitor: PrecisionMonitor,
+        bound: BoundPlan,
+        call: Call,
+        schedule: Schedule,
+        state: list[torch.Tensor],
+        caches: GrowingCaches | None,
     ) -> Answer | None:
         (binding, sized), session = bound, self.session
         reason = "its error at the lowered precision is over the limit"
@@ -172,11 +165,11 @@ class Dispatcher:
         for layouts, other in list(sized_plans.items()):
             if other.binding is binding and other.sized.router is not binding.router:
                 sized_plans[layouts] = BoundPlan(binding, SizedPlan(binding.router, other.sized.sizes))
-        return self.answer(call.args, call.kwargs)
+        return self.dispatch(call.args, call.kwargs, caches)
 
     def _refuse(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         self.session.answer_eagerly(reason, self._label)
-        with counted_as_eager():
+        with self._divider.counted_as_eager():
             return self._plain(args, kwargs)
 
     def _plain(self, args: tuple[Any, ...], kwargs: dict[str, Any], work: Work | None = None) -> Answer:

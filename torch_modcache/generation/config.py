@@ -7,7 +7,6 @@ from torch_modcache import huggingface
 from torch_modcache.errors import ModcacheError, UnsupportedFileError
 from torch_modcache.generation.settings import DEFAULT_NEW_TOKENS, NAMES, Settings, changes_tokens
 from torch_modcache.generation.speech import Speech
-from torch_modcache.packing import versions
 
 _DEFAULT_TOP_K = 50
 _OF_WHISPER = (
@@ -58,9 +57,12 @@ class GenerationConfig(NamedTuple):
         return {**self._asdict(), "settings": self.settings.to_json(), "speech": self.speech and self.speech._asdict()}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], version: int) -> "GenerationConfig":
-        if version == versions.WITH_SAMPLING_ONLY:
-            return cls(_settings_of_version_2(data), has_encoder=data["start_token"] is not None)
+    def from_sampling_only(cls, data: dict[str, Any]) -> "GenerationConfig":
+        """As a manifest of version 2 has it."""
+        return cls(_settings_of_version_2(data), has_encoder=data["start_token"] is not None)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "GenerationConfig":
         if not data["settings"].keys() <= set(NAMES):
             raise UnsupportedFileError("the packed model has a setting that this torch-modcache lacks; upgrade it")
         fields = {name: data[name] for name in cls._fields}

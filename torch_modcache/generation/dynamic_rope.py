@@ -131,9 +131,13 @@ class DynamicRope:
         modules = [module for model in models for module in model.modules()] if _ROPE_UTILITIES in sys.modules else []
         self._found = [one for module in modules for one in _scalings_of(module) if _has_the_usual_update(module)]
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._found)
+
     def is_due(self) -> bool:
         """Whether there is an update to replace, which this thread has not replaced yet."""
-        return bool(self._found) and not all(is_replaced(one.module) for one in self._replaceable)
+        return not all(is_replaced(one.module) for one in self._replaceable)
 
     def updated_in_place(self) -> AbstractContextManager[None]:
         self.make_writable()  # the plain model replaces the tensors when it is called

@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import PackedSequence
 from torch_modcache import huggingface, internals
 from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError, NeedsInterpreter
-from torch_modcache.guards import generating
 from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_batch_sizes
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
@@ -49,9 +48,9 @@ class Call:
         "training",
     )
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, in_generate: bool) -> None:
         self.args, self.kwargs, self.training = args, kwargs, training
-        self.modes = current_modes()
+        self.modes = current_modes(in_generate)
         self.parts = parts = Flattened((args, kwargs))
         self.counters: Sequence[int] = ()
         self.attributes: tuple[str, ...] = ()  # the names of those that the tensors carry, which a trace does not see
@@ -113,7 +112,7 @@ class Call:
         """After forward has run."""
         if tuple((tensor.shape, tensor.stride()) for tensor in self.tensors) != self.layouts:
             raise CaptureError("forward changes the layout of a tensor that it is given")
-        if current_modes() != self.modes:
+        if current_modes(self.modes.generating) != self.modes:
             raise CaptureError("forward leaves one of torch's modes changed")
         if tuple(name for tensor in self.parts.tensors for name in _own_attributes(tensor)) != self.attributes:
             raise NeedsInterpreter("forward gives an input tensor attributes of its own, or takes them away")
@@ -142,7 +141,7 @@ _MODE_NAMES = (
 )
 
 
-def current_modes() -> Modes:
+def current_modes(in_generate: bool) -> Modes:
     if internals.functorch_active() or internals.forward_ad_level() >= 0:
         raise CaptureError("a torch.func transform or forward-mode differentiation is active")
     if internals.dispatch_mode_count() or internals.jit_tracing():
@@ -163,7 +162,7 @@ def current_modes() -> Modes:
         _default_device() if internals.function_mode_count() else None,
         torch.are_deterministic_algorithms_enabled(),
         _allowed_kernels(),
-        not gradients and generating.current.caches is not None,
+        in_generate and not gradients,
     )
 
 

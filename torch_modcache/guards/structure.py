@@ -151,6 +151,11 @@ def leaf_key(value: Any) -> Any:
     return (type(value), struct.pack("d", value) if isinstance(value, float) else value)
 
 
+def same_value(given: Any, expected: Any) -> bool:
+    is_plain = expected is None or isinstance(expected, bool | int | float | complex | str | torch.dtype | torch.device)
+    return is_plain and type(given) is type(expected) and bool(leaf_key(given) == leaf_key(expected))
+
+
 def describe(value: Any) -> str:
     """An outline or a leaf as text that is the same in every process."""
     if isinstance(value, tuple):

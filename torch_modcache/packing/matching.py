@@ -8,8 +8,9 @@ import torch
 
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.guards.call import ORDINARY_TENSORS
+from torch_modcache.guards.structure import same_value
 from torch_modcache.packing.packed_plan import PackedPlan
-from torch_modcache.packing.trees import Tree, leaves_of, same_value, value_of
+from torch_modcache.packing.trees import Tree, leaves_of, value_of
 from torch_modcache.plan.expressions import Expression, evaluate, shown, symbols_in
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, hold

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
-from torch_modcache.devices.health import epoch
+from torch_modcache.dispatch.runner import PlanRunner
 from torch_modcache.errors import DamagedFileError, ModcacheError
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.growing import GrowingCaches
@@ -18,6 +18,7 @@ from torch_modcache.packing.trees import builder_of
 from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.graph import TensorSpec, find_operator
 from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.precision.monitor import PrecisionMonitor
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.session.session import Session
 from torch_modcache.session.uses import Use
@@ -27,6 +28,7 @@ _MOST_SIZES, _MOST_SIZES_OF_A_CACHE = 512, 4
 
 class PackedPlan:
     pending_check = None  # it was compared with its model before it was packed
+    precision: PrecisionMonitor | None = None  # its precisions stay as they were packed
 
     def __init__(self, data: Any, graphs: dict[str, Any], weights: dict[str, torch.Tensor], session: Session) -> None:
         used = {Subgraph(*subgraph).graph for subgraph in data["plan"]["steps"]}
@@ -42,25 +44,20 @@ class PackedPlan:
         self._storages = {tensor.untyped_storage() for tensor in self.state}
         self.result_tree = data["result"]
         self.arguments, self.autocast = dict(data["arguments"]), data["autocast"]
-        self._build, self._session = builder_of(data["result"]), session
+        self._build, self._session, self._runner = builder_of(data["result"]), session, PlanRunner(session)
         self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
         self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
 
     def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any:
         session, sized = self._session, self._at_sizes(sizes)
-        session.uses.mark("", use := Use(self, sized))
+        use = Use(self, sized)
         with torch.no_grad(), internals.DisableAutocast() if current_autocast() else contextlib.nullcontext():
-            schedule = sized.schedule
-            if schedule.epoch != epoch.value:
-                schedule = session.prepare(use, self.state)
-            run = None
+            schedule, run = self._runner.schedule(use, self.state), None
             with contextlib.suppress(InputRefused):
-                run = sized.compute(schedule, inputs, self.state, True, caches)
+                run = self._runner.compute(use, schedule, inputs, self.state, caches)
             run = run or sized.compute(None, inputs, self.state, True, caches)  # for the error of the plain model
             results = sized.finish(run.values, caches)
             result = self._build(results if caches else self._on_their_own(results, inputs), sized.numbers)
-        if run.failures:
-            session.announce_failures(sized.schedule)
         session.conclude(answer := Answer(result, run.ran_code, sized))
         return session.journal.count(answer)
 

@@ -1,7 +1,7 @@
 """Loads and runs a packed model."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,12 +16,13 @@ from torch_modcache.encryption.keys import Keys
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.errors import DamagedFileError, InputMismatchError, ModcacheError, UnsupportedFileError
 from torch_modcache.executor.transfers import transfer
+from torch_modcache.generation.config import GenerationConfig
+from torch_modcache.generation.generator import Generator, PackedStep
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
-from torch_modcache.packing.generator import Generator
 from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.trees import by_name, decode_signature
@@ -69,15 +70,23 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
         session = Session(options, secret, PackedCode(manifest["code"], members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
         load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
-        generator = (
-            Generator(manifest["generation"], manifest["version"], load_plan) if "generation" in manifest else None
-        )
+        generator = generator_in(manifest, load_plan) if "generation" in manifest else None
         entries = list(map(load_plan, fields.as_list(manifest["entries"], "plans", not generator, len(members[0]))))
         return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session, generator)
     except ModcacheError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
         raise DamagedFileError(f"the file's manifest is malformed ({type(error).__name__})") from None
+
+
+def generator_in(manifest: dict[str, Any], load_plan: Callable[[Any], PackedPlan]) -> Generator:
+    data = manifest["generation"]
+    steps = [
+        PackedStep(one["stage"], [name for name, _ in one["arguments"]], load_plan(one)) for one in data["entries"]
+    ]
+    if manifest["version"] == versions.WITH_SAMPLING_ONLY:
+        return Generator(GenerationConfig.from_sampling_only(data), steps)
+    return Generator(GenerationConfig.from_json(data), steps)
 
 
 def _weight(span: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
@@ -126,7 +135,9 @@ class PackedModel:
     def signatures(self) -> list[str]:
         """The arguments that each plan takes, as text."""
         texts = [signature_of(entry.router.plan, entry.arguments) for entry in self._entries]
-        return texts + (self._generator.signatures() if self._generator else [])
+        steps = self._generator.first_steps() if self._generator else []
+        lines = (f"generate: {signature_of(step.plan.router.plan, step.callers_arguments)}" for step in steps)
+        return [*texts, *dict.fromkeys(lines)]  # steps can differ in what the caller does not pass
 
     def __getattr__(self, name: str) -> Any:
         """`generate` and `stream` exist only if the model had generated before it was packed."""

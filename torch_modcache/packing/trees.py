@@ -18,7 +18,7 @@ from torch_modcache.guards.structure import (
     TENSOR,
     Outline,
     leaf_count,
-    leaf_key,
+    same_value,
 )
 from torch_modcache.plan.graph import decode_argument, encode_argument
 
@@ -180,8 +180,3 @@ def by_name(
         elif not same_value(leaf(value), parameter.default):
             named[name] = value
     return named
-
-
-def same_value(given: Any, expected: Any) -> bool:
-    is_plain = expected is None or isinstance(expected, bool | int | float | complex | str | torch.dtype | torch.device)
-    return is_plain and type(given) is type(expected) and bool(leaf_key(given) == leaf_key(expected))

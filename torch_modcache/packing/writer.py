@@ -28,15 +28,16 @@ from torch_modcache.encryption.keys import KeyLike, Keys
 from torch_modcache.encryption.tensors import as_member
 from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import CompileError, ModcacheError
+from torch_modcache.generation.check import require_the_models_tokens
+from torch_modcache.generation.generator import Generator
+from torch_modcache.generation.held_steps import HeldStep, generation_of, is_for_generation
+from torch_modcache.generation.steps import TOKEN, UNCACHED, Step
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
 from torch_modcache.options import Options
 from torch_modcache.packing import versions
-from torch_modcache.packing.generation_check import require_the_models_tokens
-from torch_modcache.packing.generation_plans import HeldStep, generation_of, is_for_generation
-from torch_modcache.packing.generation_steps import TOKEN, UNCACHED, Step
-from torch_modcache.packing.generator import Generator
 from torch_modcache.packing.packed_plan import PackedPlan
+from torch_modcache.packing.reader import generator_in
 from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
@@ -51,7 +52,7 @@ from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.session.session import Session
 from torch_modcache.session.waiting import wait_for
 from torch_modcache.spans import span_of
-from torch_modcache.wrapper.module import dispatcher_of
+from torch_modcache.wrapper.module import dispatcher_of, dispatchers_of_parts
 
 _NOT_PACKED = ("training", "arithmetic")
 
@@ -83,7 +84,7 @@ def pack(
     left_out: list[str] = []  # why
     of_forward = [one for one in dispatcher.learner.current_plans() if not is_for_generation(one, dispatcher.model)]
     held = [packed for one in of_forward for packed in _packable(one, small_weights, left_out)]
-    generation = generation_of(fast, left_out)
+    generation = generation_of(dispatcher, dispatchers_of_parts(fast), left_out)
     steps = [(_packable_step(one, small_weights), one.step) for one in (generation.steps if generation else ())]
     if left_out and not held and not steps:
         raise ModcacheError(f"there is no plan to pack, because {'; and '.join(dict.fromkeys(left_out))}")
@@ -194,7 +195,7 @@ def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch
     session = Session(Options("eager", cache=False, freeze=True), None, packed_code)
     weights = {name: tensor.detach() for name, tensor in weights.items()}
     load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
-    return Generator(manifest["generation"], manifest["version"], load_plan)
+    return generator_in(manifest, load_plan)
 
 
 def _entry(

@@ -10,11 +10,10 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.partial.metering import as_part
+from torch_modcache.planning.divider import Serve
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
-
-Serve = Callable[[tuple[Any, ...], dict[str, Any]], Answer]
 
 
 class _Thread(threading.local):

@@ -1,6 +1,7 @@
 """Chooses how the parts of a forward that is not one graph are compiled: as its children, or as Dynamo's graphs."""
 
 import os
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,9 +10,9 @@ import torch
 
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
 from torch_modcache.partial.children import ChildDispatch, MakeDispatcher, hooked_modules
-from torch_modcache.partial.diversion import Serve
 from torch_modcache.partial.dynamo import DynamoDispatch
-from torch_modcache.partial.metering import Gauge
+from torch_modcache.partial.metering import Gauge, counted_as_eager
+from torch_modcache.planning.divider import Divider, Serve
 from torch_modcache.reporting.journal import Answer, EventKind
 from torch_modcache.reporting.work import UncountedWork
 from torch_modcache.session.session import Session
@@ -21,7 +22,7 @@ SHARE_WORTH_CAPTURING = 0.1
 DYNAMO_VARIABLE = "TORCH_MODCACHE_DYNAMO"
 
 
-class Division:
+class Division(Divider):
     """Children come first where they are large, because their plans are cached, and are traced in the background.
     Dynamo traces again in each process, and in the caller's time.
     """
@@ -59,7 +60,6 @@ class Division:
         return partial(self._run, None)
 
     def after(self, error: CaptureError, may_use_dynamo: bool) -> Serve | None:
-        """None: the call must run eagerly."""
         options, journal = self._session.options, self._session.journal
         is_failure = not isinstance(error, NeedsPython)  # ours, and no property of the forward
         may_use_dynamo &= not (is_failure or isinstance(error, NeedsInterpreter) or options.cached_only)
@@ -77,6 +77,9 @@ class Division:
 
     def forget(self) -> None:
         self._children.forget()
+
+    def counted_as_eager(self) -> AbstractContextManager[None]:
+        return counted_as_eager()
 
     def _initialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         self._has_initialized = True

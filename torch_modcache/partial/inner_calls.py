@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch_modcache.guards import generating
-from torch_modcache.partial.diversion import Serve
+from torch_modcache.planning.divider import Serve
 from torch_modcache.reporting.journal import Answer
 
 # Returns whether it has dealt with the call, and so with the calls inside it.
@@ -31,10 +30,6 @@ def announced_to(listener: Listener | None) -> Iterator[None]:
 
 
 def serve_inner(serve: Serve, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-    if (caches := generating.current.caches) is not None:
-        answer = serve(args, kwargs)
-        caches.part_from_earlier_tokens()  # only now has the dispatcher let go of the earlier tensors
-        return answer
     if (listener := _thread.listener) is None:
         return serve(args, kwargs)
     with announced_to(None):

@@ -5,14 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_modcache import internals
 from torch_modcache.errors import CaptureError
+from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.router import Router
-from torch_modcache.executor.run import Run
-from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.executor.write_flags import note_modules
-from torch_modcache.guards import generating
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import Outcome, changes_in
 from torch_modcache.guards.guards import Guards
@@ -85,14 +82,9 @@ class Binding:
         else:
             self.live = None
 
-    def compute(self, sized: SizedPlan, schedule: Schedule, call: Call, state: list[torch.Tensor]) -> Run:
-        caches = generating.current.caches
-        if call.autocast:  # its casts are in the graph already
-            with internals.DisableAutocast():
-                return sized.compute(schedule, call.tensors, state, True, caches)
-        return sized.compute(schedule, call.tensors, state, True, caches)
-
-    def outcome(self, sized: SizedPlan, values: list[Any], containers: list[Any], caches: Any = None) -> Outcome:
+    def outcome(
+        self, sized: SizedPlan, values: list[Any], containers: list[Any], caches: GrowingCaches | None = None
+    ) -> Outcome:
         """`containers` are those among the call's arguments."""
         leaves = self.leaves
         if sized.numbers:

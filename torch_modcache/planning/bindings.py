@@ -11,9 +11,9 @@ from torch_modcache.executor.training import sized_plan_for
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.snapshot import Snapshot
-from torch_modcache.partial.diversion import Serve
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.planning.binding import Binding
+from torch_modcache.planning.divider import Serve
 
 _MOST_SIZES, _MOST_SIZES_WHILE_GENERATING = 512, 4
 _MOST_EARLIER_CALLS = 16

@@ -15,13 +15,13 @@ from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import changes_in, result_of
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.observation import Observation, observe
-from torch_modcache.partial.division import Division
 from torch_modcache.plan.plan import Layouts
 from torch_modcache.planning import background, tracing_process
 from torch_modcache.planning.attempts import Attempts
 from torch_modcache.planning.background import BackgroundTrace
 from torch_modcache.planning.binding import Binding
 from torch_modcache.planning.bindings import Bindings, BoundPlan, Refused
+from torch_modcache.planning.divider import Divider
 from torch_modcache.planning.eager_watch import EagerWatch
 from torch_modcache.planning.lookup import Lookup, NotFound
 from torch_modcache.planning.numbers import VaryingNumbers, with_other_numbers
@@ -85,11 +85,11 @@ class Learner:
         session: Session,
         name: str,
         label: str,
-        division: Division,
+        divider: Divider,
         dynamo_graph: DynamoGraph | None,
     ) -> None:
         self._model, self._session, self._name, self._label = model, session, name, label
-        self._division, self._dynamo_graph = division, dynamo_graph
+        self._divider, self._dynamo_graph = divider, dynamo_graph
         self.bindings: dict[Any, Bindings] = {}  # by the signature of a call
         self.numbers = VaryingNumbers()
         self.watch = EagerWatch(session.journal, label)
@@ -181,7 +181,7 @@ class Learner:
             self._note_eager(reason)
             return bindings.refused if bindings.refused and bindings.refused.divided else Postponed()
         if reason := self._limit.reason_to_pass_over(call, self.bindings.values()):
-            return Refused(reason, None, 0, self._division.after(CaptureError(reason), may_use_dynamo=False))
+            return Refused(reason, None, 0, self._divider.after(CaptureError(reason), may_use_dynamo=False))
         return None
 
     def _reason_to_postpone(self, bindings: Bindings, call: Call) -> str | None:
@@ -355,7 +355,7 @@ class Learner:
         call, binding, bindings = bound.call, bound.binding, self._bindings_for(bound.call)
         with failures_contained("laying the plan out"):
             at_sizes = bindings.remember(call, binding, binding.router.plan.sizes_for(call.layouts) or {})
-        self._division.forget()
+        self._divider.forget()
         bindings.refused, bindings.waits_for_room = None, False
         bindings.sizes_may_vary &= bound.sizes_may_vary
         bindings.all.append(binding)
@@ -381,7 +381,7 @@ class Learner:
     def _refuse(
         self, bindings: Bindings, error: CaptureError, guards: Guards | None, may_use_dynamo: bool, patience: int = 0
     ) -> None:
-        divided = self._division.after(error, may_use_dynamo)
+        divided = self._divider.after(error, may_use_dynamo)
         self._session.divisions += bindings.refused is None or bindings.refused.reason != str(error)
         bindings.refuse(str(error), guards, divided, patience)
         if not divided:

@@ -38,7 +38,7 @@ class VaryingNumbers:
     def look_ahead(self, call: Call) -> list[Layouts]:
         """Forward has changed what it was given. If that is a cache which grows, one plan should serve every length."""
         try:
-            after = Call(call.args, call.kwargs, call.training)
+            after = Call(call.args, call.kwargs, call.training, call.modes.generating)
         except CaptureError:
             return []
         if after.parts.outline != call.parts.outline:

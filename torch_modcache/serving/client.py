@@ -15,8 +15,8 @@ from urllib.parse import quote
 import torch
 
 from torch_modcache.errors import ExpiredError, InputMismatchError, NoDeviceError, ServerError
+from torch_modcache.generation.generator import collected, head_of_result, prompt_among
 from torch_modcache.guards.structure import attributes_of
-from torch_modcache.packing.generator import collected, head_of_result, prompt_among
 from torch_modcache.packing.trees import Build, builder_of, by_name, decode_signature, literal, path_to
 from torch_modcache.serving import protocol
 from torch_modcache.serving.addresses import DEFAULT, Address, token_from

@@ -10,11 +10,11 @@ import torch
 
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
-from torch_modcache.guards.structure import Flattened
-from torch_modcache.packing.generator import Request
+from torch_modcache.generation.generator import Request
+from torch_modcache.guards.structure import Flattened, same_value
 from torch_modcache.packing.matching import closest_match
 from torch_modcache.packing.reader import PackedModel
-from torch_modcache.packing.trees import Tree, encode_signature, leaves_of, same_value, tree_of, value_of
+from torch_modcache.packing.trees import Tree, encode_signature, leaves_of, tree_of, value_of
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.serving import protocol
 from torch_modcache.serving.protocol import BadMessage, Message

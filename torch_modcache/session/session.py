@@ -26,7 +26,6 @@ from torch_modcache.executor.schedule import Schedule
 from torch_modcache.options import Options
 from torch_modcache.passes.channels import carry_layouts
 from torch_modcache.plan.plan import Plan
-from torch_modcache.planning.binding import Binding
 from torch_modcache.precision.monitor import PrecisionMonitor
 from torch_modcache.precision.report import report_on, warning_about
 from torch_modcache.process.forking import end_openmp_threads_at_each_fork
@@ -35,7 +34,7 @@ from torch_modcache.reporting.report import Report
 from torch_modcache.reporting.subgraph import SubgraphReport
 from torch_modcache.reporting.work import Arithmetic, Work
 from torch_modcache.session.autotuning import Autotuning
-from torch_modcache.session.uses import Use, Uses
+from torch_modcache.session.uses import Use, Uses, WeightHolder
 from torch_modcache.session.waiting import wait_for
 
 # After a move, a patient call waits this long for new code, which is enough for the back ends that take milliseconds.
@@ -85,12 +84,12 @@ class Session:
             router = Router(laid_out, self._finder, self._engine_cache)
         return self._routers.setdefault(digest, router)
 
-    def take_up_choice(self, binding: Binding, label: str) -> None:
-        """Gives the binding the plan for the precisions that its monitor has chosen, and lets go of the old one."""
-        assert binding.precision
-        plan, earlier = binding.precision.choice.plan, binding.router
+    def take_up_choice(self, holder: WeightHolder, label: str) -> None:
+        """Gives the holder the plan for the precisions that its monitor has chosen, and lets go of the old one."""
+        assert holder.precision
+        plan, earlier = holder.precision.choice.plan, holder.router
         if (router := self.router_for(plan.digest, plan)) is not earlier:
-            binding.router, router.awaits_measurement = router, True
+            holder.router, router.awaits_measurement = router, True
             self._routers = {digest: other for digest, other in list(self._routers.items()) if other is not earlier}
             self.uses.last_prepared.pop(earlier, None)
             self.journal.note(EventKind.MISS, "the layers' precisions were chosen again for new data", label or None)
@@ -222,7 +221,7 @@ class Session:
 
 
 def _monitors_of(uses: Iterable[Use]) -> list[PrecisionMonitor]:
-    return [holder.precision for holder, _ in uses if isinstance(holder, Binding) and holder.precision]
+    return [holder.precision for holder, _ in uses if holder.precision]
 
 
 def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:

@@ -7,10 +7,14 @@ import torch
 
 from torch_modcache.executor.router import Router
 from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.precision.monitor import PrecisionMonitor
 
 
 class WeightHolder(Protocol):
     """A binding, or a plan of a packed model."""
+
+    router: Router
+    precision: PrecisionMonitor | None
 
     @property
     def state(self) -> list[torch.Tensor] | None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.options import Options
 from torch_modcache.partial.metering import Gauge
 from torch_modcache.planning.functions import module_for
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
 from torch_modcache.wrapper.module import wrapper_in_session
+from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 
 class WrappedFunction:
@@ -26,7 +26,7 @@ class WrappedFunction:
     def __init__(self, function: Callable[..., Any], options: Options, secret: bytes | None = None) -> None:
         plain = function._modcache_dispatcher.model.forward if isinstance(function, WrappedFunction) else function
         functools.update_wrapper(self, plain, updated=())
-        self._modcache_dispatcher: Dispatcher = Dispatcher(module_for(plain), Session(options, secret))
+        self._modcache_dispatcher: ModuleDispatcher = ModuleDispatcher(module_for(plain), Session(options, secret))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

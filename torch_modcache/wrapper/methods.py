@@ -15,18 +15,19 @@ from typing import Any
 import torch
 
 from torch_modcache import huggingface
-from torch_modcache.dispatch.dispatcher import Dispatcher
-from torch_modcache.executor.growing import GrowingCaches
-from torch_modcache.guards import generating, watcher
+from torch_modcache.generation.caches import growing_caches
+from torch_modcache.guards import watcher
 from torch_modcache.partial import metering
 from torch_modcache.partial.children import CALLS_BETWEEN_LOOKS, ChildDispatch
-from torch_modcache.partial.diversion import Serve, serve_part
+from torch_modcache.partial.diversion import serve_part
 from torch_modcache.partial.division import SHARE_WORTH_CAPTURING
 from torch_modcache.partial.inner_calls import serve_inner
+from torch_modcache.planning.divider import Serve
 from torch_modcache.planning.functions import module_for
 from torch_modcache.process.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.session.session import Session
+from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 _CALLS_ALWAYS_WATCHED = 4
 
@@ -65,7 +66,7 @@ class Methods:
         # Shared, so that a child which several methods call has one set of plans.
         self._parts: dict[str, _CountedPart] = {}
 
-    def dispatchers_of_parts(self) -> list[Dispatcher]:
+    def dispatchers_of_parts(self) -> list[ModuleDispatcher]:
         return [part.dispatcher for part in self._parts.values()]
 
     def call(self, name: str, wrapper: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -82,7 +83,7 @@ class Methods:
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
         try:
-            with caches_with_room(_exposes_its_cache(kwargs)) if name == huggingface.GENERATE else nullcontext():
+            with growing_caches(kwargs) if name == huggingface.GENERATE else nullcontext():
                 return method.call(wrapper, function, args, kwargs)
         finally:
             _thread.computing = outer
@@ -113,7 +114,7 @@ async def _awaited_by(run: Callable[..., Any], function: Callable[..., Any], arg
 class _CountedPart:
     """Each call of it counts in the report, as one of forward does."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: ModuleDispatcher) -> None:
         self.dispatcher = dispatcher
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
@@ -123,7 +124,7 @@ class _CountedPart:
 
 def _part_for(parts: dict[str, _CountedPart], module: torch.nn.Module, session: Session, name: str) -> _CountedPart:
     if name not in parts or parts[name].dispatcher.model is not module:
-        parts[name] = _CountedPart(Dispatcher(module, session, name))
+        parts[name] = _CountedPart(ModuleDispatcher(module, session, name))
     return parts[name]
 
 
@@ -131,7 +132,7 @@ class _Method:
     def __init__(self, model: torch.nn.Module, session: Session, prefix: str, name: str, make_part: Any) -> None:
         self._model, self._session, self._prefix, self._name = model, session, prefix, name
         self._children = ChildDispatch(model, session, prefix, make_part)
-        self._whole: Dispatcher | None = None
+        self._whole: ModuleDispatcher | None = None
         self._function: Callable[..., Any] | None = None  # that `_whole` is for
         self._idle_calls = 0  # in which it has computed nothing
 
@@ -182,7 +183,8 @@ class _Method:
             return
         if measured.meter.own_products > SHARE_WORTH_CAPTURING * measured.arithmetic().total:
             module, label = module_for(types.MethodType(function, self._model)), f"{self._prefix}.{self._name}"
-            self._whole, self._function = Dispatcher(module, self._session, self._prefix, label.lstrip(".")), function
+            whole = ModuleDispatcher(module, self._session, self._prefix, label.lstrip("."))
+            self._whole, self._function = whole, function
             self._session.divisions += 1
 
 
@@ -193,27 +195,6 @@ def one_call_of_many_parts(session: Session) -> Iterator[None]:
     uses.start_method()
     with undone_afterwards(uses.end_method):
         yield
-
-
-@contextmanager
-def caches_with_room(is_exposed: bool = False) -> Iterator[None]:
-    outer, caches = generating.current.caches, GrowingCaches(is_exposed)
-    generating.current.caches = caches
-    try:
-        yield
-    finally:
-        generating.current.caches = outer
-        caches.release()
-
-
-def _exposes_its_cache(kwargs: dict[str, Any]) -> bool:
-    """Whether a call of `generate` has callbacks that may work on its cache. Streamers seldom do, and are common."""
-    if not (caches := set(map(id, huggingface.cache_in(kwargs).values()))):
-        return False
-    criteria = kwargs.get("stopping_criteria")
-    others = [kwargs.get("streamer"), *(criteria if isinstance(criteria, list) else [criteria])]
-    held = (value for callback in others for value in getattr(callback, "__dict__", {}).values())
-    return bool(kwargs.get("logits_processor")) or not caches.isdisjoint(map(id, held))
 
 
 def _holds_tensors(value: Any, depth: int = 3) -> bool:

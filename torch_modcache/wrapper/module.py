@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache import huggingface
-from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.options import Options
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
+from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -20,7 +20,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 class Wrapper(torch.nn.Module):
     # Slots, because everything in __dict__ is shared with the model.
     __slots__ = ("_modcache_dispatcher", "_modcache_forward", "_modcache_methods")
-    _modcache_dispatcher: Dispatcher
+    _modcache_dispatcher: ModuleDispatcher
+    _modcache_methods: Methods
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Sequential's slices and from_pretrained call type(self)(...), and should get a plain module."""
@@ -60,18 +61,23 @@ def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
     plain = model._modcache_dispatcher.model if isinstance(model, Wrapper) else model
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
-    object.__setattr__(wrapper, "_modcache_dispatcher", Dispatcher(plain, session, name))
+    object.__setattr__(wrapper, "_modcache_dispatcher", ModuleDispatcher(plain, session, name))
     object.__setattr__(wrapper, "_modcache_methods", Methods(plain, session, name))
     object.__setattr__(wrapper, "_modcache_forward", None)
     return wrapper
 
 
-def dispatcher_of(wrapper: Any) -> Dispatcher:
+def dispatcher_of(wrapper: Any) -> ModuleDispatcher:
     """That of a wrapped module or function."""
     if not hasattr(type(wrapper), "_modcache_dispatcher"):
         raise TypeError(f"expected what torch_modcache.wrap returned, not a plain {type(wrapper).__name__}")
-    dispatcher: Dispatcher = wrapper._modcache_dispatcher
+    dispatcher: ModuleDispatcher = wrapper._modcache_dispatcher
     return dispatcher
+
+
+def dispatchers_of_parts(wrapper: Any) -> list[ModuleDispatcher]:
+    """Those of the modules that its methods have called. A wrapped function has none."""
+    return wrapper._modcache_methods.dispatchers_of_parts() if isinstance(wrapper, Wrapper) else []
 
 
 def restore_wrapper(model: Model, options: dict[str, Any]) -> Model:

@@ -7,11 +7,11 @@ from typing import Any
 from torch import fx
 
 from torch_modcache.capture.dynamo import DynamoGraph
-from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.options import Options
 from torch_modcache.partial.dynamo import DynamoDispatch
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import serve_user
+from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 _by_options: dict[str, DynamoDispatch] = {}  # the latest last
 
@@ -19,7 +19,7 @@ _by_options: dict[str, DynamoDispatch] = {}  # the latest last
 def backend(module: fx.GraphModule, examples: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
     """`options` takes the keyword arguments of `wrap`, except `weights`, `key` and `trusted`."""
     key, graph = repr(options), DynamoGraph(module)
-    owner = _by_options.pop(key, None) or DynamoDispatch(Session(Options(**options or {})), "", Dispatcher)
+    owner = _by_options.pop(key, None) or DynamoDispatch(Session(Options(**options or {})), "", ModuleDispatcher)
     _by_options[key] = owner
 
     def run(*args: Any) -> Any:

@@ -15,7 +15,7 @@ from torch_modcache.generation.prompts import other_calls
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
 from torch_modcache.partial import inner_calls
-from torch_modcache.partial.diversion import Serve
+from torch_modcache.planning.divider import Serve
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.saved_state import SavedState
 

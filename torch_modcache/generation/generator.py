@@ -1,30 +1,43 @@
 """The `generate` of a packed model."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.executor.router import Router
 from torch_modcache.generation.config import GenerationConfig
 from torch_modcache.generation.sampling import choose
 from torch_modcache.generation.settings import Lengths, Settings
+from torch_modcache.generation.steps import ENCODE, PROMPT, TOKEN, UNCACHED, UNUSED
 from torch_modcache.generation.token_rules import TokenRules
-from torch_modcache.packing.generation_steps import ENCODE, PROMPT, TOKEN, UNCACHED, UNUSED
-from torch_modcache.packing.matching import signature_of
-from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 from torch_modcache.plan.plan import symbol_values
 
 _TO_WARM_UP = "call warmup(fast.generate, ...) before packing, with enough tokens to pass any sliding window"
+_FROM_THE_CALLER = ("tokens", "mask", "source", "source mask")
+
+
+class StepPlan(Protocol):
+    """What a generator needs of a plan that has been loaded."""
+
+    router: Router
+    arguments: dict[str, Any]  # by the name of each feed
+
+    def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any: ...
 
 
 class PackedStep(NamedTuple):
     stage: str
     feeds: list[str]
-    plan: PackedPlan
+    plan: StepPlan
+
+    @property
+    def callers_arguments(self) -> dict[str, Any]:
+        return {name: one for name, one in self.plan.arguments.items() if name in _FROM_THE_CALLER}
 
     def spec_of(self, feed: str) -> TensorSpec:
         return self.plan.router.plan.inputs[self.feeds.index(feed)]
@@ -43,13 +56,9 @@ class Request(NamedTuple):
 
 
 class Generator:
-    def __init__(self, data: dict[str, Any], version: int, load_plan: Callable[[Any], PackedPlan]) -> None:
-        self._steps = [
-            PackedStep(entry["stage"], [name for name, _ in entry["arguments"]], load_plan(entry))
-            for entry in data["entries"]
-        ]
-        self._steps.sort(key=lambda step: len(step.feeds))  # one that needs no mask is the faster
-        self.config = GenerationConfig.from_json(data, version)
+    def __init__(self, config: GenerationConfig, steps: list[PackedStep]) -> None:
+        self._steps = sorted(steps, key=lambda step: len(step.feeds))  # one that needs no mask is the faster
+        self.config = config
         self._has_cache = all(step.stage != UNCACHED for step in self._steps)
         self._device = self._steps[0].plan.router.plan.subgraphs[0].home
 
@@ -64,16 +73,6 @@ class Generator:
         Without a `seed`, it draws from torch's default generator.
         """
         return self.tokens(self.request(input_ids, **settings))
-
-    def signatures(self) -> list[str]:
-        """Those of the first step."""
-        given = ("tokens", "mask", "source", "source mask")
-        trees = (
-            (step.plan, {name: tree for name, tree in step.plan.arguments.items() if name in given})
-            for step in self.first_steps()
-        )
-        lines = (f"generate: {signature_of(plan.router.plan, arguments)}" for plan, arguments in trees)
-        return list(dict.fromkeys(lines))  # plans can differ in what the caller does not pass
 
     def first_steps(self) -> list[PackedStep]:
         return [

@@ -8,8 +8,17 @@ import torch
 
 from torch_modcache import huggingface
 from torch_modcache.guards.changes import apply_changes
-from torch_modcache.guards.structure import LEAF, MAPPING, OBJECT, SEQUENCE, TENSOR, Flattened, Outline, builder
-from torch_modcache.packing.trees import same_value
+from torch_modcache.guards.structure import (
+    LEAF,
+    MAPPING,
+    OBJECT,
+    SEQUENCE,
+    TENSOR,
+    Flattened,
+    Outline,
+    builder,
+    same_value,
+)
 from torch_modcache.planning.learner import HeldPlan
 
 # UNCACHED stands in for both PROMPT and TOKEN in a generation that keeps no cache.

@@ -12,7 +12,7 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.errors import ModcacheError
 from torch_modcache.executor.side_effects import rehearsal
-from torch_modcache.packing.generation_steps import Step
+from torch_modcache.generation.steps import Step
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Plan
 

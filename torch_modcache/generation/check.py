@@ -14,12 +14,12 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError, ModcacheError
 from torch_modcache.executor.side_effects import rehearsal
+from torch_modcache.generation import plain_model
+from torch_modcache.generation.generator import Generator
+from torch_modcache.generation.held_steps import HeldStep, first_steps
+from torch_modcache.generation.plain_model import Prompt
+from torch_modcache.generation.steps import ENCODE
 from torch_modcache.guards.call import current_autocast
-from torch_modcache.packing import plain_generation
-from torch_modcache.packing.generation_plans import HeldStep, first_steps
-from torch_modcache.packing.generation_steps import ENCODE
-from torch_modcache.packing.generator import Generator
-from torch_modcache.packing.plain_generation import Prompt
 
 _NEW_TOKENS = 6
 # Of the logits' norm. Each plan has been compared strictly already, and a plan that is fed wrongly is far off.
@@ -108,7 +108,7 @@ def _compare(
         errors.append(_error(ours.to(theirs.device), theirs))
         theirs.copy_(ours)
 
-    expected = plain_generation.generate(model, decoders, watch, arguments)
+    expected = plain_model.generate(model, decoders, watch, arguments)
     if not isinstance(expected, torch.Tensor) or expected.tolist() != tokens.tolist():
         _refuse("the model makes other tokens of the same logits")
     for step, error in enumerate(errors, 1):

@@ -1,21 +1,21 @@
 """Chooses, among the plans that `generate` has used, those that make up a packed generator."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_modcache import huggingface
 from torch_modcache.dispatch.dispatcher import Dispatcher
+from torch_modcache.generation import plain_model
 from torch_modcache.generation.config import GenerationConfig
+from torch_modcache.generation.plain_model import Prompt
+from torch_modcache.generation.steps import ENCODE, PROMPT, UNCACHED, NoStep, Step, options_among, step_of
 from torch_modcache.guards.structure import describe, leaf_key
-from torch_modcache.packing import plain_generation
-from torch_modcache.packing.generation_steps import ENCODE, PROMPT, UNCACHED, NoStep, Step, options_among, step_of
-from torch_modcache.packing.plain_generation import Prompt
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Plan
 from torch_modcache.planning.learner import HeldPlan
-from torch_modcache.wrapper.module import Wrapper, dispatcher_of
 
 
 class HeldStep(NamedTuple):
@@ -46,11 +46,9 @@ def _keeps_a_cache(held: HeldPlan) -> bool:
     return bool(held.binding.changes_arguments or held.binding.router.plan.appends)
 
 
-def generation_of(fast: Any, left_out: list[str]) -> Generation | None:
-    """`left_out` gets the reason for each plan that cannot be a part of it."""
-    top, known = dispatcher_of(fast), len(left_out)
-    methods: Any = fast._modcache_methods if isinstance(fast, Wrapper) else None
-    model, dispatchers = top.model, [top, *(methods.dispatchers_of_parts() if methods else ())]
+def generation_of(top: Dispatcher, parts: Sequence[Dispatcher], left_out: list[str]) -> Generation | None:
+    """`top` serves the model itself. `left_out` gets the reason for each plan that cannot be a step."""
+    model, dispatchers, known = top.model, [top, *parts], len(left_out)
     steps = _with_one_autocast(_all_steps(model, dispatchers, left_out), left_out)
     left_out += _refusals(dispatchers)
     if not first_steps(steps, model):
@@ -124,7 +122,7 @@ def _own_calls(model: torch.nn.Module, steps: list[HeldStep]) -> _OwnCalls:
 
     first = first_steps(steps, model)[0]
     prompt = Prompt.for_step(first.step, first.plan, model)._replace(mask=None)
-    plain_generation.generate(model, options, watch, prompt.arguments() | {"max_new_tokens": 3, "min_new_tokens": 3})
+    plain_model.generate(model, options, watch, prompt.arguments() | {"max_new_tokens": 3, "min_new_tokens": 3})
     return _OwnCalls(options, any(mask is not None for mask in masks))
 
 

@@ -1,0 +1,49 @@
+"""Joins a module's dispatcher with what lies above it: division into parts, and generation."""
+
+from typing import Any
+
+import torch
+
+from torch_modcache.capture.dynamo import DynamoGraph
+from torch_modcache.dispatch.dispatcher import Dispatcher
+from torch_modcache.generation.caches import generating
+from torch_modcache.generation.dynamic_rope import DynamicRope
+from torch_modcache.guards import watcher
+from torch_modcache.partial.division import Division
+from torch_modcache.reporting.journal import Answer
+from torch_modcache.session.session import Session
+
+
+class ModuleDispatcher(Dispatcher):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        session: Session,
+        name: str = "",
+        label: str = "",
+        dynamo_graph: DynamoGraph | None = None,
+        is_mid_forward: bool = False,
+    ) -> None:
+        """`is_mid_forward`: it serves a stretch of a forward, which still holds the cache's earlier tensors."""
+        label = label or name
+        division = Division(model, session, name, label, _dispatcher_of_part, can_divide=not dynamo_graph)
+        super().__init__(model, session, division, name, label, dynamo_graph)
+        self._is_mid_forward = is_mid_forward
+        self._rope = rope if (rope := DynamicRope([model])).exists else None
+
+    def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        caches = generating.caches
+        if self._rope and not watcher.state.watching and self._rope.is_due():
+            with self._rope.updated_in_place():
+                answer = self.dispatch(args, kwargs, caches)
+        else:
+            answer = self.dispatch(args, kwargs, caches)
+        if caches and not self._is_mid_forward:
+            caches.part_from_earlier_tokens()  # only now has `dispatch` let go of the earlier tensors
+        return answer
+
+
+def _dispatcher_of_part(
+    module: torch.nn.Module, session: Session, name: str, label: str = "", dynamo_graph: DynamoGraph | None = None
+) -> ModuleDispatcher:
+    return ModuleDispatcher(module, session, name, label, dynamo_graph, is_mid_forward=dynamo_graph is not None)
