@@ -17,7 +17,7 @@ _by_options: dict[str, DynamoDispatch] = {}  # the latest last
 
 
 def backend(module: fx.GraphModule, examples: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`options` takes the keyword arguments of `wrap`, except `weights`, `key` and `trusted`."""
+    """`options` takes the keyword arguments of `wrap`, except `weights`, `key`, `trusted` and `license`."""
     key, graph = repr(options), DynamoGraph(module)
     owner = _by_options.pop(key, None) or DynamoDispatch(Session(Options(**options or {})), "", ModuleDispatcher)
     _by_options[key] = owner
