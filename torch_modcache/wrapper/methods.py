@@ -26,6 +26,7 @@ from torch_modcache.planning.divider import Serve
 from torch_modcache.planning.functions import module_for
 from torch_modcache.process.patches import undone_afterwards
 from torch_modcache.reporting.journal import Answer
+from torch_modcache.reporting.work import Work
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
@@ -162,7 +163,10 @@ class _Method:
         self._idle_calls = 0
         self._consider_tracing_whole(function)
         if work.parts and not (work.meter or self._children.has_served):  # it has only driven other methods
-            answer = answer._replace(work=work.parts[-1])
+            # Many compute nothing, such as the hooks that follow Lightning's `training_step`.
+            if not (computing := [part for part in work.parts if _has_reached_a_dispatcher(part)]):
+                return answer.result
+            answer = answer._replace(work=computing[-1])
         if not session.uses.methods_under_way:
             session.conclude(answer)
         return answer.result
@@ -195,6 +199,10 @@ def one_call_of_many_parts(session: Session) -> Iterator[None]:
     uses.start_method()
     with undone_afterwards(uses.end_method):
         yield
+
+
+def _has_reached_a_dispatcher(work: Work) -> bool:
+    return not isinstance(work, metering.DividedWork) or any(map(_has_reached_a_dispatcher, work.parts))
 
 
 def _holds_tensors(value: Any, depth: int = 3) -> bool:
