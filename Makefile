@@ -5,10 +5,11 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.package-$(TORCH)
 READY := $(VENV)/.installed-$(TORCH)
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo demo-cpp test test-cuda-build conformance models bench cpp-tools test-tools
+.PHONY: demo demo-cpp test test-quick test-cuda-build conformance models bench cpp-tools test-tools
 
 demo: $(INSTALLED)
 	$(BIN)/torch-modcache demo
@@ -26,7 +27,11 @@ test: $(READY) cpp-tools test-tools
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/python -m compileall -q torch_modcache
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+test-quick: $(READY)
+	$(BIN)/python -m compileall -q torch_modcache
+	$(PYTEST) -m "not (native or cpp or hub or slow)"
 
 # Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
 TRITON ?= 3.7.*

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -22,6 +23,23 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_garbage_collections():
+    """Libraries leave a million objects, which every full collection and every search for a tensor would visit."""
+    forget_process_state()
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def own_compiler_process():
+    """For a test that ends that process or changes its settings. The shared one keeps its headers and kernels."""
+    shared, process._current = process._current, None
+    yield
+    process.retire()
+    process._current = shared if shared in process._running else None
 
 
 @pytest.fixture

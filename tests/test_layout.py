@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import re
 from pathlib import Path
 
 from helpers import TESTS
@@ -45,17 +44,10 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
-def test_files_that_the_docs_name_exist():
-    text = "".join(path.read_text() for path in (TESTS.parent / "docs").glob("*.md"))
-    named = set(re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h))`", text))
-    places = (PACKAGE, TESTS.parent, PACKAGE / "cpp")
-    assert named and [name for name in named if not any((place / name).exists() for place in places)] == []
-
-
 def test_folders_of_tests_mirror_the_package():
     """A folder without `__init__.py` would put its files' bare names on the import path."""
     folders = {path.parent for path in TESTS.glob("*/**/test_*.py")}
     mirrored = {folder for folder in folders if (PACKAGE / folder.relative_to(TESTS) / "__init__.py").exists()}
     assert folders - mirrored == {TESTS / "integration"}
     assert all((folder / "__init__.py").exists() for folder in folders)
-    assert [path.name for path in TESTS.glob("test_*.py")] == ["test_layout.py"]
+    assert {path.name for path in TESTS.glob("test_*.py")} <= {"test_docs.py", "test_layout.py"}

@@ -114,6 +114,7 @@ def test_autocast_and_random_draws():
     assert backends(fast) == {"eager", "inductor"}
 
 
+@pytest.mark.usefixtures("own_compiler_process")
 def test_broken_compiler_costs_only_speed(monkeypatch):
     monkeypatch.setenv("CXX", shutil.which("false"))
     fast, x = native(model := nn.Linear(8, 2), strict=False), torch.ones(8)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Forward, wrap
+from helpers import Forward, assert_compiled, wrap
 from torch import nn
 from torch.nn import functional
 
@@ -76,3 +76,4 @@ def test_gradients(name):
         module(X).sin().sum().backward()
     torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (fast, plain)))
     assert fast.a.weight.grad is not None and modcache.report(fast).compiled_calls == 2
+    assert_compiled(fast)

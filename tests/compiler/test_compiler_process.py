@@ -12,7 +12,6 @@ from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.cache import memory
-from torch_modcache.compiler import process
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
@@ -45,10 +44,9 @@ def test_between_runs_only_what_matters_misses(tmp_path):
 
 
 @pytest.fixture
-def gate(tmp_path, monkeypatch):
+def gate(tmp_path, monkeypatch, own_compiler_process):
     monkeypatch.setenv("GATE", str(tmp_path))
     modcache.register_backend(plugins.Gated())
-    process.retire()  # a running one has another test's environment
     (tmp_path / "log").touch()
     yield tmp_path
     (tmp_path / "open").touch()
@@ -85,6 +83,7 @@ def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     assert modcache.report(fast).compiles == 3
 
 
+@pytest.mark.usefixtures("own_compiler_process")
 def test_compiler_has_low_priority_unless_a_caller_waits_and_sees_its_progress(monkeypatch, capsys):
     def niceness_of_compile(fast):
         pid, niceness = map(int, memory.code.get(modcache.report(fast).subgraphs[0].key).entry.payload.split())
@@ -97,7 +96,6 @@ def test_compiler_has_low_priority_unless_a_caller_waits_and_sees_its_progress(m
     modcache.register_backend(plugins.Isolated())
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr(os, "setpriority", refuse)  # as for any user but root
-    process.retire()
     fast, deadline = wrap(mlp(), backend="isolated", cache=False, background=True), time.monotonic() + 90
     while not modcache.report(fast).compiled_calls and time.monotonic() < deadline:
         fast(X), time.sleep(0.05)
@@ -115,10 +113,11 @@ def test_deterministic_mode_switches_at_the_second_call():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.usefixtures("own_compiler_process")
 def test_crash_of_the_compiler_costs_one_subgraph():
     modcache.register_backend(plugins.CrashesOnBlocks())
     with pytest.warns(modcache.ModcacheWarning, match="status 9") as caught:
-        check(fast := wrap(model := stack(), backend="crashes"), model, X)
+        check(fast := wrap(model := stack(), backend="crashes"), model, X, share=0.05)
     assert len(own_warnings(caught)) == 1
     assert [subgraph.origin for subgraph in modcache.report(fast).subgraphs] == ["compiled", *["eager"] * 4, "compiled"]
 

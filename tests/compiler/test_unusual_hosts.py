@@ -50,10 +50,11 @@ def test_a_sitecustomize_that_prints(tmp_path):
     assert run_script(tmp_path / "script.py", source, {"PYTHONPATH": path})["compiles"] == 1
 
 
+@pytest.mark.usefixtures("own_compiler_process")
 def test_only_the_job_that_crashes_the_compiler_fails():
     modcache.register_backend(backend := plugins.CrashesAmongOthers())
     with pytest.warns(modcache.ModcacheWarning, match="status 9"):
-        check(fast := wrap(model := stack(), backend=backend.name), model, X)
+        check(fast := wrap(model := stack(), backend=backend.name), model, X, share=0.05)
     assert origins(fast) == ["compiled", *["eager"] * 4, "compiled"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import counts, fail_after, forget_process_state, wrap
+from helpers import ALL_BUT_DECODING, assert_compiled, counts, fail_after, forget_process_state, wrap
 from language_models import GREEDY, NAMES, language_model, prompt
 
 import torch_modcache as modcache
@@ -16,6 +16,7 @@ def assert_same(fast, model, *args, **options):
         torch.manual_seed(0)
         results.append(one.generate(*args, **{**GREEDY, **options}, return_dict_in_generate=True, output_scores=True))
     assert torch.equal(results[0].sequences, results[1].sequences) and modcache.report(fast).compiled_calls > before
+    assert_compiled(fast, ALL_BUT_DECODING)
     torch.testing.assert_close(results[0].scores, results[1].scores, rtol=1e-4, atol=1e-4)
     return results
 
@@ -112,6 +113,7 @@ def test_a_chat_carries_its_cache_and_needs_three_plans():
             assert our.values.untyped_storage().nbytes() == our.values.nbytes and our.values._base is None
         ids = torch.cat([ours, prompt(1, turn)["input_ids"]], 1)
     assert counts(fast)[0] == 3
+    assert_compiled(fast, ALL_BUT_DECODING)
 
 
 class Keeper:

@@ -91,7 +91,7 @@ class Model(nn.Module):
         return x
 
 model = Model()
-finish(modcache.wrap(model, backend="eager", background=False), model, torch.ones(4), order=list(model.names))
+finish(modcache.wrap(model, **DEFAULT_OPTIONS), model, torch.ones(4), order=list(model.names))
 """
 
 

@@ -54,7 +54,7 @@ def test_other_classes_cost_no_plan_in_another_process(tmp_path):
             torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
         traces = []
         for build, x in list(MODELS.values())[:: -1 if os.environ.get("OTHERS") else 1]:
-            fast = modcache.wrap(model := build(), backend="eager", background=False, strict=True)
+            fast = modcache.wrap(model := build(), strict=True, **DEFAULT_OPTIONS)
             modcache.warmup(fast, x)
             traces.append(modcache.report(fast).traces)
         finish(fast, model, x, all_traces=traces)

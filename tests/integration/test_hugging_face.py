@@ -7,7 +7,7 @@ import pytest
 import sentence_transformers
 import torch
 import transformers
-from helpers import counts, forget_process_state, wrap
+from helpers import ALL_BUT_DECODING, ALL_BUT_DRAWS, assert_compiled, counts, forget_process_state, wrap
 
 import torch_modcache as modcache
 
@@ -23,6 +23,7 @@ def assert_generates(fast, model, **inputs):
         torch.manual_seed(0)
         tokens.append(one.generate(**{**GREEDY, **inputs}))
     assert torch.equal(*tokens) and modcache.report(fast).compiled_calls > before.compiled_calls
+    assert_compiled(fast, ALL_BUT_DECODING)
     return modcache.report(fast).eager_calls - before.eager_calls
 
 
@@ -100,6 +101,7 @@ def test_pipeline():
         for one in (fast, model)
     ]
     assert texts[0] == texts[1] and modcache.report(fast).compiled_calls >= 9
+    assert_compiled(fast, ALL_BUT_DECODING)
 
 
 @pytest.mark.hub
@@ -109,6 +111,7 @@ def test_sentence_transformers():
     for text in ("Two words", "Now three words", "And one that is a lot longer"):
         torch.testing.assert_close(*(one.encode([text, "Hi"], convert_to_tensor=True) for one in (fast, model)))
     assert modcache.report(fast).compiled_calls == 1
+    assert_compiled(fast, 0.99)
 
 
 def fine_tune(model, folder, **options):
@@ -141,7 +144,11 @@ def fine_tune(model, folder, **options):
 @pytest.mark.hub
 @pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (True, False), (False, True)])
 def test_trainer(tmp_path, lora, checkpointing):
-    base = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
+    if lora or checkpointing:  # the published weights, which take several times as long, serve the plain case
+        config = transformers.DistilBertConfig(vocab_size=2000, dim=32, hidden_dim=64, n_layers=3, n_heads=2)
+        base = transformers.DistilBertForSequenceClassification(config)
+    else:
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(DISTILBERT)
     plain = copy.deepcopy(base)
     if lora:
         plain = peft.get_peft_model(
@@ -151,6 +158,7 @@ def test_trainer(tmp_path, lora, checkpointing):
     losses = [fine_tune(model, tmp_path, gradient_checkpointing=checkpointing) for model in (plain, fast)]
     torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-3)
     assert modcache.report(fast).compiled_calls >= 4
+    assert_compiled(fast, ALL_BUT_DRAWS)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path) if lora else type(base).from_pretrained(tmp_path)
     ids = torch.randint(1000, (2, 5))
     torch.testing.assert_close(loaded.eval()(ids).logits, plain.eval()(ids).logits, rtol=1e-3, atol=1e-3)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import Forward, wrap
+from helpers import ALL_BUT_DRAWS, Forward, assert_compiled, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -115,6 +115,7 @@ def compare(seed, backend, shapes, gradients):
         torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
     report = modcache.report(fast)
     assert report.compiled_calls >= len(shapes) and backend in {part.backend for part in report.subgraphs}
+    assert_compiled(fast, ALL_BUT_DRAWS if plain.training else 1)
     return report
 
 

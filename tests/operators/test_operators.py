@@ -8,7 +8,18 @@ import warnings
 import pytest
 import torch
 import transformers
-from helpers import Forward, check, compiled_call, counts, reasons, wrap
+from helpers import (
+    ALL_BUT_DECODING,
+    ALL_BUT_DRAWS,
+    DEFAULT_OPTIONS,
+    Forward,
+    assert_compiled,
+    check,
+    compiled_call,
+    counts,
+    reasons,
+    wrap,
+)
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
@@ -30,13 +41,15 @@ def outcome(run, model, args, trains):
     return results, [weight.grad for weight in model.parameters()], torch.get_rng_state()
 
 
-def serves_every_size(model, make, trains=False, sizes=SIZES, backend="eager", eager=(), **tolerances):
+def serves_every_size(
+    model, make, trains=False, sizes=SIZES, backend=DEFAULT_OPTIONS["backend"], eager=(), share=1, **tolerances
+):
     """After two sizes, others need neither a trace nor code. Only subgraphs with the `eager` reasons have no code."""
     plain, fast = copy.deepcopy(model.train(trains)), wrap(model, strict=not eager, backend=backend)
     for number, size in enumerate(sizes):
         args, before = make(*size), counts(fast)
         expected = outcome(plain, plain, args, trains)
-        for run in (fast, lambda *args: compiled_call(fast, *args)):
+        for run in (fast, lambda *args: compiled_call(fast, *args, share=share)):
             torch.testing.assert_close(outcome(run, model, args, trains), expected, equal_nan=True, **tolerances)
         assert number < 2 or counts(fast) == before, modcache.report(fast)
     report = modcache.report(fast)
@@ -69,7 +82,7 @@ RECURRENT = {
 @pytest.mark.parametrize("make", [sequences, packed, lambda *size: packed(*size, in_order=True)])
 @pytest.mark.parametrize("kind", RECURRENT)
 def test_recurrent_layers(kind, make, trains):
-    serves_every_size(RECURRENT[kind](), make, trains, atol=1e-4, rtol=1e-4)
+    serves_every_size(RECURRENT[kind](), make, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
 
 
 @modes
@@ -89,7 +102,7 @@ def test_other_recurrent_layers_stay_on_torchs_kernel_without_fixing_sizes(layer
         return self.head(output if torch.is_tensor(output) else output.data)
 
     model = Forward(forward, layer=(made := layer()), head=nn.Linear(4, 2, dtype=made.weight_ih_l0.dtype))
-    serves_every_size(model, make, trains, eager=["compiled only in float32"])
+    serves_every_size(model, make, trains, eager=["compiled only in float32"], share=0.01)
 
 
 def test_recurrent_layer_has_second_derivatives():
@@ -151,7 +164,8 @@ def translation(batch, length):
 
 @modes
 def test_transformer_with_a_causal_mask_and_padding(trains):
-    serves_every_size(nn.Transformer(8, 2, 2, 2, 16, batch_first=True), translation, trains, atol=1e-4, rtol=1e-4)
+    model = nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
+    serves_every_size(model, translation, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.native
@@ -194,9 +208,14 @@ class Suspicious(nn.TransformerEncoderLayer):
 @pytest.mark.filterwarnings("ignore::torch_modcache.ModcacheWarning")
 def test_layers_of_the_users_own_see_what_they_do_in_eager():
     fast, x = wrap(model := encoder(Suspicious)), torch.randn(3, 5, 8)
-    for masks in ([torch.zeros(5, 5)], [causal(5)], [None, padding(3, 5)], [None, padding(3, 5).flip(1)]):
-        for _ in range(2):
+    for masks in ([torch.zeros(5, 5)], [causal(5)], [None, padding(3, 5).flip(1)]):
+        for _ in range(3):
             torch.testing.assert_close(fast(x, *masks), model(x, *masks))
+        assert_compiled(fast, 0.9)
+    # With padding only at the ends, torch gives the layers a nested tensor.
+    for _ in range(2):
+        torch.testing.assert_close(fast(x, None, padding(3, 5)), model(x, None, padding(3, 5)))
+    assert any("nested" in reason for reason in reasons(fast, "eager"))
 
 
 def experts(kind="Mixtral", layers=2):
@@ -225,6 +244,7 @@ def test_mixture_of_experts_generates():
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "use_cache": True}
     assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
     assert modcache.report(fast).compiled_calls == 6
+    assert_compiled(fast, ALL_BUT_DECODING)
 
 
 @pytest.mark.native
@@ -297,7 +317,7 @@ def test_adaptive_pooling_in_native_code():
 )
 def test_factories_of_a_dynamic_length(factory, trains):
     model = Forward(lambda self, x: self.linear(x).sum(2) * factory(x.shape[1]), linear=nn.Linear(8, 2))
-    serves_every_size(model, sequences, trains, eager=["for any size"], atol=1e-4, rtol=1e-4)
+    serves_every_size(model, sequences, trains, eager=["for any size"], share=0.9, atol=1e-4, rtol=1e-4)
 
 
 def constructed(self, x):
@@ -356,6 +376,7 @@ def test_a_memoized_table_that_is_changed_in_place():
     ramp(8).mul_(2)
     for _ in range(3):
         torch.testing.assert_close(fast(x), model(x))
+    assert any("changed after" in reason for reason in reasons(fast, "eager"))
 
 
 @torch.enable_grad()
@@ -367,5 +388,5 @@ def test_score_that_is_exactly_at_the_margin_gets_no_gradient(loss, target):
     for _ in range(2):
         fast(torch.randn(2, 3, requires_grad=True), torch.tensor(target)).backward()
     scores = torch.tensor([[2.0, 1, 0], [1, 2, 1]], requires_grad=True)
-    compiled_call(fast, scores, torch.tensor(target)).backward()
+    compiled_call(fast, scores, torch.tensor(target), share=0.8).backward()
     assert not scores.grad.any()

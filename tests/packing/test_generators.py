@@ -65,7 +65,7 @@ def test_native_code_in_int8(tmp_path):
 
 @pytest.mark.cpp
 def test_defaults_are_those_of_the_model(tmp_path):
-    model = language_model("llama")
+    model = language_model("llama", num_hidden_layers=1)
     model.generation_config.update(max_new_tokens=5, pad_token_id=0, eos_token_id=[1])
     _, run = packed(model, path := tmp_path / "model.enc")
     with Driver() as driver:

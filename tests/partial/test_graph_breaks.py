@@ -10,6 +10,7 @@ import torch
 from helpers import (
     Block,
     Forward,
+    assert_compiled,
     compiled_call,
     counts,
     forget_process_state,
@@ -24,6 +25,7 @@ from torch import nn
 import torch_modcache as modcache
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
+MOST = 0.98  # of the arithmetic: the little between the graphs runs as Python
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,8 @@ def swallows_errors(self, x):
 )
 @pytest.mark.filterwarnings("ignore::torch_modcache.ModcacheWarning")
 def test_nothing_that_python_reads_is_frozen(function, monkeypatch):
-    plain = Forward(function, gain=torch.ones(1), column=torch.tensor(0), array=numpy.ones(8))
+    members = {"gain": torch.ones(1), "column": torch.tensor(0), "array": numpy.ones(8), "body": stack()}
+    plain = Forward(lambda self, x: (function(self, x), self.body(x)), **members)
     fast = wrap(copy.deepcopy(plain))
     for step in range(6):
         monkeypatch.setenv("MODCACHE_TEST_GAIN", str(step))
@@ -75,6 +78,7 @@ def test_nothing_that_python_reads_is_frozen(function, monkeypatch):
         for model in (fast, plain):
             model.gain += 1
             model.column += 1
+    assert_compiled(fast, MOST)
 
 
 def test_both_branches_compile_and_a_new_process_compiles_nothing():
@@ -86,7 +90,7 @@ def test_both_branches_compile_and_a_new_process_compiles_nothing():
         for x in (X + 1, X - 1):
             modcache.warmup(fast, x)
         for x in (X + 2, X - 2):
-            torch.testing.assert_close(compiled_call(fast, x), model(x))
+            torch.testing.assert_close(compiled_call(fast, x, share=MOST), model(x))
         assert (counts(fast)[1] == 0) == warm
     subgraphs = modcache.report(fast).subgraphs
     assert len(subgraphs) == 7 and len({subgraph.key for subgraph in subgraphs}) == 4  # cut at its blocks
@@ -98,6 +102,7 @@ def test_sizes_cost_a_bounded_number_of_plans():
     for rows in range(2, 30):
         torch.testing.assert_close(fast(x := torch.rand(rows, 8)), model(x))
     assert modcache.report(fast).compiled_calls >= 24 and counts(fast)[0] <= 6
+    assert_compiled(fast, MOST)
 
 
 def test_the_parts_fail_over(npu):
@@ -107,6 +112,8 @@ def test_the_parts_fail_over(npu):
     npu.fail()
     torch.testing.assert_close(fast(X + 1), model(X + 1))
     assert set(placed(fast)) == {"cpu"}
+    modcache.wait(fast)
+    torch.testing.assert_close(compiled_call(fast, X + 1, share=MOST), model(X + 1))
 
 
 def test_a_hook_added_later_fires():
@@ -116,6 +123,7 @@ def test_a_hook_added_later_fires():
     for _ in range(3):
         fast(X)
     assert len(calls) == 3
+    assert_compiled(fast, MOST)
 
 
 class Reverse(torch.autograd.Function):
@@ -135,7 +143,7 @@ def test_training(make):
     fast = wrap(copy.deepcopy(plain := make()), strict=True)
     with torch.enable_grad():
         modcache.warmup(fast, X)
-        compiled_call(fast, X).square().sum().backward()
+        compiled_call(fast, X, share=MOST).square().sum().backward()
         plain(X).square().sum().backward()
     torch.testing.assert_close(*([weight.grad for weight in model.parameters()] for model in (fast, plain)))
 
@@ -152,6 +160,7 @@ def test_python_state_and_draws_stay_live_around_compiled_children():
         results.append([model(X) for _ in range(6)])
     torch.testing.assert_close(*results)
     assert fast.history == plain.history and modcache.report(fast).compiled_calls >= 3
+    assert_compiled(fast, MOST)
 
 
 def test_a_forward_with_no_graph_at_all_says_so():
@@ -161,15 +170,17 @@ def test_a_forward_with_no_graph_at_all_says_so():
 
 
 def test_torch_compile_takes_a_wrapped_model():
-    model = stack()
-    torch.testing.assert_close(torch.compile(wrap(model), backend="eager", fullgraph=True)(X), model(X))
+    model, graphs = stack(), []
+    compiled = torch.compile(wrap(model), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    torch.testing.assert_close(compiled(X), model(X))
+    assert len(graphs) == 1
 
 
 def test_torch_compile_finds_the_back_end_by_name(tmp_path):
     source = """
         from tests.partial.test_graph_breaks import X, Branching
         model = Branching()
-        fast = torch.compile(model, backend="modcache", options={"backend": "eager", "background": False})
+        fast = torch.compile(model, backend="modcache", options=DEFAULT_OPTIONS)
         finish(fast, model, X + 1)
     """
     cold, warm = (run_script(tmp_path / "script.py", source) for _ in range(2))
@@ -197,5 +208,4 @@ def test_a_model_that_packs_its_own_sequences():
         (torch.randn(5, 2, 8), torch.tensor([5, 3])),
     )
     modcache.warmup(fast := wrap(model, strict=True), *inputs)
-    torch.testing.assert_close(compiled_call(fast, *inputs), model(*inputs))
-    assert modcache.report(fast).compiled_share > 0.9
+    torch.testing.assert_close(compiled_call(fast, *inputs, share=MOST), model(*inputs))

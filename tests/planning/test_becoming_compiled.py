@@ -7,7 +7,7 @@ import copy
 import pytest
 import torch
 import transformers
-from helpers import Block, Forward, compiled_call, mlp, own_warnings, reasons, wrap
+from helpers import Block, Forward, assert_compiled, compiled_call, mlp, own_warnings, reasons, wrap
 from language_models import language_model, prompt
 from torch import nn
 
@@ -38,6 +38,7 @@ def assert_compiled_and_same(fast, model, method, *args):
     torch.testing.assert_close(getattr(fast, method)(*args), getattr(model, method)(*args))
     after = modcache.report(fast)
     assert after.eager_calls == before.eager_calls and after.compiled_calls > before.compiled_calls, after.events
+    assert_compiled(fast, 0.95)
 
 
 @pytest.mark.native
@@ -142,6 +143,7 @@ def test_candidate_tokens_across_a_sliding_window(way):
     for one in inputs:
         assert torch.equal(fast.generate(**one, **options), model.generate(**one, **options))
     assert modcache.report(fast).eager_calls == eager_calls
+    assert_compiled(fast, 0.95)
 
 
 class Ranges(nn.Module):

@@ -4,7 +4,19 @@ import json
 
 import pytest
 import torch
-from helpers import Forward, check, counts, forget_process_state, mlp, placed, reasons, stack, wrap
+from helpers import (
+    ALL_BUT_DRAWS,
+    Forward,
+    assert_compiled,
+    check,
+    counts,
+    forget_process_state,
+    mlp,
+    placed,
+    reasons,
+    stack,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
@@ -86,6 +98,7 @@ def test_random_draws_stay_where_the_plain_model_makes_them(npu):
     results = [(torch.manual_seed(0), module(X))[1] for module in (fast, model)]
     torch.testing.assert_close(*results)
     assert placed(fast) == ["cpu", "npu-a"]
+    assert_compiled(fast, ALL_BUT_DRAWS)
 
 
 def test_absent_device_is_passed_over():

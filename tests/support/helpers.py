@@ -16,6 +16,11 @@ from torch_modcache.encryption import container
 
 TESTS = Path(__file__).parents[1]
 IMPORT_PATH = f"{TESTS / 'support'}{os.pathsep}{TESTS.parent}"
+# For every test that has no reason to choose: the whole pipeline, on the back end that costs nothing to build.
+DEFAULT_OPTIONS = {"backend": "eager", "background": False}
+# Shares of a small model's arithmetic.
+ALL_BUT_DRAWS = 0.95  # random draws stay on torch's kernels, to follow the seed
+ALL_BUT_DECODING = 0.95  # `generate` chooses its tokens in Python
 
 
 def forget_process_state():
@@ -24,8 +29,7 @@ def forget_process_state():
 
 
 def wrap(model, **options):
-    """The whole pipeline on the back end that costs nothing to build."""
-    return modcache.wrap(model, **{"backend": "eager", "background": False, **options})
+    return modcache.wrap(model, **{**DEFAULT_OPTIONS, **options})
 
 
 class Forward(nn.Module):
@@ -58,23 +62,26 @@ def stack(depth=4, width=8):
     return nn.Sequential(nn.Linear(width, width), *[Block(width) for _ in range(depth)], nn.Linear(width, 3)).eval()
 
 
-def compiled_call(fast, *args, **kwargs):
-    """One call, in which a back end's code must run."""
+def assert_compiled(fast, share=1):
+    """At least this share of the latest call's arithmetic ran in a back end's code."""
+    report = modcache.report(fast)
+    assert share > 0 and report.compiled_calls and (report.compiled_share or 0) >= share, report
+
+
+def compiled_call(fast, *args, share=1e-6, **kwargs):
+    """One call, which must run compiled: all of its arithmetic, or at least this share."""
     before = modcache.report(fast).compiled_calls
     result = fast(*args, **kwargs)
-    report = modcache.report(fast)
-    assert report.compiled_calls == before + 1, report
-    assert any(part.origin not in ("pending", "eager") and part.seconds is not None for part in report.subgraphs), (
-        report
-    )
+    assert modcache.report(fast).compiled_calls == before + 1, modcache.report(fast)
+    assert_compiled(fast, share)
     return result
 
 
-def check(fast, model, *args, **kwargs):
+def check(fast, model, *args, share=1e-6, **kwargs):
     """The next call is right however it runs, and the one after is right and compiled."""
     expected = model(*args, **kwargs)
     torch.testing.assert_close(fast(*args, **kwargs), expected, equal_nan=True)
-    torch.testing.assert_close(compiled_call(fast, *args, **kwargs), expected, equal_nan=True)
+    torch.testing.assert_close(compiled_call(fast, *args, share=share, **kwargs), expected, equal_nan=True)
 
 
 def own_warnings(caught):
@@ -113,16 +120,17 @@ def repack(path, key, recipients=None, expires_in=None, sign=None, edit=None, pa
         return Path(file.name).read_bytes()
 
 
-PREAMBLE = """\
+PREAMBLE = f"""\
 import json, os, sys, torch
 from torch import nn
 import torch_modcache as modcache
+DEFAULT_OPTIONS = {DEFAULT_OPTIONS}
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 def finish(fast, model, *args, **extra):
     for _ in range(2):
         torch.testing.assert_close(fast(*args), model(*args))
-    print(json.dumps({**modcache.report(fast).to_dict(), **extra}))
+    print(json.dumps(modcache.report(fast).to_dict() | extra))
 """
 
 

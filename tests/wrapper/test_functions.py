@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import check, compiled_call, mlp, wrap
+from helpers import DEFAULT_OPTIONS, assert_compiled, check, compiled_call, mlp, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -30,7 +30,7 @@ def test_a_function(monkeypatch):
 def test_a_decorator_on_a_function_that_uses_a_model():
     model = mlp()
 
-    @modcache.wrap(backend="eager", strict=True)
+    @modcache.wrap(strict=True, **DEFAULT_OPTIONS)
     def loss(x, target):
         return (model(x) - target).square().mean()
 
@@ -39,6 +39,7 @@ def test_a_decorator_on_a_function_that_uses_a_model():
         torch.testing.assert_close(*gradients)
         model[0].weight.data += 0.1
     assert modcache.report(loss).compiled_calls == 2
+    assert_compiled(loss)
 
 
 def test_a_decorator_on_a_method_keeps_its_objects_apart():
@@ -46,7 +47,7 @@ def test_a_decorator_on_a_method_keeps_its_objects_apart():
         def __init__(self):
             self.model = mlp()
 
-        @modcache.wrap(backend="eager", strict=True)
+        @modcache.wrap(strict=True, **DEFAULT_OPTIONS)
         def predict(self, x):
             return self.model(x).softmax(1)
 
@@ -54,6 +55,7 @@ def test_a_decorator_on_a_method_keeps_its_objects_apart():
     for service in services * 3:
         torch.testing.assert_close(service.predict(X), service.model(X).softmax(1))
     assert modcache.report(Service.predict).compiled_calls >= 3
+    assert_compiled(Service.predict)
 
 
 @pytest.mark.native

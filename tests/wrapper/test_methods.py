@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 import transformers
-from helpers import Block, counts, wrap
+from helpers import Block, assert_compiled, counts, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -52,6 +52,7 @@ def test_training_step_of_lightning():
         trainer.fit(model, torch.utils.data.DataLoader(X.repeat(2, 1), batch_size=2))
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
     assert modcache.report(fast).compiled_calls >= 7
+    assert_compiled(fast, 0.9)
 
 
 class Scorer(nn.Module):
@@ -113,6 +114,7 @@ def test_a_method_that_steps_an_optimizer_and_returns_self():
     for _ in range(6):
         assert fast.fit(X) is fast and plain.fit(X) is plain
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+    assert_compiled(fast, 0.99)
 
 
 def test_a_method_calls_the_forward_that_was_set_on_the_wrapper():
@@ -121,6 +123,7 @@ def test_a_method_calls_the_forward_that_was_set_on_the_wrapper():
     fast.forward = lambda x: forward(x) + 100
     for _ in range(3):
         torch.testing.assert_close(fast.predict(X), model.predict(X) + 100)
+    assert_compiled(fast, 0.1)  # the method's own product runs as Python
 
 
 def test_a_method_inside_one_that_only_drives_it():
@@ -128,6 +131,15 @@ def test_a_method_inside_one_that_only_drives_it():
     for _ in range(5):
         torch.testing.assert_close(fast.drive(lambda: fast.predict(X)), model.predict(X))
     assert share(fast) == 1
+
+
+def test_methods_that_compute_nothing_leave_the_share_as_it_was():
+    fast = wrap(Learner())
+    for _ in range(3):
+        fast.drive(lambda: (fast.predict(X), fast.drive(list)))
+    assert_compiled(fast)
+    fast.drive(lambda: fast.drive(list))
+    assert_compiled(fast)
 
 
 def test_a_generator_method():
@@ -138,5 +150,6 @@ def test_a_generator_method():
     with pytest.raises(StopIteration, match="done"):
         next(streams[0])
     assert modcache.report(fast).compiled_calls == 3
+    assert_compiled(fast)
     with pytest.raises(TypeError, match="generator"):
         wrap(model.stream)

@@ -14,7 +14,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import TESTS, Block, Forward, check, compiled_call, counts, mlp, stack, wrap
+from helpers import TESTS, Block, Forward, assert_compiled, check, compiled_call, counts, mlp, stack, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -97,6 +97,7 @@ def test_memory_is_flat():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2**20 and modcache.report(fast).traces == 2
+    assert_compiled(fast)
 
 
 def test_forward_that_a_library_replaces():

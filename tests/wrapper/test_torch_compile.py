@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from helpers import DEFAULT_OPTIONS
 
 import torch_modcache as modcache
 from torch_modcache.wrapper import torch_compile
@@ -42,7 +43,7 @@ def llava():
 
 
 def compiled(model):
-    return torch.compile(model, backend="modcache", options={"backend": "eager", "background": False})
+    return torch.compile(model, backend="modcache", options=DEFAULT_OPTIONS)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,19 @@ import weakref
 
 import pytest
 import torch
-from helpers import Block, Forward, compiled_call, counts, forget_process_state, mlp, placed, stack, wrap
+from helpers import (
+    ALL_BUT_DRAWS,
+    Block,
+    Forward,
+    assert_compiled,
+    compiled_call,
+    counts,
+    forget_process_state,
+    mlp,
+    placed,
+    stack,
+    wrap,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -251,6 +263,7 @@ def test_train_and_eval_each_keep_their_plan():
             fast.eval()(x)
     report = modcache.report(fast)
     assert (report.traces, report.eager_calls) == (2, 2)
+    assert_compiled(fast)
 
 
 def test_batch_sizes_become_dynamic():
@@ -297,6 +310,7 @@ def test_adam_through_a_failover_and_back(npu, fault, moment):
     assert_same_state(model, plain)
     # The first call, and the one that ran on the CPU's eager kernels while its code was being built.
     assert places[2] and not places[5] and places[7] and modcache.report(fast).eager_calls in (1, 2, 3)
+    assert_compiled(fast, ALL_BUT_DRAWS)
 
 
 def test_a_device_whose_code_holds_weights_is_passed_over():
