@@ -4,132 +4,35 @@ Its rotary embedding branches on the largest position, and replaces its frequenc
 length. Inside a wrapper's calls, the same update is made without branches and in place.
 """
 
-import copy
-import inspect
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.guards import watcher
+from torch_modcache.huggingface.rope import Scaling, Updated, named_arguments, scalings_of, usual_scalings_in
 from torch_modcache.partial.diversion import is_replaced, replaced
-
-_ROPE_UTILITIES = "transformers.modeling_rope_utils"
-_DECORATED_FORWARD = "dynamic_rope_update.<locals>.wrapper"
-
-
-class _Scaling(NamedTuple):
-    """The state of one rotary embedding, for one type of layer if it tells those apart."""
-
-    module: Any
-    layer_type: str | None
-
-    def name_of(self, attribute: str) -> str:
-        return f"{self.layer_type}_{attribute}" if self.layer_type else attribute
-
-    def get(self, attribute: str) -> Any:
-        return getattr(self.module, self.name_of(attribute))
-
-    @property
-    def longest(self) -> Any:
-        """The length that the present frequencies are for. Transformers keeps an int or a tensor there."""
-        return getattr(self.module, self.name_of("max_seq_len_cached"), self.module.max_seq_len_cached)
-
-    @property
-    def keywords(self) -> dict[str, str]:
-        return {"layer_type": self.layer_type} if self.layer_type else {}
-
-    def make_writable(self) -> None:
-        """Keeps the values, in tensors that can take any later ones."""
-        frequencies, longest = self.get("inv_freq"), self.longest
-        dtype = torch.promote_types(frequencies.dtype, torch.float32)  # as transformers computes new ones
-        is_shared = internals.share_memory(frequencies, self.get("original_inv_freq"))
-        if is_shared or frequencies.is_inference() or frequencies.dtype != dtype:
-            with torch.inference_mode(False):
-                setattr(self.module, self.name_of("inv_freq"), frequencies.to(dtype, copy=True))
-        if not isinstance(longest, torch.Tensor) or longest.is_inference() or longest.device != frequencies.device:
-            with torch.inference_mode(False):
-                longest = torch.as_tensor(longest, device=frequencies.device).clone()
-                setattr(self.module, self.name_of("max_seq_len_cached"), longest)
-
-    def update(self, positions: torch.Tensor) -> bool:
-        """False: nothing has been changed, since only transformers' own update would be right."""
-        module, frequencies, longest = self.module, self.get("inv_freq"), self.longest
-        if trace := watcher.state.tracing:  # the guards do not look at this package's code
-            names = ("max_seq_len_cached", self.name_of("max_seq_len_cached"), "original_max_seq_len", "config")
-            trace.computed_names.update(names)
-        if not isinstance(longest, torch.Tensor) or positions.device != frequencies.device:
-            return False
-        length, original_length = positions.max() + 1, module.original_max_seq_len
-        rope_type = module.rope_type[self.layer_type] if self.layer_type else module.rope_type
-        compute = sys.modules[_ROPE_UTILITIES].ROPE_INIT_FUNCTIONS[rope_type]
-        scaled, attention_scaling = compute(module.config, frequencies.device, seq_len=length, **self.keywords)
-        if length.dtype != longest.dtype or attention_scaling != self.get("attention_scaling"):
-            return False
-        grows, resets = length > longest, (length < original_length) & (longest > original_length)
-        frequencies.copy_(torch.where(resets, self.get("original_inv_freq"), torch.where(grows, scaled, frequencies)))
-        longest.copy_(torch.where(resets, original_length, torch.maximum(length, longest)))
-        return True
-
-    def updates_as_transformers_does(self) -> bool:
-        """Tried on copies, since another version of transformers may follow other rules."""
-        ours, theirs = (self._replace(module=copy.deepcopy(self.module)) for _ in range(2))
-        their_update = sys.modules[_ROPE_UTILITIES].dynamic_rope_update(lambda *args, **kwargs: None)
-        ours.make_writable()
-        original = self.module.original_max_seq_len
-        for length in (1, original, original + 1, 3 * original, 2 * original, original, original - 1, 2 * original):
-            positions = torch.tensor([[0, length - 1]], device=self.get("inv_freq").device)
-            their_update(theirs.module, positions, positions, **self.keywords)
-            is_same = ours.update(positions) and ours.longest == theirs.longest
-            if not (is_same and torch.equal(ours.get("inv_freq").double(), theirs.get("inv_freq").double())):
-                return False
-        return True
-
-
-class _Updated:
-    """A rotary embedding as its forward sees it once the update has been made."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self.rope_type = dict.fromkeys(module.rope_type, "default") if type(module.rope_type) is dict else "default"
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def _call(module: Any, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(("x", "position_ids", "layer_type"), args, strict=False), **kwargs)
-    scaling, positions = _Scaling(module, given.get("layer_type")), given.get("position_ids")
-    can_update = isinstance(positions, torch.Tensor) and scaling in _scalings_of(module)
-    if can_update and "forward" not in vars(module) and scaling.update(given["position_ids"]):
-        return type(module).forward(_Updated(module), *args, **kwargs)
+    given = named_arguments(args, kwargs)
+    scaling, positions = Scaling(module, given.get("layer_type")), given.get("position_ids")
+    if isinstance(positions, torch.Tensor) and scaling in scalings_of(module) and "forward" not in vars(module):
+        if trace := watcher.state.tracing:  # the guards do not look at this package's code
+            trace.computed_names.update(scaling.attributes_read)
+        if scaling.update(positions):
+            return type(module).forward(Updated(module), *args, **kwargs)
     return internals.module_call(module, *args, **kwargs)
-
-
-def _scalings_of(module: torch.nn.Module) -> list[_Scaling]:
-    rope_type = vars(module).get("rope_type")
-    by_layer_type = rope_type if type(rope_type) is dict else {None: rope_type}
-    return [_Scaling(module, layer_type) for layer_type, one in by_layer_type.items() if one == "dynamic"]
-
-
-def _has_the_usual_update(module: torch.nn.Module) -> bool:
-    def is_the_update(function: Callable[..., Any]) -> bool:
-        return hasattr(function, "__code__") and function.__code__.co_qualname == _DECORATED_FORWARD
-
-    forward = inspect.unwrap(type(module).forward, stop=is_the_update)
-    return is_the_update(forward) and "rope_type" not in inspect.unwrap(forward).__code__.co_names
 
 
 class DynamicRope:
     """That of some models' modules."""
 
     def __init__(self, models: Iterable[torch.nn.Module]) -> None:
-        modules = [module for model in models for module in model.modules()] if _ROPE_UTILITIES in sys.modules else []
-        self._found = [one for module in modules for one in _scalings_of(module) if _has_the_usual_update(module)]
+        self._found = usual_scalings_in(models)
 
     @property
     def exists(self) -> bool:
@@ -148,7 +51,7 @@ class DynamicRope:
             scaling.make_writable()
 
     @cached_property
-    def _replaceable(self) -> list[_Scaling]:
+    def _replaceable(self) -> list[Scaling]:
         try:
             return self._found if all(one.updates_as_transformers_does() for one in self._found) else []
         except Exception:  # the model is then divided around its rotary embedding

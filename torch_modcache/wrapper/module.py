@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_modcache import huggingface
+from torch_modcache import huggingface, internals
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.options import Options
 from torch_modcache.session.session import Session
@@ -48,9 +48,6 @@ class Wrapper(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         dispatcher = self._modcache_dispatcher
         return make_wrapper(copy.deepcopy(dispatcher.model, memo), dispatcher.session.options)
-
-    def _replicate_for_data_parallel(self) -> Any:
-        return self._modcache_dispatcher.model._replicate_for_data_parallel()
 
 
 def make_wrapper(model: Model, options: Options, secret: bytes | None = None) -> Model:
@@ -136,6 +133,10 @@ class _Method:
         return types.MethodType(self._served, wrapper)
 
 
+def _replica_of_plain_model(wrapper: Wrapper) -> Any:
+    return getattr(wrapper._modcache_dispatcher.model, internals.REPLICATE)()
+
+
 def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
         if known.__bases__ == (Wrapper, base):
@@ -146,6 +147,7 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
+        internals.REPLICATE: _replica_of_plain_model,
     }
     members |= {name: _Method(base, name) for name in served_methods(base)}
     if hasattr(base, name := huggingface.LIST_OF_PROCESSORS):

@@ -1,4 +1,4 @@
-"""All that the package knows of Hugging Face's libraries. It never imports them."""
+"""The private names and special cases of Hugging Face's libraries. Nothing in this folder imports them."""
 
 from collections import UserDict
 from typing import Any
