@@ -13,8 +13,8 @@ PACKAGE = Path(torch_modcache.__file__).parent
 LEVELS = """
     __main__ cli selftest demo __init__ api testing serving runtime packing wrapper generation partial dispatch planning
     session precision executor compiler backends capture guards cache checking reporting devices passes kernels symbolic
-    plan operators encryption cpp options huggingface spans process plugins digests tensor_bytes storages internals
-    errors version
+    plan operators encryption cpp options huggingface spans process plugins digests tensor_bytes storages packages
+    internals errors version
 """.split()  # noqa: SIM905
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
@@ -50,4 +50,8 @@ def test_folders_of_tests_mirror_the_package():
     mirrored = {folder for folder in folders if (PACKAGE / folder.relative_to(TESTS) / "__init__.py").exists()}
     assert folders - mirrored == {TESTS / "integration"}
     assert all((folder / "__init__.py").exists() for folder in folders)
-    assert {path.name for path in TESTS.glob("test_*.py")} <= {"test_docs.py", "test_layout.py"}
+    assert {path.name for path in TESTS.glob("test_*.py")} <= {
+        "test_docs.py",
+        "test_layout.py",
+        "test_private_names.py",
+    }
