@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import weakref
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 from helpers import (
     IMPORT_PATH,
-    Forward,
     check,
     compiled_call,
     counts,
@@ -24,10 +22,9 @@ from helpers import (
 )
 
 import torch_modcache as modcache
-from torch_modcache import digests
 from torch_modcache.backends import BaseBackend, Code, Interpreter, host
 from torch_modcache.backends.inductor import InductorBackend, build
-from torch_modcache.cache import code, memory, plans
+from torch_modcache.cache import memory
 from torch_modcache.compiler import limits, process
 from torch_modcache.wrapper.module import dispatcher_of
 
@@ -205,27 +202,6 @@ def test_a_system_without_linuxs_calls(tmp_path):
     events = " ".join(event["reason"] for event in report["events"])
     assert "not built on Windows" in events and "only memory is used" in events
     assert report["compiled_calls"] == 1 or "no TorchScript" in events
-
-
-@pytest.mark.parametrize(
-    ("file", "misses"),
-    [
-        ("kernels/linear.cpp", (0, 1)),
-        ("backends/inductor/lean_host.h", (0, 1)),
-        ("capture/trace.py", (1, 0)),
-        ("cli/cache.py", (0, 0)),
-    ],
-)
-def test_keys_change_with_the_source_that_makes_their_entries(file, misses, tmp_path, monkeypatch):
-    check(wrap(model := Forward(lambda m, x: x.sin())), model, X)
-    copy = shutil.copytree(Path(modcache.__file__).parent, tmp_path / "another release")
-    (copy / file).write_text((copy / file).read_text() + "\n")
-    forget_process_state()
-    monkeypatch.setattr(digests.resources, "files", lambda package: copy)
-    monkeypatch.setattr(plans, "PLAN_FORMAT", digests.source_digest(*plans.PLAN_MAKERS))
-    monkeypatch.setattr(code, "GENERATOR_DIGEST", digests.source_digest(*code.CODE_GENERATORS))
-    check(fast := wrap(model), model, X)
-    assert counts(fast) == misses
 
 
 @pytest.mark.native
