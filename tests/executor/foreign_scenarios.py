@@ -11,8 +11,10 @@ from torch import nn
 import torch_modcache as modcache
 from tests.executor import foreign_device
 from tests.executor.foreign_device import Card
+from torch_modcache import internals
 from torch_modcache.devices import best_present, find_device
-from torch_modcache.guards.watcher import Watcher
+from torch_modcache.guards.watcher import MACHINERY, Watcher
+from torch_modcache.packages import Packages
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 BOTH = [Card.name, "cpu"]
@@ -138,7 +140,7 @@ def test_users_error_on_the_device_moves_nothing():
 def test_model_that_lives_on_the_device(monkeypatch):
     monkeypatch.setattr("torch_modcache.guards.call.ORDINARY_TENSORS", (torch.Tensor, type(X.to(Card.name))))
     # To the guards, a device written in Python would look like a part of the model.
-    monkeypatch.setattr(Watcher, "_skipped", (*Watcher._skipped, "foreign_device"))
+    monkeypatch.setattr(Watcher, "_skipped", Packages(*MACHINERY, *internals.OPERATOR_PACKAGES, Card.__module__))
     weight, x = torch.randn(8, 8).to(Card.name), X.to(Card.name)
     fast = wrap(Forward(lambda self, x: (x @ self.weight).relu(), weight=weight))
     expected = (X @ weight.cpu()).relu()
