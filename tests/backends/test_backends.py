@@ -165,7 +165,7 @@ def test_checks_refuse_just_what_eager_refuses(function):
                 fast(X, index)
             assert refused
         else:
-            torch.testing.assert_close(compiled_call(fast, X, index), expected)
+            torch.testing.assert_close(compiled_call(fast, X, index, share=0.95), expected)
 
 
 def test_a_subclass_of_the_base_needs_three_members():

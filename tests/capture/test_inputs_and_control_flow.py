@@ -207,14 +207,16 @@ def test_custom_operator_runs_live_between_compiled_parts():
     gain.register_fake(torch.empty_like)
     gain.register_autograd(lambda context, gradient: gradient * state["slope"])
     fast = wrap(model := Forward(lambda self, x: gain(x.sin()).cos()))
-    check(fast, model, X)
+    check(fast, model, X, share=0.66)
     assert [subgraph.origin for subgraph in modcache.report(fast).subgraphs] == ["compiled", "eager", "compiled"]
     state.update(gain=3.0, slope=5.0)
-    check(fast, model, X)
+    check(fast, model, X, share=0.66)
     with torch.enable_grad():
         modcache.warmup(fast, x := X.clone().requires_grad_())
         state["slope"] = 7.0
-        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (compiled_call(fast, x), model(x))))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y.sum(), x) for y in (compiled_call(fast, x, share=0.66), model(x)))
+        )
 
 
 def test_views_of_ordinary_weights_in_inference_mode():

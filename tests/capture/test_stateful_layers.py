@@ -64,6 +64,6 @@ def test_a_head_that_caches_its_grid_with_two_sizes_in_turn():
         torch.testing.assert_close(fast(x := torch.randn(1, 3, side, side)), plain(x))
     before = counts(fast)
     for side in (12, 16, 20, 12, 24):
-        torch.testing.assert_close(compiled_call(fast, x := torch.randn(1, 3, side, side)), plain(x))
+        torch.testing.assert_close(compiled_call(fast, x := torch.randn(1, 3, side, side), share=0.98), plain(x))
         torch.testing.assert_close(fast[-1].grid, plain[-1].grid)
-    assert counts(fast) == before and modcache.report(fast).compiled_share > 0.9
+    assert counts(fast) == before

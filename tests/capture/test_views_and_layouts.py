@@ -21,8 +21,8 @@ def test_dropout_with_nothing_to_drop_returns_its_input(layer):
 def test_unpooling_keeps_channels_last():
     model = Forward(lambda m, x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2))
     x = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    check(fast := wrap(model, strict=True), model, x)
-    assert compiled_call(fast, x).stride() == model(x).stride()
+    check(fast := wrap(model, strict=True), model, x, share=0.5)
+    assert compiled_call(fast, x, share=0.5).stride() == model(x).stride()
 
 
 def test_a_long_chain_of_views():

@@ -108,9 +108,10 @@ def test_out_of_memory_moves_only_the_subgraph_that_met_it():
 
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 100))
     with Tight("tight"):
-        check(fast := wrap(model, devices=["tight", "cpu"], placement={"1": "cpu"}), model, X)
+        check(fast := wrap(model, devices=["tight", "cpu"], placement={"1": "cpu"}), model, X, share=0.1)
         modcache.wait(fast)
         assert placed(fast) == ["tight", "cpu", "cpu"]
+        check(fast, model, X)
 
 
 def test_disable_and_enable(npu):

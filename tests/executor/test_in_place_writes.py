@@ -62,15 +62,16 @@ def test_nothing_large_is_copied(name, monkeypatch):
 
         monkeypatch.setattr(sized_plan.SizedPlan, method, watched)
     for _ in range(2):
-        torch.testing.assert_close((compiled_call(fast, ROWS, X), model.table), (plain(ROWS, X), plain.table))
+        torch.testing.assert_close(
+            (compiled_call(fast, ROWS, X, share=0.99), model.table), (plain(ROWS, X), plain.table)
+        )
     assert large.operators == []
 
 
 @pytest.mark.parametrize("name", WRITES)
 def test_the_untouched_rows_do_not_count_as_eager_arithmetic(name):
     modcache.warmup(fast := wrap(model_with(WRITES[name])), ROWS, X)
-    compiled_call(fast, ROWS, X)
-    assert modcache.report(fast).compiled_share > 0.99
+    compiled_call(fast, ROWS, X, share=0.99)
 
 
 @pytest.mark.parametrize("name", ["accumulating", "slice", "twice"])
@@ -79,8 +80,8 @@ def test_a_fault_after_the_write_leaves_one_write(name, fault, npu):
     plain = copy.deepcopy(model := model_with(WRITES[name]))
     modcache.warmup(fast := wrap(model, devices=[npu.name, "cpu"], strict=True), ROWS, X)
     fail_after(npu, 1, fault)
-    torch.testing.assert_close((compiled_call(fast, ROWS, X), model.table), (plain(ROWS, X), plain.table))
-    assert modcache.report(fast).moves
+    torch.testing.assert_close((fast(ROWS, X), model.table), (plain(ROWS, X), plain.table))
+    assert modcache.report(fast).moves and modcache.report(fast).compiled_calls == 1
 
 
 def test_bad_input_after_a_write_leaves_the_plain_models_state():
@@ -104,6 +105,6 @@ def test_a_copy_from_before_the_write_and_a_view_from_after_it():
 
     model, tables = Forward(forward), [torch.ones(1000, 32) for _ in range(2)]
     modcache.warmup(fast := wrap(model, strict=True), tables[0], X)
-    ours = compiled_call(fast, tables[0], X)
+    ours = compiled_call(fast, tables[0], X, share=0.99)
     torch.testing.assert_close((ours, tables[0]), (model(tables[1], X), tables[1]))
     assert ours[1].data_ptr() == tables[0][2].data_ptr()

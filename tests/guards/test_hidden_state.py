@@ -42,15 +42,15 @@ def scaled_by(read, **members):
     return Forward(lambda self, x: self.linear(x) * read(self), linear=nn.Linear(8, 8), **members)
 
 
-def follows(model, change, wrap=wrap):
-    """Each call is right, before and after a change that matters, and compiled code still runs."""
+def follows(model, change, wrap=wrap, share=0.9):
+    """Each call is right, before and after a change that matters, and the linear layer still runs compiled."""
     fast, first = wrap(model), model(X)
     for action in (lambda: None, change):
         action()
         for _ in range(4):
             torch.testing.assert_close(fast(X), model(X))
             modcache.wait(fast)
-        torch.testing.assert_close(compiled_call(fast, X), model(X))
+        torch.testing.assert_close(compiled_call(fast, X, share=share), model(X))
     with pytest.raises(AssertionError):
         torch.testing.assert_close(first, model(X))
     return fast
@@ -241,7 +241,7 @@ def test_state_that_dynamo_would_take_for_a_constant(name):
         x = self.linear(x)
         return (x if x.sum().item() > 0 else -x) @ x.T * read(self.state)
 
-    follows(model := Forward(forward, linear=nn.Linear(8, 8), state=make()), lambda: change(model.state))
+    follows(model := Forward(forward, linear=nn.Linear(8, 8), state=make()), lambda: change(model.state), share=0.7)
 
 
 def test_a_cached_tensor_that_is_changed_behind_its_version():
@@ -330,14 +330,14 @@ def test_a_warning_that_becomes_an_error():
     with pytest.warns(UserWarning, match="gap") as caught:
         for _ in range(4):
             fast(X)
-        compiled_call(fast, X)
+        compiled_call(fast, X, share=0.85)
     assert sum("gap" in str(warning.message) for warning in caught) == 5
 
 
 def test_the_process_id():
     fast = wrap(model := scaled_by(lambda self: os.getpid() % 2))
     modcache.warmup(fast, X)
-    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    torch.testing.assert_close(compiled_call(fast, X, share=0.85), model(X))
     assert any("getpid" in reason for reason in reasons(fast, "eager"))
 
 
@@ -348,7 +348,7 @@ def test_an_inputs_own_attribute(name):
     for gain in (1, 1, 2, 3):
         setattr(x, name, gain)
         torch.testing.assert_close(fast(x), model(x))
-    torch.testing.assert_close(compiled_call(fast, x), model(x))
+    torch.testing.assert_close(compiled_call(fast, x, share=0.85), model(x))
 
 
 def test_an_attribute_that_forward_gives_its_input():
@@ -357,7 +357,7 @@ def test_an_attribute_that_forward_gives_its_input():
         return self.linear(x + 0)
 
     fast = wrap(Forward(forward, linear=nn.Linear(8, 8)))
-    for call in (fast, fast, fast, functools.partial(compiled_call, fast)):
+    for call in (fast, fast, fast, functools.partial(compiled_call, fast, share=0.9)):
         call(x := X.clone())
         assert x._was_seen
 

@@ -408,7 +408,7 @@ def test_hooks_fire_on_every_call_and_the_rest_stays_compiled():
         model[2].up.register_forward_hook(lambda module, args, output: seen.append((module, output))),
         model[3].register_forward_pre_hook(lambda module, args: (args[0] + 1,)),
     ]
-    check(fast, model, X)
+    check(fast, model, X, share=0.85)
     assert [module for module, _ in seen] == [model[2].up] * 3
     torch.testing.assert_close(seen[0][1], seen[2][1])
     assert {"1", "4"} <= {subgraph.name[0] for subgraph in modcache.report(fast).subgraphs}

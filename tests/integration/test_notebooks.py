@@ -33,8 +33,9 @@ def test_the_chat_runs_compiled(monkeypatch):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}"
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    model = language_model("llama", num_hidden_layers=1)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: tokenizer)
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: language_model("llama"))
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: model)
     monkeypatch.setattr(modcache, "wrap", functools.partial(modcache.wrap, backend="eager", strict=True))
     report = report_after(CHAT)
     assert report.compiled_calls > 0 and report.eager_calls == 0

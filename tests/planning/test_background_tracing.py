@@ -138,7 +138,7 @@ def test_cached_only_serves_the_parts_of_a_model_that_is_not_one_graph():
     modcache.warmup(wrap(model), X)
     forget_process_state()
     modcache.warmup(fast := wrap(model, cached_only=True, strict=True), X)
-    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    torch.testing.assert_close(compiled_call(fast, X, share=0.95), model(X))
     assert counts(fast) == (0, 0)
 
 
@@ -148,7 +148,7 @@ def test_baking_a_model_that_dynamo_would_divide(monkeypatch):
     modcache.warmup(wrap(model, dynamic=True), X)
     forget_process_state()
     modcache.warmup(fast := wrap(model, dynamic=True, cached_only=True, strict=True), X)
-    torch.testing.assert_close(compiled_call(fast, X[:1]), model(X[:1]))
+    torch.testing.assert_close(compiled_call(fast, X[:1], share=0.95), model(X[:1]))
     assert counts(fast) == (0, 0)
 
 

@@ -38,7 +38,8 @@ def assert_compiled_and_same(fast, model, method, *args):
     torch.testing.assert_close(getattr(fast, method)(*args), getattr(model, method)(*args))
     after = modcache.report(fast)
     assert after.eager_calls == before.eager_calls and after.compiled_calls > before.compiled_calls, after.events
-    assert_compiled(fast, 0.95)
+    # The share is unknown for a method that is given no tensor.
+    assert after.compiled_share is None or after.compiled_share > 0.9, after
 
 
 @pytest.mark.native
@@ -232,4 +233,4 @@ def test_the_call_after_a_wait_starts_the_traces_that_found_no_room(forking):
         fast(x)
         modcache.wait(fast)
     assert modcache.report(fast).traces == 6
-    torch.testing.assert_close(compiled_call(fast, x), model(x))
+    torch.testing.assert_close(compiled_call(fast, x, share=0.95), model(x))

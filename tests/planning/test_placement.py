@@ -56,7 +56,7 @@ def test_patterns_pin_modules_and_the_innermost_wins(npu):
 def test_pins_hold_around_a_hook(npu):
     model = stack()
     model[0].register_forward_hook(lambda *_: None)
-    check(fast := wrap(model, placement={"2": "npu-a"}), model, X)
+    check(fast := wrap(model, placement={"2": "npu-a"}), model, X, share=0.9)
     assert placed(fast) == ["cpu", "npu-a", "cpu", "cpu", "cpu"]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from fuzzing import KEY
-from helpers import Forward, compiled_call, counts, forget_process_state, reasons, wrap
+from helpers import ALL_BUT_DRAWS, Forward, compiled_call, counts, forget_process_state, reasons, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -138,7 +138,7 @@ def test_a_measured_call_has_its_effects_once_and_raises_as_the_model_does():
     with pytest.raises(IndexError):
         fast(ids + 1000)
     draws = []
-    for run in (model, lambda ids: compiled_call(fast, ids)):
+    for run in (model, lambda ids: compiled_call(fast, ids, share=ALL_BUT_DRAWS)):
         torch.manual_seed(0)
         model.calls.zero_()
         run(ids)

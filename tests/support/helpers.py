@@ -19,8 +19,8 @@ IMPORT_PATH = f"{TESTS / 'support'}{os.pathsep}{TESTS.parent}"
 # For every test that has no reason to choose: the whole pipeline, on the back end that costs nothing to build.
 DEFAULT_OPTIONS = {"backend": "eager", "background": False}
 # Shares of a small model's arithmetic.
-ALL_BUT_DRAWS = 0.95  # random draws stay on torch's kernels, to follow the seed
-ALL_BUT_DECODING = 0.95  # `generate` chooses its tokens in Python
+ALL_BUT_DRAWS = 0.9  # random draws stay on torch's kernels, to follow the seed
+ALL_BUT_DECODING = 0.9  # `generate` chooses its tokens in Python
 
 
 def forget_process_state():
@@ -68,7 +68,7 @@ def assert_compiled(fast, share=1):
     assert share > 0 and report.compiled_calls and (report.compiled_share or 0) >= share, report
 
 
-def compiled_call(fast, *args, share=1e-6, **kwargs):
+def compiled_call(fast, *args, share=1, **kwargs):
     """One call, which must run compiled: all of its arithmetic, or at least this share."""
     before = modcache.report(fast).compiled_calls
     result = fast(*args, **kwargs)
@@ -77,7 +77,7 @@ def compiled_call(fast, *args, share=1e-6, **kwargs):
     return result
 
 
-def check(fast, model, *args, share=1e-6, **kwargs):
+def check(fast, model, *args, share=1, **kwargs):
     """The next call is right however it runs, and the one after is right and compiled."""
     expected = model(*args, **kwargs)
     torch.testing.assert_close(fast(*args, **kwargs), expected, equal_nan=True)

@@ -39,12 +39,12 @@ def assert_same_state(model, plain, **tolerances):
     torch.testing.assert_close(*grads, **tolerances)
 
 
-def compare(model, *shapes, rounds=3, loss=loss_of, tolerances=None, **options):
+def compare(model, *shapes, rounds=3, loss=loss_of, tolerances=None, share=ALL_BUT_DRAWS, **options):
     """Accumulates gradients through a wrapper and through a copy of the model. The last call must be compiled."""
     plain, fast, tolerances = copy.deepcopy(model), wrap(model, strict=True, **options), tolerances or {}
     for step in range(rounds):
         inputs, outcomes = [torch.randn(shape) for shape in shapes or [(3, 8)]], []
-        for run in (plain, fast if step < rounds - 1 else lambda *args: compiled_call(fast, *args)):
+        for run in (plain, fast if step < rounds - 1 else lambda *args: compiled_call(fast, *args, share=share)):
             torch.manual_seed(step)
             leaves = [tensor.clone().requires_grad_() for tensor in inputs]
             result = run(*leaves)
@@ -196,7 +196,7 @@ def test_a_gradient_penalty(make, shape):
     model, x = make().train(), torch.randn(shape, requires_grad=True)
     plain, fast = copy.deepcopy(model), wrap(model)
     modcache.warmup(fast, x)
-    for run in (plain, lambda x: compiled_call(fast, x)):
+    for run in (plain, lambda x: compiled_call(fast, x, share=ALL_BUT_DRAWS)):
         torch.manual_seed(1)
         (slope,) = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)
         slope.square().sum().backward()
