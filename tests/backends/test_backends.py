@@ -91,6 +91,7 @@ def test_back_end_by_device_and_by_entry_point(tmp_path, monkeypatch):
     check(wrap(model := mlp(), backend={"cpu": "plugged"}), model, X)
 
 
+@pytest.mark.slow
 @needs_torchscript
 def test_torchscript_is_chosen_when_there_is_no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))

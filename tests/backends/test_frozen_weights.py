@@ -163,6 +163,7 @@ def test_nothing_is_timed_unless_frozen_and_left_to_choose(rivals):
     assert rival.runs == 0
 
 
+@pytest.mark.slow
 def test_openvino_takes_the_subgraphs_that_it_can(rivals):
     rivals(Rival("inductor", 0.02), backends.find_backend("openvino-cpu"))
     model = Forward(lambda m, ids: m.body(m.table(ids)), table=nn.Embedding(9, 8), body=stack(3))

@@ -233,6 +233,7 @@ def test_the_allocators_count_tells_of_a_lack_of_memory(monkeypatch):
     assert [device.has_run_out_of_memory() for _ in range(4)] == [False, True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_compiler_process")
 def test_the_compiler_process_ends_soon_after_its_last_job_for_a_gpu():
     plan = plan_of(mlp(), X)

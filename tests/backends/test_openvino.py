@@ -91,6 +91,7 @@ def test_cached_code_holds_no_weights_and_engines_follow_changes(cache):
     assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixed", [False, True], ids=["as on a CPU", "as on an NPU"])
 def test_sizes_that_vary(fixed, monkeypatch):
     monkeypatch.setattr(find_backend("openvino"), "needs_fixed_sizes", lambda device: fixed)
@@ -131,6 +132,7 @@ def test_asynchronous_way_of_the_npu_and_gpu(monkeypatch):
     assert running_on_openvino(fast) == [True] and settings("NPU") == {"NPU_BYPASS_UMD_CACHING": True}
 
 
+@pytest.mark.slow
 def test_left_padding_that_the_warm_up_did_not_have():
     from transformers import LlamaConfig, LlamaForCausalLM
 

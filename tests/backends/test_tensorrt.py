@@ -62,6 +62,7 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_our_calls_fit_the_real_signatures(source, calls, cache):
     model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 4), nn.ReLU())
     fast = wrap(model, backend="tensorrt", strict=True)

@@ -75,6 +75,7 @@ def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_a_fleet_compiles_once_and_a_warm_disk_asks_nobody(bucket, machine, monkeypatch):
     assert counts(machine("first")) == (1, 3) and len(files_in(bucket)) == 4
     second = machine("second")
@@ -96,6 +97,7 @@ def test_the_compiler_process_uploads_native_code(bucket, tmp_path):
     assert second["subgraphs"][0]["backend"] == "inductor"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["flip", "empty", "swap", "another secret"])
 def test_what_fails_authentication_is_a_miss_and_is_replaced(bucket, machine, monkeypatch, harm):
     machine("first")

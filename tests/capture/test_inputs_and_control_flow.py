@@ -45,6 +45,7 @@ def test_equal_blocks_compile_once_and_serve_other_models():
         assert {subgraph.origin for subgraph in modcache.report(fast).subgraphs} == {"memory"}
 
 
+@pytest.mark.slow
 def test_inputs_of_any_layout_dtype_and_rank():
     model = Forward(lambda self, x: (x * 2).flatten().cumsum(0) + x.sum())
     fast = wrap(model)

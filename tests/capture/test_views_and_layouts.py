@@ -25,6 +25,7 @@ def test_unpooling_keeps_channels_last():
     assert compiled_call(fast, x, share=0.5).stride() == model(x).stride()
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_views():
     def forward(self, x):
         for _ in range(1200):

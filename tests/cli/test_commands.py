@@ -42,11 +42,13 @@ def test_bad_input_gets_a_message(capsys):
     assert "'lots' is not a size" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_version():
     output = subprocess.check_output([sys.executable, "-m", "torch_modcache", "--version"], text=True)
     assert output == f"torch-modcache {modcache.__version__}\n"
 
 
+@pytest.mark.slow
 def test_demo(run):
     lines = run("demo", "--backend", "eager").splitlines()
     work = {line[:4]: line.split()[-2:] for line in lines if line.startswith(("cold start", "warm start"))}

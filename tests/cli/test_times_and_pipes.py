@@ -50,6 +50,7 @@ def test_times(cli):
         modcache.save_encrypted(STATE, "out", "key", 5, expires="2099-01-02")
 
 
+@pytest.mark.slow
 def test_a_passphrase_from_a_pipe(cli):
     assert not command("encrypt a.pt out --passphrase", b"open sesame\r\n").returncode
     torch.testing.assert_close(modcache.load_encrypted("out", modcache.Passphrase("open sesame")), STATE)
@@ -58,6 +59,7 @@ def test_a_passphrase_from_a_pipe(cli):
     assert command("verify out --passphrase", b"").stderr == b"torch-modcache: no passphrase was given\n"
 
 
+@pytest.mark.slow
 def test_pipes_as_input_and_output(cli):
     done = command("encrypt - - --key-file key", Path("a.pt").read_bytes())
     torch.testing.assert_close(modcache.load_encrypted(done.stdout, "key"), STATE)

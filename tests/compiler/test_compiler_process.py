@@ -28,6 +28,7 @@ finish(modcache.wrap(model, backend="eager"), model, torch.ones(4))
 """
 
 
+@pytest.mark.slow
 def test_between_runs_only_what_matters_misses(tmp_path):
     def run(folder, helper, gain="2", comment=""):
         (tmp_path / folder).mkdir(exist_ok=True)
@@ -67,6 +68,7 @@ def await_end_of(compiler):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     fast = wrap(model := stack(), backend="gated", background=True)
     torch.testing.assert_close(fast(X), model(X))
@@ -83,6 +85,7 @@ def test_calls_are_answered_eagerly_until_the_code_is_there(gate):
     assert modcache.report(fast).compiles == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_compiler_process")
 def test_compiler_has_low_priority_unless_a_caller_waits_and_sees_its_progress(monkeypatch, capsys):
     def niceness_of_compile(fast):
@@ -104,6 +107,7 @@ def test_compiler_has_low_priority_unless_a_caller_waits_and_sees_its_progress(m
     assert niceness_of_compile(fast) == 0 and "compiling" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_deterministic_mode_switches_at_the_second_call():
     modcache.register_backend(plugins.Isolated())
     torch.use_deterministic_algorithms(True)
@@ -113,6 +117,7 @@ def test_deterministic_mode_switches_at_the_second_call():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_compiler_process")
 def test_crash_of_the_compiler_costs_one_subgraph():
     modcache.register_backend(plugins.CrashesOnBlocks())
@@ -132,6 +137,7 @@ fast = modcache.wrap(model, backend="gated", background=%s)
 WAITS = GATED % False + "finish(fast, model, x)"
 
 
+@pytest.mark.slow
 def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
     victim = start_script(gate / "victim.py", WAITS)
     ((_, interrupted),) = compiles_begun(gate, 1)
@@ -147,6 +153,7 @@ def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
     assert interrupted in finished
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
 def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, cache, ending):
     script = start_script(gate / "short.py", GATED % (ending == "exit") + "fast(x)", start_new_session=True)
@@ -160,6 +167,7 @@ def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, c
     assert len(list(cache.glob("code-*"))) == 3
 
 
+@pytest.mark.slow
 def test_compiler_ends_with_a_script_that_is_terminated(gate):
     script = start_script(gate / "terminated.py", WAITS)
     ((compiler, _),) = compiles_begun(gate, 1)

@@ -36,6 +36,7 @@ def origins(fast):
     return [subgraph.origin for subgraph in modcache.report(fast).subgraphs]
 
 
+@pytest.mark.slow
 def test_a_sitecustomize_that_prints(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('welcome', flush=True)")
     source = """
@@ -47,6 +48,7 @@ def test_a_sitecustomize_that_prints(tmp_path):
     assert run_script(tmp_path / "script.py", source, {"PYTHONPATH": path})["compiles"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_compiler_process")
 def test_only_the_job_that_crashes_the_compiler_fails():
     modcache.register_backend(backend := plugins.CrashesAmongOthers())
@@ -197,6 +199,7 @@ finish(modcache.wrap(model), model, torch.ones(8))
 """
 
 
+@pytest.mark.slow
 def test_a_system_without_linuxs_calls(tmp_path):
     report = run_script(tmp_path / "script.py", WITHOUT_LINUX)
     events = " ".join(event["reason"] for event in report["events"])

@@ -69,6 +69,7 @@ def test_no_writer_overwrites_a_plain_file(cli):
             assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_a_killed_save_leaves_nothing(tmp_path, monkeypatch, has_unnamed_files):
     (folder := tmp_path / "out").mkdir()

@@ -197,6 +197,7 @@ def test_slow_work_on_a_device_that_answers_is_waited_for(npu):
     assert done.is_set()
 
 
+@pytest.mark.slow
 def test_four_threads_through_many_faults(npu, monkeypatch):
     monkeypatch.setattr(health, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setattr(health, "LONGEST_PAUSE_SECONDS", 0.002)

@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_device_whose_tensors_are_of_another_type():
     command = [
         sys.executable,

@@ -47,6 +47,7 @@ def test_generation_past_the_original_length_is_one_graph():
     assert (report.traces, report.compiled_share) == (2, 1) and report.compiled_calls >= 36
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [llama, gemma, lambda: llama().bfloat16()], ids=["llama", "gemma", "bfloat16"])
 def test_the_frequencies_follow_the_calls_of_the_wrapper_and_of_the_plain_model(make):
     twin = copy.deepcopy(model := make())

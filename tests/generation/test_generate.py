@@ -34,6 +34,7 @@ def copies(monkeypatch):
     return lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_architecture(name, copies):
     fast = wrap(model := language_model(name), strict=True)
@@ -43,12 +44,14 @@ def test_each_architecture(name, copies):
     assert 0 < len(copies) <= 2
 
 
+@pytest.mark.slow
 def test_a_cache_is_copied_ever_more_rarely(copies):
     fast = wrap(model := language_model("llama"), strict=True)
     assert_same(fast, model, **prompt(1, 5), max_new_tokens=200, min_new_tokens=200)
     assert copies == [6, 70, 134, 201]
 
 
+@pytest.mark.slow
 def test_one_warmup_covers_every_length_and_batch_size():
     modcache.warmup((fast := wrap(model := language_model("llama"), strict=True)).generate, **prompt(1, 4), **GREEDY)
     work = counts(fast)
@@ -68,6 +71,7 @@ def test_one_warmup_covers_every_length_and_batch_size():
     assert counts(fast) == work and modcache.report(fast).eager_calls == 0
 
 
+@pytest.mark.slow
 def test_one_warmup_covers_a_sliding_window_from_every_side():
     model = language_model("sliding window", sliding_window=24, num_hidden_layers=1)
     modcache.warmup((fast := wrap(model, strict=True)).generate, **prompt(1, 4), **GREEDY)
@@ -88,6 +92,7 @@ def chat(fast, model, turns, new_cache=lambda config: transformers.DynamicCache(
         assert torch.equal(ours, ids)
 
 
+@pytest.mark.slow
 def test_a_warmup_leaves_the_cache_and_the_streamer_alone():
     fast, cache = wrap(model := language_model("llama"), strict=True), transformers.DynamicCache()
     streamer, processors = transformers.TextIteratorStreamer(None), transformers.LogitsProcessorList()
@@ -100,6 +105,7 @@ def test_a_warmup_leaves_the_cache_and_the_streamer_alone():
     assert counts(fast) == work and modcache.report(fast).eager_calls == 0
 
 
+@pytest.mark.slow
 def test_a_chat_carries_its_cache_and_needs_three_plans():
     fast = wrap(model := language_model("llama"), strict=True)
     ids = prompt(1, 6)["input_ids"]
@@ -129,6 +135,7 @@ class Keeper:
         self.kept.append(self.part(self.cache.layers[1].keys))
 
 
+@pytest.mark.slow
 def test_earlier_states_of_the_cache_share_no_memory_with_it():
     fast, inputs = wrap(model := language_model("llama"), strict=True), prompt(1, 5)
     for part in (lambda keys: keys, lambda keys: keys[:, :, -2:], torch.Tensor.detach):
@@ -158,6 +165,7 @@ def test_a_logits_processor_finds_the_cache_laid_out_as_in_eager():
     assert modcache.report(fast).compiled_calls == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -178,6 +186,7 @@ def test_ways_of_decoding(options):
     assert_same(fast, model, **inputs, **options)
 
 
+@pytest.mark.slow
 def test_a_device_fails_between_two_layers_of_a_token(npu):
     fast = wrap(model := language_model("llama"), devices=[npu.name, "cpu"], strict=True)
     assert_same(fast, model, **prompt(1, 5))

@@ -289,6 +289,7 @@ def test_a_file_of_version_3(driver, tmp_path):
             load(later, KEY)
 
 
+@pytest.mark.slow
 def test_pack_warns_of_prompts_that_only_beams_have_taken(tmp_path):
     model = transformers.BartForConditionalGeneration(transformers.BartConfig(**_TWO_STACKS)).eval()
     single, batch = prompt(1, 5)["input_ids"], prompt(2, 5)["input_ids"]

@@ -95,6 +95,7 @@ finish(modcache.wrap(model, **DEFAULT_OPTIONS), model, torch.ones(4), order=list
 """
 
 
+@pytest.mark.slow
 def test_a_loop_over_a_set_under_another_hash_seed(tmp_path):
     runs = [run_script(tmp_path / "loop.py", LOOPS_OVER_A_SET, {"PYTHONHASHSEED": seed}) for seed in "121"]
     assert runs[0]["order"] != runs[1]["order"]
@@ -134,6 +135,7 @@ print(json.dumps(modcache.report(fast).to_dict()))
 """
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_starts_warm_under_another_hash_seed(tmp_path):
     """Its generation config keeps a hash of itself, which forward cannot reach."""
     from transformers import LlamaConfig, LlamaForCausalLM

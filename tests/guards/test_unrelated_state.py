@@ -43,6 +43,7 @@ def test_other_classes_cost_no_plan(name):
     assert counts(fast)[0] == 1
 
 
+@pytest.mark.slow
 def test_other_classes_cost_no_plan_in_another_process(tmp_path):
     source = """
         import transformers

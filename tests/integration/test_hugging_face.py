@@ -52,6 +52,7 @@ def test_whisper_with_its_encoder():
     assert any(subgraph.name.startswith("model.encoder.") for subgraph in modcache.report(fast).subgraphs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -69,6 +70,7 @@ def test_growing_lengths_cost_a_bounded_number_of_plans(options):
     assert eager_calls == 0 and counts(fast)[0] <= 4
 
 
+@pytest.mark.slow
 def test_padded_batch_and_a_sliding_window():
     model = transformers.MistralForCausalLM(
         transformers.MistralConfig(**SMALL, num_key_value_heads=1, sliding_window=8)
@@ -77,6 +79,7 @@ def test_padded_batch_and_a_sliding_window():
     assert assert_generates(fast, model, inputs=torch.randint(50, (2, 4)), attention_mask=mask) <= 5
 
 
+@pytest.mark.slow
 def test_a_peft_model_generates_compiled():
     model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
     assert assert_generates(wrap(model, strict=True), model, input_ids=torch.randint(50, (1, 4))) == 2

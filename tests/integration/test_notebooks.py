@@ -27,6 +27,7 @@ def test_cells_run_compiled(path):
     assert report_after(path).compiled_calls > 0
 
 
+@pytest.mark.slow
 def test_the_chat_runs_compiled(monkeypatch):
     """On a small model with random weights, so that nothing is downloaded and no native code is built."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(50)}, "w3"))

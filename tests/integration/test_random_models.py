@@ -119,6 +119,7 @@ def compare(seed, backend, shapes, gradients):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_model_matches_eager(seed):
     backend = "torchscript" if seed % 2 and not find_backend("torchscript").unavailable("cpu") else "eager"

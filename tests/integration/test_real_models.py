@@ -60,6 +60,7 @@ def test_key_value_cache_comes_back_whole_and_can_be_used():
     assert counts(fast) == (0, 0)
 
 
+@pytest.mark.slow
 def test_hidden_states_config_changes_and_saving(tmp_path):
     model = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
     fast, ids = wrap(model, strict=True), torch.randint(50, (2, 6))

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from helpers import TESTS
 
 
@@ -11,6 +12,7 @@ def sweep(*options):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_few_architectures_compile_and_get_a_row_each(tmp_path):
     done = sweep("GPT-2", "ResNet", "--page", tmp_path / "models.md")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -19,6 +21,7 @@ def test_a_few_architectures_compile_and_get_a_row_each(tmp_path):
     assert "| GPT-2 | decoder | " in page and "| ResNet | vision | " in page
 
 
+@pytest.mark.slow
 def test_a_run_that_passes_the_time_limit_fails_the_sweep():
     done = sweep("MobileNetV2", "--modes", "gradients", "--time-limit", "1")
     assert done.returncode == 1 and "no result after 1 s" in done.stdout, done.stdout + done.stderr

@@ -78,6 +78,7 @@ RECURRENT = {
 }
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize("make", [sequences, packed, lambda *size: packed(*size, in_order=True)])
 @pytest.mark.parametrize("kind", RECURRENT)
@@ -162,6 +163,7 @@ def translation(batch, length):
     return *sequences(batch, length), *sequences(batch, length + 2), *masks
 
 
+@pytest.mark.slow
 @modes
 def test_transformer_with_a_causal_mask_and_padding(trains):
     model = nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
@@ -232,6 +234,7 @@ def tokens(batch, length):
     return (torch.randint(50, (batch, length)),)
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize(("kind", "dtype"), [("Mixtral", torch.float32), ("Qwen3Moe", torch.bfloat16)])
 def test_mixture_of_experts(kind, dtype, trains):
@@ -239,6 +242,7 @@ def test_mixture_of_experts(kind, dtype, trains):
     serves_every_size(experts(kind).to(dtype), tokens, trains, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_mixture_of_experts_generates():
     fast, (prompt,) = wrap(model := experts().eval(), strict=True), tokens(2, 5)
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "use_cache": True}
@@ -278,6 +282,7 @@ def test_adaptive_pooling_to_a_dynamic_size(trains):
 RESIZING = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [2, 1.3])
 @pytest.mark.parametrize(("rank", "mode"), [*RESIZING, *itertools.product((1, 2, 3), ("nearest", "nearest-exact"))])
 def test_gradients_of_resizing(rank, mode, scale):
@@ -344,6 +349,7 @@ def test_tensor_of_a_size_overflows_as_in_eager():
         fast(*sequences(3, 200))
 
 
+@pytest.mark.slow
 def test_mobilenet_with_tensorflows_padding():
     model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(depth_multiplier=0.1, output_stride=8))
     serves_every_size(model, lambda *size: (torch.randn(size),), sizes=[(2, 3, n, n) for n in (16, 32, 40)])

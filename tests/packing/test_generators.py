@@ -83,6 +83,7 @@ class Collector(list):
         self.append("end")
 
 
+@pytest.mark.slow
 def test_streaming_and_refusals(tmp_path):
     _, run = packed(model := language_model("llama"), tmp_path / "model.enc", inputs := prompt(1, 5))
     streamers = [Collector(), Collector()]
@@ -108,6 +109,7 @@ def test_streaming_and_refusals(tmp_path):
     assert not hasattr(modcache.load(FORMATS / "1-model.enc", KEY), "generate")
 
 
+@pytest.mark.slow
 def test_a_file_of_version_2_generates_without_transformers(tmp_path):
     source = f"""
         run = modcache.load("{FORMATS / "2-generator.enc"}", "{KEY}")

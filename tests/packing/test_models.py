@@ -158,6 +158,7 @@ def test_openvino_takes_a_packed_model_without_any_file(packed, monkeypatch):
     assert [part.backend for part in modcache.report(run).subgraphs] == ["eager", *["openvino"] * 5]
 
 
+@pytest.mark.slow
 def test_engines_are_cached_encrypted_when_a_key_is_given(cache, monkeypatch):
     model, key, built = stack(), modcache.generate_key(), []
     for weight in model.parameters():

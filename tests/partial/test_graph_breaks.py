@@ -176,6 +176,7 @@ def test_torch_compile_takes_a_wrapped_model():
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_torch_compile_finds_the_back_end_by_name(tmp_path):
     source = """
         from tests.partial.test_graph_breaks import X, Branching

@@ -38,6 +38,7 @@ def test_a_trace_that_takes_too_long_leaves_the_sizes_fixed(monkeypatch):
     assert counts(fast)[0] == 4  # the dynamic trace is tried once
 
 
+@pytest.mark.slow
 def test_swin_at_a_second_size(monkeypatch):
     monkeypatch.setenv("TORCH_MODCACHE_TRACE_SECONDS", "3")
     config = transformers.SwinConfig(embed_dim=8, depths=[2, 2, 2], num_heads=[1, 1, 1])
@@ -152,6 +153,7 @@ def test_baking_a_model_that_dynamo_would_divide(monkeypatch):
     assert counts(fast) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [(2, 7), (1, 7), (1, 1)])
 def test_one_dynamic_warmup_covers_every_size(example):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

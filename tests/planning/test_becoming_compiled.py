@@ -50,6 +50,7 @@ def test_a_sentence_transformer_is_compiled_after_a_wait(bert_folder):
     assert_compiled_and_same(fast, model, "encode", TEXTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method", "inputs"),
     [("SentenceTransformer", "encode", TEXTS), ("CrossEncoder", "predict", [(text, "a") for text in TEXTS])],
@@ -131,6 +132,7 @@ def test_an_int_with_a_plan_of_its_own_comes_back_with_another_size():
         torch.testing.assert_close(compiled_call(fast, x := torch.randn(size), 5), x * 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["assistant_model", "prompt_lookup_num_tokens"])
 def test_candidate_tokens_across_a_sliding_window(way):
     model = language_model("sliding window", sliding_window=12, num_hidden_layers=1)

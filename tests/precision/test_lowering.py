@@ -160,6 +160,7 @@ def test_gradients_keep_the_models_precision():
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 def test_generation_with_a_lowered_model():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes)).eval()
@@ -280,6 +281,7 @@ def test_a_timing_is_made_once_on_a_host(cache, monkeypatch):
         assert not timings.is_ours_faster("convolution", instructions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "share"), [("bf16", 0.52), ("int8", 0.28), ("int4", 0.21)])
 @pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")
 def test_a_packed_model_holds_only_the_small_weights(tmp_path, precision, share):

@@ -169,6 +169,7 @@ def test_check_does_not_count_padding_either():
     assert error(result[0], exact[0]) < 0.05 and error(result, exact) > 0.25
 
 
+@pytest.mark.slow
 def test_minilm_on_short_texts_stays_int8():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:

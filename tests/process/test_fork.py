@@ -111,6 +111,7 @@ in_a_child(child)
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", CASES)
 def test_fork_during(moment, tmp_path):
     assert run_script(tmp_path / "script.py", f"{TOOLS}{CASES[moment]}finish(fast, model, x)")["compiled_calls"]
@@ -167,10 +168,12 @@ finish(fast, model, x)
 """
 
 
+@pytest.mark.slow
 def test_forks_of_a_model_on_openvino(tmp_path):
     assert run_script(tmp_path / "script.py", TOOLS + OPENVINO)["compiled_calls"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "presses"), [("sympy.core.numbers", 1), ("torch._dynamo.utils", 3)])
 def test_ctrl_c_during_the_first_trace(module, presses, tmp_path):
     source = f"""

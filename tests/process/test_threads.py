@@ -105,6 +105,7 @@ def test_report_only_reads(npu, monkeypatch):
     assert set(placed(fast)) == {"cpu"}
 
 
+@pytest.mark.slow
 def test_report_tells_of_a_build_that_has_ended_since_the_last_call():
     modcache.register_backend(plugins.Isolated())
     (fast := wrap(mlp(), backend="isolated", background=True))(X)

@@ -65,6 +65,7 @@ def test_a_miss_names_the_argument_and_the_call():
     assert any("([3, 8] to [2, 8]) of mask" in reason for reason in reasons(fast, "miss")), reasons(fast, "miss")
 
 
+@pytest.mark.slow
 def test_torchs_logs_stay_off_stderr(tmp_path):
     source = """
         class Awkward(nn.Module):

@@ -9,6 +9,7 @@ from torch_modcache.backends import BaseBackend, Code, Interpreter
 from torch_modcache.cli import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "backend", "models"),
     [
@@ -36,6 +37,7 @@ class Faulty(BaseBackend):
         return lambda arguments: [result * 2 for result in Interpreter(graph)(arguments)]
 
 
+@pytest.mark.slow
 def test_it_fails_on_wrong_code(capsys):
     modcache.register_backend(Faulty())
     assert main(["selftest", "--backend", "faulty", "--model", "convolutional", "--skip-torch-compile"]) == 1

@@ -68,6 +68,7 @@ def post(address, body, headers=BEARER, path="/v2/models/scorer/infer"):
     return response.status, json.loads(response.read())
 
 
+@pytest.mark.slow
 def test_our_client_is_called_like_the_model(scorer):
     model, address = scorer
     run = modcache.connect(address, token=TOKEN)
@@ -86,6 +87,7 @@ def test_our_client_is_called_like_the_model(scorer):
     torch.testing.assert_close(results, [model(ids, scale=2.0)["scores"] for ids in calls])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("binary", [True, False])
 def test_tritons_client(scorer, binary):
     from tritonclient import http as triton
@@ -142,6 +144,7 @@ BAD_REQUESTS = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_requests_get_a_clear_refusal(scorer):
     _, address = scorer
     for body, status, message in BAD_REQUESTS:
@@ -159,6 +162,7 @@ def begin(address, body):
     return connection
 
 
+@pytest.mark.slow
 def test_too_many_calls_in_flight(scorer):
     _, address = scorer
     waiting = [begin(address, body := json.dumps(request()).encode()) for _ in range(9)]
@@ -169,6 +173,7 @@ def test_too_many_calls_in_flight(scorer):
     assert [connection.getresponse().status for connection in waiting] == [200] * 9
 
 
+@pytest.mark.slow
 def test_other_addresses_need_a_token(tmp_path):
     command = [sys.executable, "-m", "torch_modcache", "serve", tmp_path / "absent", "--listen", "0.0.0.0:0"]
     assert b"give --token-file" in subprocess.run(command, capture_output=True).stderr
@@ -190,6 +195,7 @@ def test_a_parameter_that_is_left_out_means_forwards_default(tmp_path, given):
     torch.testing.assert_close(reply.tensors["output"], model(X, 2, **given))
 
 
+@pytest.mark.slow
 def test_generation_and_sigterm(tmp_path):
     (fast := wrap(model := language_model("llama"))).generate(**(inputs := prompt(1, 5)), **GREEDY)
     modcache.pack(fast, path := tmp_path / "llama.enc", KEY)
@@ -216,6 +222,7 @@ def test_generation_and_sigterm(tmp_path):
         run.generate(**inputs)
 
 
+@pytest.mark.slow
 def test_a_licence_ends_and_is_renewed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in ("vendor --kind signing", "stranger --kind signing", "ada --kind recipient"):
@@ -268,6 +275,7 @@ print([can_open(key), can_open(f"/proc/{process}/mem"), can_open(f"/proc/{proces
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become two other users")
 def test_with_two_real_users():
     server_user, customer = 61001, 61002

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import IMPORT_PATH
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]

@@ -108,6 +108,7 @@ class Learner(nn.Module):
         return step()
 
 
+@pytest.mark.slow
 @torch.enable_grad()
 def test_a_method_that_steps_an_optimizer_and_returns_self():
     fast = wrap(copy.deepcopy(plain := Learner()))

@@ -87,6 +87,7 @@ def test_del_frees_the_weights_without_the_cycle_collector():
         gc.enable()
 
 
+@pytest.mark.slow
 def test_memory_is_flat():
     fast = wrap(Forward(lambda self, x: x * 2))
     for size in range(2, 600):

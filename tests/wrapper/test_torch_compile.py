@@ -65,6 +65,7 @@ def products_outside_subgraphs(fast, inputs):
     return result, [event for event in products if not is_in_subgraph(event)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "inputs"), [(bert, text), (llama, text), (llava, text_and_image)])
 def test_every_matrix_product_runs_compiled(build, inputs):
     fast = compiled(model := build().eval())
@@ -79,6 +80,7 @@ def test_every_matrix_product_runs_compiled(build, inputs):
         assert layers and all(part.origin not in ("eager", "pending") for part in layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "inputs"), [(bert, text), (llama, text), (llava, text_and_image)])
 def test_gradients(build, inputs):
     plain = build().train()
