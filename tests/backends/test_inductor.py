@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import Forward, compiled_call, own_warnings, run_script, wrap
+from helpers import ALL_BUT_DRAWS, Forward, compiled_call, own_warnings, run_script, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -108,7 +108,7 @@ def test_autocast_and_random_draws():
     with torch.autocast("cpu", dtype=torch.bfloat16), torch.inference_mode():
         modcache.warmup(fast, x)
         torch.manual_seed(1)
-        result = compiled_call(fast, x)
+        result = compiled_call(fast, x, share=ALL_BUT_DRAWS)
         torch.manual_seed(1)
         torch.testing.assert_close(result, model(x), rtol=2e-2, atol=1e-2)
     assert backends(fast) == {"eager", "inductor"}
