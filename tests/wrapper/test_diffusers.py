@@ -66,3 +66,12 @@ def test_a_pipeline_compiles_the_methods_of_its_modules():
     plain.set_progress_bar_config(disable=True)
     modcache.warmup(fast := wrap(plain, strict=True), num_inference_steps=2, output_type="np")
     assert any(part.name.startswith("vqvae.decoder") for part in modcache.report(fast).subgraphs) and share(fast) > 0.9
+
+
+def test_a_copy_from_another_folder_finds_its_plan(tmp_path):
+    model, x = unet(), torch.randn(1, 3, 8, 8)
+    for folder, traces in (("here", 1), ("there", 0)):
+        model.save_pretrained(tmp_path / folder)
+        loaded = diffusers.UNet2DModel.from_pretrained(tmp_path / folder)
+        check(fast := wrap(loaded), loaded, x, torch.tensor(3))
+        assert counts(fast)[0] == traces

@@ -257,8 +257,11 @@ class Snapshot:
                 continue
             if name in self._names:
                 self._visit(f"{path}.{name}", value)
-            elif self.reads.any_name or not huggingface.is_place_of_loading(name, value):
+            elif not self._is_unread_place(name, value):
                 self._visit_unnamed(f"{path}.{name}", value)
+
+    def _is_unread_place(self, name: Any, value: Any) -> bool:
+        return huggingface.is_place_of_loading(name, value) and not (self.reads.any_name or name in self._names)
 
     def _reads_every_name(self) -> bool:
         return self.reads.any_name or (self.reads.computed_names and not self._unnamed_depth)
@@ -440,6 +443,8 @@ class Snapshot:
     def _visit_contents(self, path: str, value: Any) -> bool:
         if isinstance(value, dict):
             items = self._watch(path, value)
+            if huggingface.is_config_of_diffusers(value):
+                items = {name: item for name, item in items.items() if not self._is_unread_place(name, item)}
             if all(type(item) in PLAIN for item in items.values()):
                 self._note(path, describe((tuple(items), tuple(items.values()))))
             else:

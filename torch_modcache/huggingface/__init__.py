@@ -1,6 +1,7 @@
 """The private names and special cases of Hugging Face's libraries. Nothing in this folder imports them."""
 
 from collections import UserDict
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -31,7 +32,12 @@ def is_tokenizer_output(value: Any, attributes: dict[str, Any]) -> bool:
 
 def is_place_of_loading(name: Any, value: Any) -> bool:
     """Such an attribute must not keep a copy of a model from finding its plans."""
-    return isinstance(value, str) and name in _PLACES_OF_LOADING
+    return isinstance(value, str | PurePath) and name in _PLACES_OF_LOADING
+
+
+def is_config_of_diffusers(value: Any) -> bool:
+    """It is a dict, and has each item as an attribute too."""
+    return (type(value).__module__, type(value).__name__) == ("diffusers.configuration_utils", "FrozenDict")
 
 
 def is_compiler_hint(attribute: str) -> bool:
