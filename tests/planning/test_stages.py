@@ -47,8 +47,8 @@ def test_each_stage_prints_itself_without_the_values_of_tensors(observed, sessio
     stages = stages_from(observed, session)
     assert list(map(repr, stages)) == [
         "Observed(Sequential on [[3, 8]])",
-        "Traced(1 subgraphs with fixed sizes, of Observed(Sequential on [[3, 8]]))",
-        "Verified(Traced(1 subgraphs with fixed sizes, of Observed(Sequential on [[3, 8]])))",
+        "Traced(1 subgraph with fixed sizes, of Observed(Sequential on [[3, 8]]))",
+        "Verified(Traced(1 subgraph with fixed sizes, of Observed(Sequential on [[3, 8]])))",
         f"Bound(plan {stages[1].plan.digest[:8]}, with 4 weights)",
     ]
 

@@ -145,7 +145,8 @@ class Traced:
 
     def __repr__(self) -> str:
         sizes = f"dynamic sizes {self.plan.examples}" if self.plan.examples else "fixed sizes"
-        return f"Traced({len(self.plan.subgraphs)} subgraphs with {sizes}, of {self.observed})"
+        count = len(self.plan.subgraphs)
+        return f"Traced({count} subgraph{'' if count == 1 else 's'} with {sizes}, of {self.observed})"
 
     def verify(self, router_for: RouterFor, may_put_off: bool = True) -> "Verified":
         """A precision is lowered only afterwards, so that the comparison is of the exact plan."""

@@ -9,6 +9,7 @@ import torch
 
 from torch_modcache import huggingface, internals
 from torch_modcache.generation.token_bans import with_quicker_bans
+from torch_modcache.guards.structure import slot_names
 from torch_modcache.options import Options
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
@@ -141,6 +142,11 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
         if known.__bases__ == (Wrapper, base):
             return known
+    if slots := slot_names(base):
+        raise TypeError(
+            f"a wrapper shares its model's __dict__, and cannot share the __slots__ of {base.__name__} "
+            f"({', '.join(slots)}); make them ordinary attributes, or wrap a module that holds this one"
+        )
     members: dict[str, Any] = {
         "__slots__": (),
         "__module__": base.__module__,
