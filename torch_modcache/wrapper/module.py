@@ -142,7 +142,7 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
         if known.__bases__ == (Wrapper, base):
             return known
-    if slots := slot_names(base):
+    if slots := slot_names(base):  # type: ignore[arg-type]
         raise TypeError(
             f"a wrapper shares its model's __dict__, and cannot share the __slots__ of {base.__name__} "
             f"({', '.join(slots)}); make them ordinary attributes, or wrap a module that holds this one"
