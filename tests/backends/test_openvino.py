@@ -45,7 +45,10 @@ def test_real_model_loses_openvino_mid_stream_and_gets_it_back(name, placement, 
     modcache.warmup(fast, **inputs)
 
     def answers(where):
-        torch.testing.assert_close(compiled_call(fast, **inputs)[0], expected, rtol=1e-3, atol=1e-3)
+        # A call that has just lost its device does not wait for the next one's code.
+        result = compiled_call(fast, **inputs, share=0.99) if any(where) else fast(**inputs)
+        torch.testing.assert_close(result[0], expected, rtol=1e-3, atol=1e-3)
+        assert modcache.report(fast).eager_calls == 0
         assert running_on_openvino(fast) == where
 
     answers(split)

@@ -67,7 +67,7 @@ def test_our_calls_fit_the_real_signatures(source, calls, cache):
     model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 4), nn.ReLU())
     fast = wrap(model, backend="tensorrt", strict=True)
     for size in (2, 3, 4):
-        check(fast, model, torch.randint(10, (size,)))
+        check(fast, model, torch.randint(10, (size,)), share=0.85)  # it lacks the embedding
     assert [subgraph.backend for subgraph in modcache.report(fast).subgraphs] == ["eager", "tensorrt"]
     assert len(calls) == 3 and not list(cache.glob("code-*"))
     program, options = calls[-1]

@@ -43,9 +43,10 @@ def encrypted(run, tmp_path, monkeypatch):
 
 
 def downloaded(name):
-    return Path(
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
-    )
+    """File by file, since a mirror of the hub may not list a model's folder."""
+    transformers.AutoProcessor.from_pretrained(name)
+    huggingface_hub.hf_hub_download(name, "config.json")
+    return Path(huggingface_hub.hf_hub_download(name, "model.safetensors")).parent
 
 
 @pytest.mark.hub
