@@ -51,6 +51,7 @@ NAMES = {
     "interpret_graph": "torch:_C._jit_interpret_graph",
     "is_copy_on_write": "torch:_C._is_cow_tensor",
     "data_address": "torch:_C._data_address",
+    "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "has_storage": "torch:_C._has_storage",
     "storage_address": "torch:_C._storage_address",
     "storage_use_count": "torch:_C._storage_Use_Count",
@@ -185,7 +186,7 @@ def version(tensor: Any) -> int:
 
 read_version = attrgetter(VERSION)  # the same, for `map`
 base = attrgetter(BASE)  # of a view
-storage_impl = attrgetter("_cdata")  # the address of a storage's C++ object
+storage_impl = tensor_impl = attrgetter("_cdata")  # the address of its C++ object
 is_autocast_enabled_by = attrgetter("_enabled")  # an instance of torch.autocast
 
 

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional
-
-from torch_modcache.backends import host
 from torch_modcache.kernels import instructions
 from torch_modcache.kernels.calling import call_directly
 from torch_modcache.kernels.layers import Layers, Settings
 from torch_modcache.kernels.operators import Activation
+
+from torch_modcache.backends import host
 from torch_modcache.operators.quantizing import Weight, rounded_as_bytes, rounded_in_groups
 
 pytestmark = pytest.mark.native

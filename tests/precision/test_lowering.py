@@ -10,6 +10,7 @@ from cpp_driver import Driver
 from fuzzing import KEY
 from helpers import Forward, compiled_call, counts, forget_process_state, members_of, reasons, wrap
 from torch import nn
+from torch_modcache.kernels.calling import call_directly
 
 import torch_modcache as modcache
 from torch_modcache.backends import host
@@ -17,7 +18,6 @@ from torch_modcache.backends.inductor import timings
 from torch_modcache.cache import measurements
 from torch_modcache.cache.disk import DiskStore
 from torch_modcache.compiler import process
-from torch_modcache.kernels.calling import call_directly
 from torch_modcache.operators.quantizing import Weight
 
 # The errors that each precision must lie between. The lower one shows that it was used.

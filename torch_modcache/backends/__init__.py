@@ -22,6 +22,7 @@ __all__ = [
 
 ENTRY_POINTS = "torch_modcache.backends"
 _BUILT_IN = {
+    "native": "torch_modcache.backends.native:NativeBackend",
     "inductor": "torch_modcache.backends.inductor:InductorBackend",
     "inductor-avx2": "torch_modcache.backends.inductor:InductorAvx2Backend",
     "compile": "torch_modcache.backends.torch_compile:TorchCompileBackend",

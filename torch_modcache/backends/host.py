@@ -12,12 +12,15 @@ from pathlib import Path
 import torch
 
 from torch_modcache.digests import digest
-from torch_modcache.kernels import instructions
-from torch_modcache.kernels.toolchain import cxx_compiler
 
 # Prefixes of the CPU flags that a compiler can make use of. Others differ between equal machines.
 _INSTRUCTION_SETS = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "popcnt", "movbe", "adx", "gfni", "xop")
 _ARM_INSTRUCTION_SETS = ("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics")
+
+
+def cxx_compiler() -> str:
+    """The compiler that Inductor will call."""
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 
 def missing_compiler() -> str | None:
@@ -43,12 +46,6 @@ def cpu_flags() -> list[str]:
 def cpu_features() -> str:
     vendor = _processor().get("vendor_id", "")
     return f"{vendor} {torch.backends.cpu.get_cpu_capability()} {digest(str(cpu_flags()))[:12]}"
-
-
-def best_instructions() -> instructions.Instructions | None:
-    """For our kernels. They keep to AVX2 where torch does, as it can be told to with ATEN_CPU_CAPABILITY."""
-    most_lanes = {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0)
-    return next((one for one in reversed(instructions.runnable_with(cpu_flags())) if one.lanes <= most_lanes), None)
 
 
 @cache

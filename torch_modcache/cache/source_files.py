@@ -11,7 +11,7 @@ from torch_modcache.digests import digest, digest_json
 
 _NO_SAY_IN_EITHER = ("__main__.py", "cli", "cpp", "demo", "packing", "selftest", "serving", "testing.py")
 # In which plan a call leads to, or in whether that plan is trusted. Back ends have one, since they say where to cut.
-NO_SAY_IN_PLANS = (*_NO_SAY_IN_EITHER, "kernels")
+NO_SAY_IN_PLANS = (*_NO_SAY_IN_EITHER, "native/src")
 # In which code a graph leads to, or in the verdict on that code.
 NO_SAY_IN_CODE = (*_NO_SAY_IN_EITHER, "capture", "dispatch", "generation", "partial", "planning", "wrapper")
 

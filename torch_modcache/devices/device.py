@@ -30,7 +30,7 @@ class DeviceFault(Exception):
 class Device:
     name: str
     torch_device = "cpu"  # where the tensors that it reads and writes live
-    backends: tuple[str, ...] = ("inductor", "torchscript")  # what backend="auto" tries, in order
+    backends: tuple[str, ...] = ("native", "inductor", "torchscript")  # what backend="auto" tries, in order
     runs_torch = True  # False: only its own back end computes on it, and eager kernels run on the host
 
     @property

@@ -31,7 +31,7 @@ from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.spans import exact_copy
 
 # The default, Inductor under other names, and what is no compiler.
-_NO_RIVALS = ("inductor", "inductor-avx2", "compile", "eager")
+_NO_RIVALS = ("native", "inductor", "inductor-avx2", "compile", "eager")
 _ROUNDS, _CALLS, _SECONDS_IN_A_TURN = 2, 7, 0.3
 _LEAST_GAIN = 1.05  # less may be noise
 

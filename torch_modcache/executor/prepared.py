@@ -70,6 +70,10 @@ class _ThisCall(threading.local):
 _this_call = _ThisCall()
 
 
+def current_watch() -> Watch | None:
+    return _this_call.watch
+
+
 class JointWatch:
     """Tests the frozen weights of a whole plan at the start of a call. Between two subgraphs the processor's caches
     are cold, and the same tests take several times as long."""
@@ -90,28 +94,29 @@ class JointWatch:
         _this_call.watch = None
 
 
-class _Held(NamedTuple):
+class Held(NamedTuple):
     prepared: PreparedWeights
     covered_by: Watch | None  # a plan's watch that has the same stamps, so that its test serves
 
 
 class Frozen:
     def __init__(self, function: Function, preparation: Preparation) -> None:
-        self.function, self._preparation = function, preparation
-        self._held: _Held | None = None
+        self.function, self.preparation = function, preparation
+        self._held: Held | None = None
 
     def __call__(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         held, joint = self._held, _this_call.watch
         if not (held and joint and held.covered_by is joint):
             del held
-            held = self._refreshed([arguments[position] for position in self._preparation.reads], joint)
-        return self.function([*[arguments[position] for position in self._preparation.keeps], *held.prepared.tensors])
+            held = self.current([arguments[position] for position in self.preparation.reads])
+        return self.function([*[arguments[position] for position in self.preparation.keeps], *held.prepared.tensors])
 
-    def _refreshed(self, weights: list[torch.Tensor], joint: Watch | None) -> _Held:
+    def current(self, weights: list[torch.Tensor]) -> Held:
+        joint = _this_call.watch
         prepared = held.prepared if (held := self._held) else None
         if not (prepared and prepared.watch.holds_for(weights)):
             prepared = held = self._held = None  # first, so that memory never holds both
-            prepared = PreparedWeights.of(self._preparation, weights)
+            prepared = PreparedWeights.of(self.preparation, weights)
         is_covered = joint and set(joint.stamps).issuperset(prepared.watch.stamps)
-        held = self._held = _Held(prepared, joint if is_covered else None)
+        held = self._held = Held(prepared, joint if is_covered else None)
         return held

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 import torch
 
+from torch_modcache.cache.code import LoadedCode
 from torch_modcache.cache.encrypted import EncryptedCodeCache
 from torch_modcache.checking.samples import bytes_needed
 from torch_modcache.compiler.job import is_torch_itself
@@ -17,6 +18,7 @@ from torch_modcache.executor.first_run import FirstRunCheck, Trust, placed_for
 from torch_modcache.executor.prepared import Frozen
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.transfers import WeightCopies
+from torch_modcache.native.running import ProgramFunction, ProgramSequence, Timing
 from torch_modcache.passes.retarget import retarget
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.interpreter import Interpreter
@@ -36,7 +38,8 @@ class Route:
         self.is_away = device.torch_device != subgraph.home
         self.keeps_weights = keeps_weights
         self.weight_copies = WeightCopies()
-        self.seconds: float | None = None  # of its latest run
+        self.seconds: float | None = None  # of its latest run by itself
+        self._stage: tuple[ProgramSequence, int] | None = None  # which times its program
         self.rejection: str | None = None  # why the device's own runtime will never run it
         # Trouble of this subgraph alone, above all a lack of memory, which others on the device may not have.
         self.own_health = Health(partial(_diagnose, device, plan, subgraph))
@@ -66,6 +69,14 @@ class Route:
     def can_compute(self) -> bool:
         """False: it could only hand the subgraph to the kernels at home."""
         return not self._kernels_differ and (self.device.runs_torch or not self.rejection)
+
+    def time_by(self, sequence: ProgramSequence, stage: int) -> None:
+        self._stage = sequence, stage
+
+    def timing(self) -> Timing | None:
+        """Of its program's latest run."""
+        timing = self._stage and self._stage[0].timing(self._stage[1])
+        return timing if timing and timing.seconds else None
 
     def obstacle(self) -> str | None:
         return self.device.health.cause or self.own_health.cause
@@ -111,6 +122,8 @@ class Route:
     def _code(self, code: SubgraphCode, found: Found) -> Runnable:
         loaded = found.code
         function = loaded.function
+        if isinstance(function, ProgramFunction) and (self._plan.training or not self._stage):
+            self.time_by(function.sequence, 0)
         if loaded.preparation:
             if (frozen := self._frozen.get(code)) is None or frozen.function is not function:
                 frozen = self._frozen[code] = Frozen(function, loaded.preparation)
@@ -119,7 +132,7 @@ class Route:
             return Runnable(Runner.CODE, function)
         trust = Trust(
             lambda: loaded.verdict.agreed_in_a_call,
-            partial(code.record, loaded, agreed_in_a_call=True),
+            partial(_grant, code, loaded),
             partial(code.reject, found),
         )
         return Runnable(Runner.CODE, FirstRunCheck(function, self.at_home, code.request.tolerance, trust), False)
@@ -144,6 +157,11 @@ class Route:
     def _refuse_kernels(self, fault: str) -> None:
         self._kernels_differ = True
         self.reject(f"{self.device.name} computes it differently from torch: {fault}")
+
+
+def _grant(code: SubgraphCode, loaded: LoadedCode) -> None:
+    code.record(loaded, agreed_in_a_call=True)
+    epoch.advance()  # so that the next schedule has the code without its check
 
 
 def _diagnose(device: Device, plan: Plan, subgraph: Subgraph) -> str | None:

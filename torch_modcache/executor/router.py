@@ -19,6 +19,7 @@ from torch_modcache.executor.prepared import JointWatch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.schedule import NO_EPOCH, BuildFailure, ReadySubgraph, Schedule
+from torch_modcache.executor.stretches import Member, Stretch, stretches_of
 from torch_modcache.plan.expressions import Expression, renamed
 from torch_modcache.plan.plan import Plan, hold
 from torch_modcache.process.concurrency import new_lock
@@ -89,6 +90,7 @@ class Router:
         self.latest_sized: tuple[Mapping[str, int], Any] = {}, None  # the last sized plan's sizes and subgraphs
         self.joint_watch: JointWatch | None = None
         self._standing: _Standing | None = None
+        self._stretches: dict[int, Stretch] = {}
         self._current = [routes[0] for routes in self.routes]
         self._homes = [find_device(name) for name in dict.fromkeys(subgraph.home for subgraph in plan.subgraphs)]
         self._journal, self._lock = finder.sources.journal, new_lock()
@@ -121,13 +123,17 @@ class Router:
             # The plain model beats eager kernels run one by one, but it knows no device except its own.
             has_code = not failures or any(one.is_compiled or one.route.is_away for one in subgraphs)
             self.has_started |= not settling.awaited or not all(home.health.available for home in self._homes)
+            moves_tensors = any(one.route.is_away for one in subgraphs)
+            members = [] if moves_tensors else [Member(one.route, one.function) for one in subgraphs]
+            self._stretches = stretches_of(self.plan, members, self._stretches)
             return Schedule(
                 subgraphs,
                 epoch=NO_EPOCH if settling.awaited or mid_call else seen_epoch,
                 awaited=list(dict.fromkeys(settling.awaited)),
-                moves_tensors=any(one.route.is_away for one in subgraphs),
+                moves_tensors=moves_tensors,
                 failures=failures,
                 is_useful=self.has_started and has_code,
+                stretches=self._stretches,
             )
 
     def _watch_jointly(self, subgraphs: list[ReadySubgraph]) -> None:

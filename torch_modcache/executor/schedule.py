@@ -1,5 +1,6 @@
 """How each subgraph of a plan runs now. A schedule stands until the epoch changes."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.devices.health import Health
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runner
+from torch_modcache.executor.stretches import Stretch
+from torch_modcache.native.running import ProgramFunction
 from torch_modcache.plan.graph import Function
 from torch_modcache.reporting.subgraph import SubgraphReport
 
@@ -42,6 +45,7 @@ class ReadySubgraph:
 
 def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies_weights: bool) -> SubgraphReport:
     key = code.key
+    timing = route.timing() if code.found and isinstance(code.found.code.function, ProgramFunction) else None
     return SubgraphReport(
         name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
         device=route.device.name,
@@ -51,7 +55,8 @@ def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies
         origin=origin.value,
         operators=len(code.request.graph.nodes),
         copies_weights=copies_weights,
-        seconds=route.seconds,
+        seconds=timing.seconds if timing else route.seconds,
+        seconds_in_torch=timing.seconds_in_torch if timing else None,
     )
 
 
@@ -67,6 +72,7 @@ class Schedule(NamedTuple):
     moves_tensors: bool  # whether any tensor has to change device
     failures: list[BuildFailure]
     is_useful: bool  # False: the plain model is the better way to answer
+    stretches: Mapping[int, Stretch]  # by the position of the first subgraph
 
 
-UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False)
+UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False, {})

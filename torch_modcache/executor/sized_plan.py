@@ -17,6 +17,7 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
+from torch_modcache.executor.stretches import Stretch
 from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
@@ -143,6 +144,10 @@ class SizedPlan:
             schedule = run.schedule
             try:
                 while position < stop:
+                    stretch = schedule.stretches.get(position) if schedule else None
+                    if stretch and self._ran_in_one_call(run, stretch):
+                        position = stretch.stop
+                        continue
                     sized = subgraphs[position]
                     if sized.writes_in_place and run.in_place:
                         results, ready = self._write_in_place(run, run.in_place, position), None
@@ -175,6 +180,17 @@ class SizedPlan:
                     raise
                 failure = Failure.of(error)
             self._recover(run, schedule, failure, position)
+
+    def _ran_in_one_call(self, run: Run, stretch: Stretch) -> bool:
+        """If not, its subgraphs run one by one, which shows each to a profiler, and shows which one fails."""
+        if run.failures or run.is_profiled or not stretch.health.available:
+            return False
+        try:
+            stretch.run(run.values, self.sizes)
+        except RuntimeError:
+            return False
+        run.ran_code = True
+        return True
 
     def _forward(self, run: Run) -> None:
         self.run_subgraphs(run, 0, len(self._subgraphs))

@@ -22,6 +22,7 @@ from torch_modcache.executor.schedule import row_of
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
+from torch_modcache.native.library import why_missing
 from torch_modcache.options import Options
 from torch_modcache.planning import tracing_process
 from torch_modcache.planning.attempts import Attempts
@@ -138,5 +139,6 @@ def _store_and_compile(session: Session, requested: list[_Requested], findings: 
 
 def start_compiler_early(options: Options, is_awaited: bool) -> None:
     inductor = resolve_backend("inductor")
-    if options.backend in ("auto", "inductor") and process.can_isolate(inductor) and not inductor.unavailable("cpu"):
+    is_first = options.backend == "inductor" or (options.backend == "auto" and why_missing())
+    if is_first and process.can_isolate(inductor) and not inductor.unavailable("cpu"):
         process.start_early(is_awaited)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from torch_modcache import huggingface, internals
-from torch_modcache.backends import host
 from torch_modcache.checking.choice import Choice, Precisions
 from torch_modcache.checking.distance import UNMEASURED, Distance, Example, Padding
 from torch_modcache.checking.simulation import Simulation
@@ -25,6 +24,7 @@ from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.stream import tensor_digest
 from torch_modcache.guards.structure import tensors_in
+from torch_modcache.native.library import library, why_missing
 from torch_modcache.options import Precision
 from torch_modcache.passes.arithmetic import factors_of, is_product
 from torch_modcache.passes.lowering import Role, Site, sites_in
@@ -183,5 +183,5 @@ def _asked_for(precision: Precision, names: list[str]) -> str | None:
 
 
 def largest_byte() -> int:
-    instructions = host.best_instructions()
-    return instructions.largest_byte if instructions else 255
+    """Of an int8 layer's input. Without VNNI, a sum of two larger products would saturate."""
+    return 127 if not why_missing() and library().variant in ("avx2", "avx512") else 255

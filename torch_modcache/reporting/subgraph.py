@@ -14,3 +14,4 @@ class SubgraphReport:
     operators: int
     copies_weights: bool  # whether it runs on a copy of its weights
     seconds: float | None  # of its latest run; on an accelerator, of queueing it
+    seconds_in_torch: float | None = None  # the part of that which a native program spent in torch's own kernels

@@ -12,9 +12,9 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from torch_modcache.backends import host
 from torch_modcache.devices import best_present, find_device
 from torch_modcache.errors import ModcacheWarning, NoDeviceError, summarize
+from torch_modcache.native.library import library, why_missing
 from torch_modcache.selftest.checks import CheckFailed, Subject
 from torch_modcache.version import __version__
 
@@ -45,7 +45,7 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
                 speeds[name] = outcome["detail"]
             else:
                 checks.append({"model": name, "check": "speed", **outcome})
-    processor = instructions.name if (instructions := host.best_instructions()) else platform.machine()
+    processor = platform.machine() if why_missing() else library().variant
     return {
         "passed": all(check["passed"] for check in checks),
         "system": {

@@ -11,6 +11,8 @@ from torch_modcache.symbolic.symbols import SymbolicWorld
 
 # In each node's meta: its result as a tensor without data, the module calls that it ran under, and its checkpoint.
 VALUE, SCOPE, REGION = "val", "scope", "region"
+# Where those results have fixed sizes, this says which nodes depend on the sizes of the call.
+IS_SIZED_BY_CALL = "is sized by call"
 
 # From the outermost module to the innermost: its name in the model, and a number that tells its calls apart.
 Scope = tuple[tuple[str, int], ...]

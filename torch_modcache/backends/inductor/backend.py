@@ -9,23 +9,19 @@ import re
 import sys
 import tempfile
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.backends import host
 from torch_modcache.backends.base import BaseBackend
-from torch_modcache.backends.inductor import build, cuda_build, cuda_headers, loading, timings, torch_kernels, tuning
+from torch_modcache.backends.inductor import build, cuda_build, cuda_headers, loading, torch_kernels, tuning
 from torch_modcache.backends.inductor.checks import checked_module, raising_on_invalid
 from torch_modcache.backends.protocol import Code, Preparation
-from torch_modcache.kernels import operators
-from torch_modcache.kernels.instructions import AVX2, Instructions
 from torch_modcache.passes.freezing.freeze import freeze
 from torch_modcache.passes.freezing.frozen_layers import with_widening_marked
-from torch_modcache.passes.own_kernels import CpuKernels, with_our_recurrence
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import call_operator
 from torch_modcache.symbolic.shapes import shapes_as_in_eager
@@ -61,13 +57,8 @@ AVX2_FLAGS = ["x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "mo
 
 class Caution(enum.Enum):
     NONE = enum.auto()
-    NO_REWRITES = enum.auto()  # no fused patterns, no freezing and none of our kernels
+    NO_REWRITES = enum.auto()  # no fused patterns and no freezing
     TORCHS_KERNELS = enum.auto()  # and only the simplest operators are generated
-
-
-class _Generated(NamedTuple):
-    preparation: Preparation | None
-    kernel_sources: list[operators.Source]
 
 
 class InductorBackend(BaseBackend):
@@ -100,19 +91,6 @@ class InductorBackend(BaseBackend):
         return self.compile_frozen(graph, device, examples, ())
 
     def compile_frozen(self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int]) -> Code:
-        instructions = self._instructions() if device == "cpu" else None
-        usable = instructions if self._caution is Caution.NONE else None
-        kernels = CpuKernels(usable, graph, bool(frozen), self._is_our_kernel_faster)
-        while True:
-            try:
-                return self._compile(graph, device, examples, frozen, kernels)
-            except timings.Untimed as untimed:
-                assert instructions
-                timings.measure(untimed.contest, instructions)
-
-    def _compile(
-        self, graph: Graph, device: str, examples: Mapping[str, int], frozen: Collection[int], kernels: CpuKernels
-    ) -> Code:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
@@ -123,46 +101,30 @@ class InductorBackend(BaseBackend):
                     stack.enter_context(cuda_build.prepared_for_our_build(folder))
                 stack.enter_context(tuning.sums_in_eagers_order(graph, device))
                 world = SymbolicWorld(examples)
-                generated = self._generate(graph, world, frozen, kernels, folder / loading.LIBRARY)
+                preparation = self._generate(graph, world, frozen, folder / loading.LIBRARY)
                 conditions = world.conditions()
             notes = []
             if cuda_build.is_for(device):
                 cuda_build.build(commands, uses_one_gpu=len(graph.gpus()) == 1)
             elif device == "cpu":
-                notes = build.build(commands, generated.kernel_sources, self._instructions())
+                notes = build.build(commands)
             # Operators with no C entry point are listed beside the library, and called through the dispatcher.
             listed = [json.loads(path.read_text()) for path in folder.glob("*.json")]
             dispatched = next((listing for listing in listed if listing.get("nodes")), None)
             data = json.dumps(dispatched).encode() + b"\n" + (folder / loading.LIBRARY).read_bytes()
-        return Code(data, conditions, generated.preparation, notes)
-
-    def _instructions(self) -> Instructions | None:
-        return host.best_instructions()
-
-    def _is_our_kernel_faster(self, contest: str) -> bool:
-        instructions = self._instructions()
-        assert instructions
-        return self._architecture != "native" or timings.is_ours_faster(contest, instructions)
+        return Code(data, conditions, preparation, notes)
 
     def _generate(
-        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], kernels: CpuKernels, library: Path
-    ) -> _Generated:
-        c_functions = {operator: [operators.declaration(operator)] for operator in operators.sources()}
-        required = {
-            **self._required_options,
-            "aot_inductor.custom_ops_to_c_shims": c_functions,
-            "aot_inductor.output_path": str(library),
-        }
+        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], library: Path
+    ) -> Preparation | None:
+        required = {**self._required_options, "aot_inductor.output_path": str(library)}
         is_cautious = self._caution is not Caution.NONE
         frozen = () if is_cautious else frozen
-        module, inputs = checked_module(
-            with_widening_marked(graph) if frozen else graph,
-            world,
-            partial(with_our_recurrence, call_operator if frozen else kernels.call),
-        )
+        marked = with_widening_marked(graph) if frozen else graph
+        module, inputs = checked_module(marked, world, call_operator if frozen else tuning.call_in_one_layout)
         preparation = None
         if frozen:
-            module, inputs, preparation = freeze(module, inputs, frozen, world, kernels)
+            module, inputs, preparation = freeze(module, inputs, frozen, world, tuning.call_in_one_layout)
         options = {**OPTIONS, **_AHEAD_OF_TIME_OPTIONS, **tuning.options_for(module, bool(frozen))}
         options |= CAUTIOUS_OPTIONS if is_cautious else {}
         options |= {"deterministic": True} if graph.deterministic else {}
@@ -171,7 +133,6 @@ class InductorBackend(BaseBackend):
         kept = torch_kernels.known_to_differ(module)
         if self._caution is Caution.TORCHS_KERNELS:
             kept |= torch_kernels.all_but_the_simplest(module)
-        generated = _Generated(preparation, operators.sources_needed_by(module))
         with (
             torch.no_grad(),
             world.any_convolution_kernel(),
@@ -180,7 +141,7 @@ class InductorBackend(BaseBackend):
             tuning.small_loops_on_one_thread(),
         ):
             internals.aot_compile(module, tuple(inputs), options=options | required)
-        return generated
+        return preparation
 
     def load(self, data: bytes, graph: Graph, device: str) -> Function:
         return raising_on_invalid(loading.load(_for_device(data, graph, device), device), graph)
@@ -212,6 +173,3 @@ class InductorAvx2Backend(InductorBackend):
 
     def target(self, device: str) -> Mapping[str, str]:
         return {**super().target(device), "CPU features": "AVX2"}
-
-    def _instructions(self) -> Instructions | None:
-        return AVX2

@@ -12,11 +12,8 @@ from itertools import count
 from pathlib import Path
 
 from torch_modcache import internals
+from torch_modcache.backends.inductor.toolchain import DATA_POINTERS, Command, run
 from torch_modcache.errors import CompileError, summarize
-from torch_modcache.kernels.instructions import Instructions
-from torch_modcache.kernels.library import kernel_object
-from torch_modcache.kernels.operators import Source
-from torch_modcache.kernels.toolchain import DATA_POINTERS, Command, run
 
 # A precompiled header takes as long to make as it saves on three libraries.
 _LIBRARIES_BEFORE_PRECOMPILING = 3
@@ -75,10 +72,8 @@ def commands_recorded(folder: Path, architecture: str) -> Iterator[list[Command]
         internals.replace("run_compile_command", run_now)
 
 
-def build(commands: list[Command], kernel_sources: list[Source], instructions: Instructions | None) -> list[str]:
-    """`kernel_sources` define our kernels that the code calls. Returns what the report should say of the build."""
-    if kernel_sources and commands:
-        commands[-1] += [str(kernel_object(source, instructions)) for source in kernel_sources]
+def build(commands: list[Command]) -> list[str]:
+    """Returns what the report should say of the build."""
     try:
         _build_lean(commands)
     except CompileError as error:  # this version of torch generates something else

@@ -12,8 +12,8 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.backends.inductor import cuda_headers
+from torch_modcache.backends.inductor.toolchain import DATA_POINTERS, Command, run
 from torch_modcache.errors import CompileError
-from torch_modcache.kernels.toolchain import DATA_POINTERS, Command, run
 from torch_modcache.process.patches import attribute_replaced
 
 # cuda_host.h defines these three afresh.

@@ -61,3 +61,15 @@ def small_loops_on_one_thread() -> Iterator[None]:
 
     with attribute_replaced(internals.CppKernel, "decide_parallel_depth", decide_for_small_loops):
         yield
+
+
+def call_in_one_layout(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Generated code trusts the strides foretold for batch norm's result, which holds only for plain layouts."""
+    count = {internals.batch_norm_functional: 1, aten.native_batch_norm_backward.default: 2}.get(operator, 0)
+    if not count:
+        return operator(*args, **kwargs)
+    if count == 2:  # the dispatcher's caller cannot take a result that is None
+        args = [*args[:-1], [True] * 3]
+    x = args[count - 1]
+    layout = torch.channels_last if x.ndim == 4 and example(x.stride(1)) == 1 else torch.contiguous_format
+    return operator(*(tensor.contiguous(memory_format=layout) for tensor in args[:count]), *args[count:], **kwargs)

@@ -9,12 +9,17 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
-from torch_modcache.kernels.operators import Activation
-from torch_modcache.passes.freezing.frozen_layers import Attention, Convolution, FrozenLayer, Linear, widening
+from torch_modcache.passes.freezing.frozen_layers import (
+    Activation,
+    Attention,
+    Convolution,
+    FrozenLayer,
+    Linear,
+    widening,
+)
 from torch_modcache.passes.operators import is_view, named_arguments
-from torch_modcache.passes.own_kernels import CpuKernels
 from torch_modcache.plan.expressions import example
-from torch_modcache.symbolic.traced import VALUE
+from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, internals.unsafe_view, aten.reshape.default)
@@ -30,12 +35,15 @@ _ACTIVATIONS = {
 }
 # These only move or choose values, so they take bfloat16 as well as float32.
 _PASS_VALUES_ON = (*RESHAPES, operator.getitem, aten.clone.default, aten.max_pool2d_with_indices.default)
+_FEWEST_DEPTHWISE_CHANNELS = 16
+_KERNELS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NORM, _RESIDUAL = 3, 4  # positions among a Convolution's arguments
 
 
 class Freezing(NamedTuple):
     constant: set[fx.Node]  # the nodes that depend only on weights
-    kernels: CpuKernels
+    # True: the native runtime will run the layers. It gets those that its kernels serve, frozen or not.
+    has_own_kernels: bool
 
 
 class _Stored(NamedTuple):
@@ -50,17 +58,17 @@ def rewrite(graph: fx.Graph, freezing: Freezing) -> None:
     for node in layers:
         layer: Any = node.target
         for pattern in _PATTERNS:
-            if (layer.is_ours or not pattern.needs_our_kernel) and isinstance(layer, pattern.kinds):
+            if (freezing.has_own_kernels or not pattern.needs_our_kernel) and isinstance(layer, pattern.kinds):
                 pattern.take_in(node, layer, freezing)
     for node in layers:
         layer = node.target
-        layer.keeps_bf16 = layer.is_ours and layer.may_round and _only_layers_read(node)
+        layer.keeps_bf16 = freezing.has_own_kernels and layer.may_round and _only_layers_read(node)
 
 
 def _add(layer: Callable[..., Any], before: fx.Node, *args: Any) -> fx.Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(layer, args)
-    node.meta[VALUE] = before.meta[VALUE]
+    node.meta.update(before.meta)
     return node
 
 
@@ -71,6 +79,7 @@ def _stored(weight: Any, is_transposed: bool) -> _Stored:
     if is_transposed and source is weight:
         with weight.graph.inserting_after(weight) if weight.op != "placeholder" else _before_the_body(weight.graph):
             source = weight.graph.call_function(aten.t.default, (weight,))
+        source.meta[VALUE] = weight.meta[VALUE].t()
     return _Stored("bf16" if weight.meta[VALUE].dtype is torch.bfloat16 else "float32", (source, None), False)
 
 
@@ -78,67 +87,79 @@ def _before_the_body(graph: fx.Graph) -> Any:
     return graph.inserting_after(graph.find_nodes(op="placeholder")[-1])
 
 
-def _is_ours(weight: torch.Tensor, stored: _Stored, kernels: CpuKernels) -> bool:
-    if not kernels.serve(weight) or (weight.dtype is torch.float16 and not stored.is_lowered):
-        return False
-    return stored.precision not in ("bf16", "int8") or kernels.wins(f"packed {stored.precision}")
+def _has_a_kernel(weight: torch.Tensor, stored: _Stored) -> bool:
+    dtypes = _KERNELS_DTYPES if stored.is_lowered else _KERNELS_DTYPES[:2]
+    return weight.dtype in dtypes and weight.numel() > 0
 
 
 def _linears(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
-    constant, kernels = freezing
+    constant = freezing.constant
     siblings: dict[Any, list[tuple[Any, _Stored]]] = defaultdict(list)
     for node in list(graph.nodes):
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs and node not in constant:
             *bias, x, weight = node.args
             if constant.issuperset([weight, *bias]) and all(_shape(one) == _shape(weight)[1:] for one in bias):
+                stored = _stored(weight, is_transposed=True)
+                if freezing.has_own_kernels and not _has_a_kernel(weight.meta[VALUE], stored):
+                    continue
                 while x.target in RESHAPES:
                     x = x.args[0]
-                stored = _stored(weight, is_transposed=True)
                 siblings[x, _shape(weight)[0], len(bias), stored.precision, stored.is_lowered].append((node, stored))
     for members in siblings.values():
         first, stored = members[0]
-        is_ours = _is_ours(first.args[-1].meta[VALUE], stored, kernels)
-        layer = Linear(kernels, first.meta[VALUE].dtype, stored.precision, is_ours, stored.is_lowered)
+        layer = Linear(first.meta[VALUE].dtype, stored.precision, stored.is_lowered)
         weights, biases = [one.parts for _, one in members], [one for node, _ in members for one in node.args[:-2]]
         merged = _add(layer, first, first.args[-2], weights, biases)
         for position, (node, _) in enumerate(members):
             with graph.inserting_before(node):
                 part = graph.call_function(operator.getitem, (merged, position))
-            part.meta[VALUE] = node.meta[VALUE]
+            part.meta.update(node.meta)
             node.replace_all_uses_with(part)
         yield merged
 
 
 def _convolutions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
-    constant, kernels = freezing
+    constant = freezing.constant
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        x, source, bias, stride, padding, dilation, transposed, _, groups = node.args
-        if transposed or node in constant or not constant.issuperset(filter(None, (source, bias))):
+        x, source, bias, _, _, _, transposed, _, groups = node.args
+        if transposed or node in constant:
             continue
         weight, stored = source.meta[VALUE], _stored(source, is_transposed=False)
-        is_ours = kernels.serve_convolution(weight, stride, padding, dilation, transposed)
-        if is_ours and groups > 1:
-            is_ours = weight.shape[:2] == (groups, 1) and groups >= kernels.layers.instructions.lanes
-        elif is_ours:
-            # An odd run of bfloat16 is read with one value too many, which would spread a NaN further than torch does.
-            has_whole_words = (
-                stored.precision != "bf16" or stored.is_lowered or weight.shape[1] * weight.shape[-1] % 2 == 0
-            )
-            is_ours = has_whole_words and _is_ours(weight, stored, kernels)
+        is_live = not constant.issuperset(filter(None, (source, bias)))
+        if not _has_a_convolution_kernel(node, stored, is_live) if freezing.has_own_kernels else is_live:
+            continue
         may_round = stored.is_lowered or (groups > 1 and _follows_a_lowered_layer(x))
-        layer = Convolution(kernels, weight.dtype, stored.precision, is_ours, may_round, arguments=node.args[3:])
+        layer = Convolution(
+            weight.dtype, stored.precision, may_round, arguments=node.args[3:], has_live_weights=is_live
+        )
         node.replace_all_uses_with(new := _add(layer, node, x, stored.parts, bias, None, None))
         yield new
 
 
+def _has_a_convolution_kernel(node: Any, stored: _Stored, is_live: bool) -> bool:
+    x, source, _, stride, padding, dilation, _, _, groups = node.args
+    weight = source.meta[VALUE]
+    is_fixed = all(type(number) is int for number in (*stride, *padding, groups)) and not source.meta[IS_SIZED_BY_CALL]
+    is_plain = weight.ndim in (3, 4) and all(step == 1 for step in dilation) and node.meta[VALUE].numel() > 0
+    if not (is_fixed and is_plain and _has_a_kernel(weight, stored) and x.meta[VALUE].ndim == weight.ndim):
+        return False
+    if groups > 1:
+        return bool(weight.shape[:2] == (groups, 1) and groups >= _FEWEST_DEPTHWISE_CHANNELS)
+    if is_live:
+        return stored.precision == "float32"
+    # An odd run of bfloat16 is read with one value too many, which would spread a NaN further than torch does.
+    return stored.precision != "bf16" or stored.is_lowered or weight.shape[1] * weight.shape[-1] % 2 == 0
+
+
 def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
-    for node in graph.find_nodes(op="call_function", target=internals.cpu_attention):
+    nodes = graph.find_nodes(op="call_function", target=internals.cpu_attention)
+    for node in nodes if freezing.has_own_kernels else ():
         given = named_arguments(node.target, node.args, node.kwargs)
-        values: Any = fx.node.map_arg(given, lambda source: source.meta[VALUE])
-        if freezing.kernels.serve_attention(values):
-            layer = Attention(
-                freezing.kernels, values["query"].dtype, "float32", True, _follows_a_lowered_layer(given["query"])
-            )
+        operands = [source.meta[VALUE] for source in node.all_input_nodes]
+        is_served = all(one.dtype in _KERNELS_DTYPES and one.numel() for one in operands)
+        saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass. Our kernel makes none.
+        if is_served and not (saves_statistics or given["dropout_p"]) and isinstance(given["scale"], float | None):
+            layer = Attention(operands[0].dtype, "float32", _follows_a_lowered_layer(given["query"]))
             node.replace_all_uses_with(new := _add(layer, node, given))
             yield new
 
@@ -154,11 +175,12 @@ def _take_in_padding(node: Any, layer: Convolution, _: Freezing) -> None:
                 node.graph.erase_node(source)
 
 
-def _take_in_batch_norm(node: fx.Node, _: Convolution, freezing: Freezing) -> None:
+def _take_in_batch_norm(node: fx.Node, layer: Convolution, freezing: Freezing) -> None:
     norm = _only_user(node)
-    if norm and norm.target is internals.batch_norm_in_eval and freezing.constant.issuperset(norm.all_input_nodes[1:]):
-        result = _only_user(norm)
-        if result and result.args[1] == 0 and norm.args[0] is node:
+    if norm and norm.target is internals.batch_norm_in_eval and norm.args[0] is node:
+        result, is_frozen = _only_user(norm), freezing.constant.issuperset(norm.all_input_nodes[1:])
+        if result and result.args[1] == 0 and (is_frozen or layer.has_live_weights):
+            norm.prepend(node)  # so that the statistics are ready
             node.update_arg(_NORM, (*norm.args[1:5], norm.args[6]))
             _bypass(result, node)
             node.graph.erase_node(norm)
@@ -210,7 +232,7 @@ def _follows_a_lowered_layer(node: fx.Node) -> bool:
 def _only_layers_read(node: fx.Node) -> bool:
     def takes_bf16(user: fx.Node) -> bool:
         if isinstance(user.target, FrozenLayer):
-            return user.target.is_ours and user.target.may_round
+            return user.target.may_round
         changes_dtype = user.target is aten.view.dtype
         passes_on = user.target in _PASS_VALUES_ON or (user.op == "call_function" and is_view(user))
         return passes_on and not changes_dtype and _only_layers_read(user)

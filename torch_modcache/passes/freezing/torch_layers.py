@@ -1,4 +1,4 @@
-"""Frozen layers on torch's own operators, for the devices and processors that our kernels do not serve."""
+"""Frozen layers on torch's own operators, for the back ends that compile them."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ aten = torch.ops.aten
 _FEW_ROWS = 16
 
 
-def linear(x: torch.Tensor, weight: Weight, bias: Any, has_int8_products: bool) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Weight, bias: Any) -> torch.Tensor:
     features, depth = weight.numbers.shape
     is_int8 = weight.precision == "int8" and features % 8 == depth % 8 == 0
-    if is_int8 and has_int8_products and x.shape[0] > _FEW_ROWS:
+    if is_int8 and _has_int8_products(x) and x.shape[0] > _FEW_ROWS:
         result = _in_int8(x, weight)
     elif weight.precision == "bf16":
         result = x.to(torch.bfloat16) @ weight.numbers.t()
@@ -29,6 +29,10 @@ def linear(x: torch.Tensor, weight: Weight, bias: Any, has_int8_products: bool) 
     else:
         return functional.linear(x, weight.widened(x.dtype), bias)
     return (result if bias is None else result.to(x.dtype) + bias).to(x.dtype)
+
+
+def _has_int8_products(x: torch.Tensor) -> bool:
+    return x.is_cuda or torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _in_int8(x: torch.Tensor, weight: Weight) -> torch.Tensor:

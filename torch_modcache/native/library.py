@@ -1,0 +1,141 @@
+"""Loads the prebuilt library. src/interface.h describes its functions."""
+
+import ctypes
+import enum
+import os
+from array import array
+from collections.abc import Iterable
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from functools import cache
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_modcache import internals
+from torch_modcache.errors import ModcacheError
+
+FILE = Path(__file__).with_name("libmodcache_native.so")
+VARIANT_VARIABLE = "TORCH_MODCACHE_KERNELS"
+_INTERFACE_VERSION = 1
+
+
+class Status(enum.IntEnum):
+    DONE = 0
+    FAILED = 1
+    PAUSED = 2
+    NEEDS_OPERATOR = 3
+
+
+class Stop(ctypes.Structure):
+    _fields_ = (
+        ("call", c_void_p),
+        ("stage", c_int64),
+        ("number", c_int64),
+        ("sizes", POINTER(c_int64)),
+        ("operand_count", c_int64),
+        ("operands", POINTER(c_void_p)),
+    )
+
+
+class NativeError(RuntimeError):
+    """The library has refused a program, or a step has refused its operands."""
+
+
+class MissingLibrary(ModcacheError):
+    pass
+
+
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "error": (c_char_p, []),
+    "open": (c_int, []),
+    "variant": (c_char_p, [c_int64]),
+    "use_variant": (c_int, [c_char_p]),
+    "load_program": (c_void_p, [c_char_p, c_int64]),
+    "bind_operator": (c_int, [c_void_p, c_int64, c_char_p]),
+    "free_program": (None, [c_void_p]),
+    "join": (c_void_p, [c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p, c_int64]),
+    "free_sequence": (None, [c_void_p]),
+    "run": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, POINTER(Stop)]),
+    "resume": (c_int, [POINTER(Stop), c_void_p, c_int64]),
+    "abandon": (None, [POINTER(Stop)]),
+}
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
+_address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+class Library:
+    def __init__(self) -> None:
+        if not FILE.exists():
+            raise MissingLibrary("torch-modcache was installed without its native library; install it again with g++")
+        self.c = ctypes.CDLL(str(FILE))
+        if self.c.modcache_interface_version() != _INTERFACE_VERSION:
+            raise MissingLibrary("the native library is of another release; install torch-modcache again")
+        for name, (result, parameters) in _SIGNATURES.items():
+            function = getattr(self.c, f"modcache_{name}")
+            function.restype, function.argtypes = result, parameters
+        if self.c.modcache_open():
+            raise self.error()
+        if not _tensors_are_single_pointers():
+            raise MissingLibrary("the native library does not know how this torch holds its tensors")
+        self.variants = [name.decode() for name in takewhile(bool, map(self.c.modcache_variant, count()))]
+        if not self.variants:
+            raise MissingLibrary("the native library needs a processor with AVX2")
+        self.use_variant(os.environ.get(VARIANT_VARIABLE) or _best_of(self.variants))
+
+    def use_variant(self, name: str) -> None:
+        """Weights that are prepared already serve only the variant that prepared them."""
+        if self.c.modcache_use_variant(name.encode()):
+            raise ValueError(f"this processor can run the kernels {', '.join(self.variants)}, and not {name!r}")
+        self.variant = name
+
+    def error(self) -> NativeError:
+        return NativeError(self.c.modcache_error().decode(errors="replace"))
+
+
+def _best_of(variants: list[str]) -> str:
+    """They keep to AVX2 where torch does, as it can be told to with ATEN_CPU_CAPABILITY."""
+    narrow = [name for name in variants if name in ("avx2", "avx2_vnni")]
+    return (variants if torch.backends.cpu.get_cpu_capability() == "AVX512" else narrow or variants)[-1]
+
+
+@cache
+def _opened() -> Library | str:
+    try:
+        return Library()
+    except MissingLibrary as missing:
+        return str(missing)
+    except (OSError, NativeError) as error:
+        return f"the native library does not load: {error}"
+
+
+def library() -> Library:
+    if isinstance(opened := _opened(), str):
+        raise MissingLibrary(opened)
+    return opened
+
+
+def why_missing() -> str | None:
+    return opened if isinstance(opened := _opened(), str) else None
+
+
+def tensor_array(tensors: Iterable[torch.Tensor]) -> "array[int]":
+    """As C++ holds an array of tensors. The caller keeps them alive."""
+    return array("Q", list(map(internals.tensor_impl, tensors)))
+
+
+def take_tensors(handles: Iterable[int]) -> list[torch.Tensor]:
+    capsules = [_new_capsule(handle, None, None) for handle in handles]
+    tensors: list[torch.Tensor] = internals.aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
+    return tensors
+
+
+def _tensors_are_single_pointers() -> bool:
+    """Torch's own way to get a handle is ten times slower than `tensor_array`, which this checks against it."""
+    with internals.no_modes():
+        tensor = torch.empty(1, device="cpu")
+        capsule = internals.aoti.unsafe_alloc_void_ptr_from_tensor(tensor)
+        pointer = c_void_p.from_address(_address_in(capsule, None)).value
+        internals.aoti.alloc_tensor_by_stealing_from_void_ptr(capsule)  # which frees it
+    return bool(pointer == internals.tensor_impl(tensor))

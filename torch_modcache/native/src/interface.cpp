@@ -1,0 +1,100 @@
+#include "interface.h"
+
+#include <utility>
+
+#include "call.h"
+#include "variants.h"
+
+using namespace modcache::native;
+
+struct ModcacheProgram : Program {
+  using Program::Program;
+};
+struct ModcacheSequence : Sequence {
+  using Sequence::Sequence;
+};
+struct ModcacheCall : Call {
+  using Call::Call;
+};
+
+namespace {
+
+thread_local std::string latest_error;
+
+template <class Result, class Function>
+Result or_else(Result failure, const Function& function) {
+  try {
+    return function();
+  } catch (const std::bad_alloc&) {
+    latest_error = "out of memory";
+  } catch (const std::exception& error) {
+    latest_error = error.what();
+  }
+  return failure;
+}
+
+template <class Function>
+int status_of(const Function& function) {
+  return or_else<int>(MODCACHE_FAILED, [&] { return function(), MODCACHE_DONE; });
+}
+
+template <class Function>
+int advance_after(ModcacheStop* stop, const Function& preparation) {
+  const int status = or_else<int>(MODCACHE_FAILED, [&] { return preparation(), stop->call->advance(*stop); });
+  if (status == MODCACHE_DONE || status == MODCACHE_FAILED) modcache_abandon(stop);
+  return status;
+}
+
+}  // namespace
+
+int modcache_interface_version() { return MODCACHE_INTERFACE_VERSION; }
+
+const char* modcache_error() { return latest_error.c_str(); }
+
+int modcache_open() { return status_of(find_torch); }
+
+const char* modcache_variant(int64_t position) {
+  const std::vector<const Kernels*> variants = runnable_variants();
+  return position >= 0 && position < static_cast<Index>(variants.size()) ? variants[position]->name : nullptr;
+}
+
+int modcache_use_variant(const char* name) {
+  return status_of([&] { use_variant(name); });
+}
+
+ModcacheProgram* modcache_load_program(const char* text, int64_t length) {
+  return or_else<ModcacheProgram*>(nullptr, [&] { return new ModcacheProgram(std::string_view(text, length)); });
+}
+
+int modcache_bind_operator(ModcacheProgram* program, int64_t number, const char* text) {
+  return status_of([&] { program->operators.at(number).bind(Line(text, 0, program->symbol_count)); });
+}
+
+void modcache_free_program(ModcacheProgram* program) { delete program; }
+
+ModcacheSequence* modcache_join(ModcacheProgram* const* programs, int64_t program_count, int64_t given_count,
+                                int64_t size_count, int64_t result_count, const int64_t* wiring,
+                                int64_t wiring_length) {
+  return or_else<ModcacheSequence*>(nullptr, [&] {
+    return new ModcacheSequence(std::vector<const Program*>(programs, programs + program_count), given_count,
+                                size_count, result_count, std::vector<Index>(wiring, wiring + wiring_length));
+  });
+}
+
+void modcache_free_sequence(ModcacheSequence* sequence) { delete sequence; }
+
+int modcache_run(const ModcacheSequence* sequence, const int64_t* sizes, ModcacheTensors given,
+                 ModcacheOwnedTensor* results, double* seconds, int may_pause, ModcacheStop* stop) {
+  stop->call = nullptr;
+  const CallArguments arguments{sizes, given, results, seconds, may_pause != 0};
+  return advance_after(stop, [&] { stop->call = new ModcacheCall(*sequence, arguments); });
+}
+
+int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count) {
+  return advance_after(stop, [&] {
+    require(stop->call, "the call has ended");
+    stop->call->take_results_of_operator(tensors, count);
+  });
+}
+
+void modcache_abandon(ModcacheStop* stop) { delete std::exchange(stop->call, nullptr); }

@@ -1,0 +1,73 @@
+/* The C interface of the native runtime. Python and the C++ loader both run programs through it.
+ *
+ * The library links neither Python nor torch. It finds torch's stable C interface in the process.
+ * A function that fails returns null or MODCACHE_FAILED, and modcache_error says why. */
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Rises with each change of this file. */
+#define MODCACHE_INTERFACE_VERSION 1
+
+typedef struct ModcacheProgram ModcacheProgram;
+typedef struct ModcacheSequence ModcacheSequence;
+typedef struct ModcacheCall ModcacheCall;
+/* Points to an at::Tensor that was made with `new`. Whoever is given one must delete it. */
+typedef void* ModcacheOwnedTensor;
+/* Points to an array of at::Tensor, each the size of a pointer. The caller keeps them. */
+typedef const void* ModcacheTensors;
+
+enum { MODCACHE_DONE, MODCACHE_FAILED, MODCACHE_PAUSED, MODCACHE_NEEDS_OPERATOR };
+
+/* Says where a call has stopped. All but `call` is set only with MODCACHE_NEEDS_OPERATOR. */
+typedef struct {
+  ModcacheCall* call; /* null once the call has ended */
+  int64_t stage;      /* the program's position in the sequence */
+  int64_t number;     /* of the operator in that program */
+  const int64_t* sizes;
+  int64_t operand_count;
+  ModcacheOwnedTensor* operands;
+} ModcacheStop;
+
+int modcache_interface_version(void);
+/* Of the latest failure on this thread. */
+const char* modcache_error(void);
+
+/* Finds torch. It must succeed before any function below is called. */
+int modcache_open(void);
+/* The names of the variants that this processor can run, the best last, and null after them. */
+const char* modcache_variant(int64_t position);
+/* Prepared weights serve only the variant that made them, so choose before anything runs. By default it is the best. */
+int modcache_use_variant(const char* name);
+
+/* Checks the whole program. Each step also checks its operands when it runs, so no program can leave its memory. */
+ModcacheProgram* modcache_load_program(const char* text, int64_t length);
+/* Lets the program call one of its torch operators by itself. The text must fit that operator's schema. */
+int modcache_bind_operator(ModcacheProgram* program, int64_t number, const char* text);
+void modcache_free_program(ModcacheProgram* program);
+
+/* Joins programs, which must outlive the sequence. Values are numbered: the given tensors, then each program's results.
+ * For each program, `wiring` has the values that it reads, and then the positions of its symbols among the sizes.
+ * After those come the values that the sequence returns. */
+ModcacheSequence* modcache_join(ModcacheProgram* const* programs, int64_t program_count, int64_t given_count,
+                                int64_t size_count, int64_t result_count, const int64_t* wiring, int64_t wiring_length);
+void modcache_free_sequence(ModcacheSequence* sequence);
+
+/* Runs a sequence. All arguments must stay valid until the call has ended. `seconds` may be null, or gets two numbers
+ * for each program: its time, and the part of that in torch's kernels. With `may_pause` it stops ten times a second. */
+int modcache_run(const ModcacheSequence* sequence, const int64_t* sizes, ModcacheTensors given,
+                 ModcacheOwnedTensor* results, double* seconds, int may_pause, ModcacheStop* stop);
+/* After MODCACHE_NEEDS_OPERATOR, `tensors` are the operator's results, with a null pointer for each that is None. */
+int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count);
+/* Ends a call that has stopped. */
+void modcache_abandon(ModcacheStop* stop);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,185 @@
+// A layer as one product: the weights are the panels, and the pixels of the output are the rows.
+#pragma once
+
+#include "kernels/layer.h"
+#include "kernels/staging.h"
+
+namespace modcache::native {
+namespace {
+
+constexpr Index kMostInBlock = 16 * kRows;
+
+// Weights that are stored in the format of the product. `extra` of an int8 layer has each feature's scale, and then
+// the sum of its weights.
+template <class ProductFormat>
+struct Panels {
+  using Format = ProductFormat;
+  static constexpr bool kHasScales = std::is_same_v<Format, Int8>, kIsExpanded = false;
+
+  static Index run_words(const Layer& layer) { return layer.stored_words; }
+  static const void* panel(const Layer& layer, Index number, Word*) {
+    return layer.weights.as<Word>() + number * layer.window_height * layer.stored_words * kWidth;
+  }
+};
+
+template <class Weights>
+class Convolution {
+  using Format = typename Weights::Format;
+  using Number = typename Format::Number;
+  static constexpr bool kIsInt8 = std::is_same_v<Format, Int8>;
+
+ public:
+  explicit Convolution(const Layer& layer) : layer_(layer) {}
+
+  void run() const {
+    const Index panels = pieces(layer_.features, kWidth), blocks = count_blocks(panels);
+    const Tasks tasks(blocks * panels, threads_);
+    in_parallel(threads_, [&] {
+      if (stages_images_) layer_.x.with_numbers([&](auto x) { stage_images(x); });
+      Block block;
+      tasks.share_out([&](Index task) {
+        const Index number = task / panels, start = layer_.pixels * number / blocks;
+        if (start != block.start) {
+          block.start = start, block.count = layer_.pixels * (number + 1) / blocks - start;
+          layer_.x.with_numbers([&](auto x) { find_rows(x, block); });
+        }
+        compute(block, task % panels);
+      });
+    });
+  }
+
+ private:
+  struct Block {
+    Index start = -1, count = 0;
+    const void* rows[kMostInBlock];
+    Steps steps[kMostInBlock];
+  };
+
+  // The threads divide the pixels among them, unless the weights are by far the larger operand.
+  Index count_blocks(Index panels) const {
+    const Index blocks = pieces(layer_.pixels, kMostInBlock);
+    const bool has_few_pixels =
+        layer_.pixels < kRows * threads_ || (panels >= 4 * threads_ && layer_.pixels < run_ / 2);
+    return has_few_pixels ? blocks : rounded_up(blocks, threads_);
+  }
+
+  // With their padding, and with one range for each image.
+  template <class From>
+  void stage_images(const From* x) const {
+    const Layer& l = layer_;
+    const Index line = l.width * l.channels, padded_line = l.padded_width * l.channels;
+    if constexpr (kIsInt8) {
+      for_own_share(l.batch * l.height, [&](Index n) { line_ranges_.part()[n] = range_of(x + n * line, line); });
+      wait_for_team();
+      for_own_share(l.batch, [&](Index image) {
+        Range range;
+        for (Index n = 0; n < l.height; ++n) range.include(line_ranges_.part()[image * l.height + n]);
+        image_steps_.part()[image] = Steps(range);
+      });
+      wait_for_team();
+    }
+    for_own_share(l.batch * l.padded_height, [&](Index n) {
+      const Index image = n / l.padded_height, row = n % l.padded_height - l.top;
+      const Steps steps = kIsInt8 ? image_steps_.part()[image] : Steps();
+      Number* const to = images_.part() + n * padded_line + image * kGap;
+      if (row + l.top == l.padded_height - 1) stage_zeros(to + padded_line, kGap, {});
+      if (row < 0 || row >= l.height) return stage_zeros(to, padded_line, steps);
+      stage_zeros(to, l.left * l.channels, steps);
+      stage(x + (image * l.height + row) * line, to + l.left * l.channels, line, steps);
+      stage_zeros(to + l.left * l.channels + line, l.right * l.channels, steps);
+    });
+    wait_for_team();
+  }
+
+  // Single pixels are staged only now, so that they stay in the cache, and each has a range of its own.
+  template <class From>
+  void find_rows(const From* x, Block& block) const {
+    const Layer& l = layer_;
+    Index column = block.start % l.out_width, row = block.start / l.out_width % l.out_height;
+    Index image = block.start / l.out_width / l.out_height;
+    for (Index n = 0; n < block.count; ++n) {
+      const Index at = ((image * l.padded_height + row * l.down) * l.padded_width + column * l.across) * l.channels;
+      if (stages_images_) {
+        block.rows[n] = images_.part() + at + image * kGap;
+        if (kIsInt8) block.steps[n] = image_steps_.part()[image];
+      } else {
+        block.rows[n] = x + at;
+      }
+      if (++column == l.out_width && (column = 0, ++row == l.out_height)) row = 0, ++image;
+    }
+    if (!stages_rows_) return;
+    for (Index n = 0; kIsInt8 && n < block.count; ++n)
+      block.steps[n] = Steps(range_of(static_cast<const From*>(block.rows[n]), l.channels));
+    for (Index n = 0; n < block.count; ++n) {
+      Number* const to = rows_.part(this_thread()) + n * row_stride_;
+      stage(static_cast<const From*>(block.rows[n]), to, l.channels, block.steps[n]);
+      stage_zeros(to + l.channels, run_ - l.channels, {});
+      block.rows[n] = to;
+    }
+  }
+
+  void compute(const Block& block, Index panel) const {
+    const Layer& l = layer_;
+    const Index feature = panel * kWidth, columns = std::min<Index>(kWidth, l.features - feature);
+    const Index line_bytes = l.padded_width * l.channels * sizeof(Number);
+    const Tile tile{
+        {}, Weights::panel(l, panel, expanded_.part(this_thread())), run_words_, l.window_height, line_bytes};
+    // What the next task will write and add is fetched during this one, and so is the next block's input.
+    const bool is_last = feature + kWidth >= l.features;
+    const Index next = is_last ? (block.start + block.count) * l.features : block.start * l.features + feature + kWidth;
+    const Index input_share =
+        stages_rows_ && l.down * l.across == 1 ? pieces(l.channels, pieces(l.features, kWidth)) : 0;
+    const Index next_input = (block.start + block.count) * l.channels + panel * block.count * input_share;
+    const auto start = [&](Index first, Index height) {
+      if (l.pixels * std::max(l.features, l.channels) < kCachedNumbers) return;
+      for (Index r = first; r < first + height; ++r)
+        l.y.prefetch(next + r * l.features, columns), l.residual.prefetch(next + r * l.features, columns);
+      l.x.prefetch(next_input + first * input_share, height * input_share);
+    };
+    multiply_rows<Format>(tile, block.rows, block.count, columns, start,
+                          [&](Index first, Index height, const float* sums) {
+                            finish(sums, block.start + first, height, feature, columns, block.steps + first);
+                          });
+  }
+
+  __attribute__((noinline)) void finish(const float* sums, Index pixel, Index height, Index feature, Index columns,
+                                        const Steps* steps) const {
+    const Index features = layer_.features, first = pixel * features + feature;
+    const float *const biases = layer_.bias.as<float>() + feature, *const extra = layer_.extra.as<float>();
+    const Index extra_stride = rounded_up(features, kFeaturesInPanel);
+    layer_.with_writer([&](auto write) __attribute__((always_inline)) {
+      const auto write_column = [&](Index f, Index count) __attribute__((always_inline)) {
+        const Vector bias = load(biases + f), scale = Weights::kHasScales ? load(extra + feature + f) : Vector{};
+        const Vector total = kIsInt8 ? load(extra + extra_stride + feature + f) : Vector{};
+        for (Index r = 0; r < height; ++r) {
+          Vector sum = load(sums + r * kWidth + f);
+          if constexpr (kIsInt8) sum = (to_floats((Integers)sum) - steps[r].zero * total) * steps[r].step;
+          write(first + r * features + f, Weights::kHasScales ? sum * scale + bias : sum + bias, count);
+        }
+      };
+      Index f = 0;
+      for (; f + kLanes <= columns; f += kLanes) write_column(f, kLanes);
+      if (f < columns) write_column(f, columns - f);
+    });
+  }
+
+  // A run is a whole number of words, so an image's last one reads a little beyond it, where no NaN must lie.
+  static constexpr Index kGap = 64;
+  static constexpr Index kCachedNumbers = 1 << 17;  // a smaller result is likely to be in the cache already
+  const Layer& layer_;
+  const Index run_words_ = Weights::run_words(layer_), run_ = run_words_ * kPerWord<Format>;
+  const Index threads_ = threads_for(layer_.pixels * layer_.window_height * run_ * layer_.features);
+  const bool is_ready_ = !kIsInt8 && layer_.x.is_bf16 == std::is_same_v<Number, Bf16> && !layer_.is_padded() &&
+                         run_ == layer_.window_width * layer_.channels;
+  const bool stages_rows_ = !is_ready_ && layer_.is_pointwise(), stages_images_ = !is_ready_ && !stages_rows_;
+  const Index row_stride_ = (pieces(run_words_, 16) | 1) * 16 * kPerWord<Format>;  // an odd number of cache lines
+  const Scratch<Number> rows_{stages_rows_ ? std::min(kMostInBlock, layer_.pixels) * row_stride_ : 0, threads_};
+  const Scratch<Number> images_{
+      stages_images_ ? layer_.batch * (layer_.padded_height * layer_.padded_width * layer_.channels + kGap) : 0};
+  const Scratch<Steps> image_steps_{layer_.batch};
+  const Scratch<Range> line_ranges_{stages_images_ ? layer_.batch * layer_.height : 0};
+  const Scratch<Word> expanded_{Weights::kIsExpanded ? layer_.window_height * run_words_ * kWidth : 0, threads_};
+};
+
+}  // namespace
+}  // namespace modcache::native

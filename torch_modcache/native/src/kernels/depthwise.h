@@ -1,0 +1,93 @@
+// A convolution in which each channel has a window of its own. The weights are [height, width, channel], in float32.
+// There are at least as many channels as lanes.
+#pragma once
+
+#include "kernels/layer.h"
+
+namespace modcache::native {
+namespace {
+
+constexpr int kPixels = 7;  // of one row, which are computed together
+
+Index columns_read(const Layer& l) { return (kPixels - 1) * l.across + l.window_width; }
+
+// Adds one row of the pixels' windows to their sums, for one vector of channels.
+template <int Width, int Across, class Number>
+INLINE void add_row(Vector (&sums)[kPixels], const Number* const* columns, const float* weights, const Layer& l,
+                    Index channel) {
+  if constexpr (Width > 0) {  // then each input is read once, and not once for each window that it is in
+    Vector taps[Width];
+    UNROLLED for (int tap = 0; tap < Width; ++tap) taps[tap] = load(weights + tap * l.channels);
+    UNROLLED for (int column = 0; column < (kPixels - 1) * Across + Width; ++column) {
+      Vector x = load(columns[column] + channel);
+      asm("" : "+v"(x));  // or the compiler reads it again for each product
+      UNROLLED for (int tap = 0; tap < Width; ++tap) {
+        const int pixel = (column - tap) / Across;
+        if (column >= tap && (column - tap) % Across == 0 && pixel < kPixels) sums[pixel] += x * taps[tap];
+      }
+    }
+  } else {
+    for (Index tap = 0; tap < l.window_width; ++tap) {
+      const Vector weight = load(weights + tap * l.channels);
+      UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) sums[pixel] +=
+          load(columns[pixel * l.across + tap] + channel) * weight;
+    }
+  }
+}
+
+// `read` has the address of each input pixel under the windows, row by row.
+template <int Width, int Across, class Number>
+void compute_pixels(const Layer& layer, const Number* const* read, Index first, Index count) {
+  const Index channels = layer.channels, height = layer.window_height, width = layer.window_width,
+              columns = columns_read(layer);
+  const float *const weights = layer.weights.as<float>(), *const bias = layer.bias.as<float>();
+  for (Index next = 0; next < channels; next += kLanes) {
+    const Index channel = std::min(next, channels - kLanes);
+    Vector sums[kPixels];
+    UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) sums[pixel] = load(bias + channel);
+    for (Index row = 0; row < height; ++row) {
+      add_row<Width, Across>(sums, read + row * columns, weights + row * width * channels + channel, layer, channel);
+    }
+    Vector done[kPixels];  // which a loop can index, unlike registers
+    UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) done[pixel] = sums[pixel];
+    layer.with_writer([&](auto write) __attribute__((always_inline)) {
+      for (Index pixel = 0; pixel < count; ++pixel) write((first + pixel) * channels + channel, done[pixel], kLanes);
+    });
+  }
+}
+
+template <class Number>
+auto computer_for(const Layer& l) {
+  if (l.window_width == 3 && l.across <= 2)
+    return l.across == 1 ? compute_pixels<3, 1, Number> : compute_pixels<3, 2, Number>;
+  return l.window_width == 7 && l.across == 1 ? compute_pixels<7, 1, Number> : compute_pixels<0, 1, Number>;
+}
+
+template <class Number>
+void convolve_depthwise(const Layer& l, const Number* x) {
+  const Index threads = threads_for(l.pixels * l.channels * l.window_height * l.window_width),
+              columns = columns_read(l);
+  const Scratch<Number> padding(l.channels);
+  const Scratch<const Number*> addresses(l.window_height * columns, threads);
+  const Tasks tasks(l.batch * l.out_height, threads);
+  std::memset(padding.part(), 0, l.channels * sizeof(Number));
+  const auto compute = computer_for<Number>(l);
+  tasks.run([&](Index line) {
+    const Number **const read = addresses.part(this_thread()), *const zeros = padding.part();
+    const Index image = line / l.out_height, top = line % l.out_height * l.down - l.top;
+    for (Index start = 0; start < l.out_width; start += kPixels) {
+      const Number** address = read;
+      for (Index row = top; row < top + l.window_height; ++row) {
+        const Index left = start * l.across - l.left, width = row >= 0 && row < l.height ? l.width : 0;
+        const Index before = (image * l.height + row) * l.width, channels = l.channels;
+        for (Index column = left; column < left + columns; ++column) {
+          *address++ = column >= 0 && column < width ? x + (before + column) * channels : zeros;
+        }
+      }
+      compute(l, read, line * l.out_width + start, std::min<Index>(kPixels, l.out_width - start));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace modcache::native

@@ -1,0 +1,56 @@
+// All kernels, for the instructions that this file is compiled with. VARIANT is the name of that set.
+#include "kernels/attention.h"
+#include "kernels/decoding_attention.h"
+#include "kernels/depthwise.h"
+#include "kernels/fused.h"
+#include "kernels/grouped_bytes.h"
+#include "kernels/linear.h"
+#include "kernels/narrow_weights.h"
+#include "kernels/packing.h"
+#include "kernels/pooling.h"
+#include "kernels/winograd.h"
+
+#define JOINED(left, right) left##right
+#define TABLE_OF(variant) JOINED(kKernels_, variant)
+#define QUOTED(word) #word
+#define NAME_OF(variant) QUOTED(variant)
+
+namespace modcache::native {
+namespace {
+
+bool suits_winograd(const LayerCall& call) {
+  return call.x->dtype == Dtype::kFloat32 && call.extra->as<float>()[call.extra->count() - 1] == 0;
+}
+
+void run_layer(const LayerCall& call) {
+  const Layer layer(call);
+  switch (call.kind) {
+    case LayerKind::kWinograd:
+      if (suits_winograd(call)) return Winograd(layer).run();
+      [[fallthrough]];
+    case LayerKind::kFloat32:
+      return Convolution<Panels<Float32>>(layer).run();
+    case LayerKind::kBfloat16:
+#ifdef HAS_BF16
+      return Convolution<Panels<Bfloat16>>(layer).run();
+#else
+      return convolve_narrow<16>(layer);
+#endif
+    case LayerKind::kInt8:
+      return Convolution<Panels<Int8>>(layer).run();
+    case LayerKind::kInt8Weights:
+      return GroupedBytes<8>::suits(layer) ? GroupedBytes<8>::run(layer) : convolve_narrow<8>(layer);
+    case LayerKind::kInt4:
+      return GroupedBytes<4>::run(layer);
+    case LayerKind::kDepthwise:
+      return layer.x.with_numbers([&](const auto* x) { convolve_depthwise(layer, x); });
+  }
+}
+
+}  // namespace
+
+extern const Kernels TABLE_OF(VARIANT);
+const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT), fused,  transpose_words, make_panels, make_winograd_panels,
+                                   run_layer,        linear, max_pool,        attention,   decoding_attention};
+
+}  // namespace modcache::native

@@ -1,0 +1,57 @@
+#include "size.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "errors.h"
+
+namespace modcache::native {
+namespace {
+
+constexpr char kUndefined[] = "a size overflows, or is divided by zero";
+
+Index times(Index left, Index right) {
+  Index product;
+  require(!__builtin_mul_overflow(left, right, &product), kUndefined);
+  return product;
+}
+
+Index combined_by(Size::Kind kind, Index left, Index right) {
+  Index result = 1;
+  switch (kind) {
+    case Size::Kind::kSum:
+      require(!__builtin_add_overflow(left, right, &result), kUndefined);
+      return result;
+    case Size::Kind::kProduct:
+      return times(left, right);
+    case Size::Kind::kLargest:
+      return std::max(left, right);
+    case Size::Kind::kSmallest:
+      return std::min(left, right);
+    case Size::Kind::kPower:
+      require(right >= 0 && right < 64, kUndefined);
+      while (right--) result = times(result, left);
+      return result;
+    default:
+      require(right && left != std::numeric_limits<Index>::min(), kUndefined);
+      const bool was_rounded_up = left % right && (left < 0) != (right < 0);
+      return kind == Size::Kind::kQuotient ? left / right - was_rounded_up : left % right + was_rounded_up * right;
+  }
+}
+
+}  // namespace
+
+Index Size::computed(const Index* symbols) const {
+  if (kind == Kind::kSymbol) return symbols[number];
+  Index result = operands[0].value(symbols);
+  for (std::size_t n = 1; n < operands.size(); ++n) result = combined_by(kind, result, operands[n].value(symbols));
+  return result;
+}
+
+Dims values_of(const std::vector<Size>& sizes, const Index* symbols) {
+  Dims values;
+  for (const Size& size : sizes) values.push_back(size.value(symbols));
+  return values;
+}
+
+}  // namespace modcache::native
