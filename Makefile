@@ -31,7 +31,7 @@ test: $(READY) cpp-tools test-tools
 
 test-quick: $(READY)
 	$(BIN)/python -m compileall -q torch_modcache
-	$(PYTEST) -m "not (native or cpp or hub or slow)"
+	$(PYTEST) -m "not (inductor or cpp or hub or slow)"
 
 # Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
 TRITON ?= 3.7.*

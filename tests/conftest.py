@@ -11,7 +11,7 @@ from torch_modcache.compiler import process
 from torch_modcache.testing import SimulatedDevice
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-process.IDLE_SECONDS = 600  # a new compiler process would build its headers and kernels again
+process.IDLE_SECONDS = 600  # a new compiler process would build its headers again
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def short_garbage_collections():
 
 @pytest.fixture
 def own_compiler_process():
-    """For a test that ends that process or changes its settings. The shared one keeps its headers and kernels."""
+    """For a test that ends that process or changes its settings. The shared one keeps its headers."""
     shared, process._current = process._current, None
     yield
     process.retire()

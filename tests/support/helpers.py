@@ -11,13 +11,16 @@ import torch
 from torch import nn
 
 import torch_modcache as modcache
+from torch_modcache.api import _session_of
 from torch_modcache.cache import memory
+from torch_modcache.compiler.targets import backends_for
+from torch_modcache.devices import find_device
 from torch_modcache.encryption import container
 
 TESTS = Path(__file__).parents[1]
 IMPORT_PATH = f"{TESTS / 'support'}{os.pathsep}{TESTS.parent}"
-# For every test that has no reason to choose: the whole pipeline, on the back end that costs nothing to build.
-DEFAULT_OPTIONS = {"backend": "eager", "background": False}
+# A user's defaults, except that a miss waits for its plan. Otherwise, which call is the first compiled one is a race.
+DEFAULT_OPTIONS = {"background": False}
 # Shares of a small model's arithmetic.
 ALL_BUT_DRAWS = 0.9  # random draws stay on torch's kernels, to follow the seed
 ALL_BUT_DECODING = 0.9  # `generate` chooses its tokens in Python
@@ -29,6 +32,8 @@ def forget_process_state():
 
 
 def wrap(model, **options):
+    if options.get("freeze"):  # "auto" would go by a timing
+        options.setdefault("backend", "native")
     return modcache.wrap(model, **{**DEFAULT_OPTIONS, **options})
 
 
@@ -62,26 +67,40 @@ def stack(depth=4, width=8):
     return nn.Sequential(nn.Linear(width, width), *[Block(width) for _ in range(depth)], nn.Linear(width, 3)).eval()
 
 
-def assert_compiled(fast, share=1):
-    """At least this share of the latest call's arithmetic ran in a back end's code."""
+def assert_compiled(fast, share=1, backend=None):
+    """At least this share of the latest call's arithmetic ran in a back end's code.
+
+    That is `backend`, if one is given. Otherwise it is native programs, wherever the wrapper's options put them first.
+    """
     report = modcache.report(fast)
     assert share > 0 and report.compiled_calls and (report.compiled_share or 0) >= share, report
+    compiled = [part for part in report.subgraphs if part.origin not in ("eager", "pending")]
+    if backend:
+        assert {part.backend for part in compiled} == {backend}, report
+        return
+    options = _session_of(fast).options
+    for part in compiled:
+        if backends_for(options, find_device(part.device))[0].name == "native":
+            assert part.backend == "native" or part.backend in report.timings, report
+            # A plainer program would hide a wrong one.
+            assert not reasons(fast, "rebuilt"), report
 
 
-def compiled_call(fast, *args, share=1, **kwargs):
+def compiled_call(fast, *args, share=1, backend=None, **kwargs):
     """One call, which must run compiled: all of its arithmetic, or at least this share."""
     before = modcache.report(fast).compiled_calls
     result = fast(*args, **kwargs)
     assert modcache.report(fast).compiled_calls == before + 1, modcache.report(fast)
-    assert_compiled(fast, share)
+    assert_compiled(fast, share, backend)
     return result
 
 
-def check(fast, model, *args, share=1, **kwargs):
+def check(fast, model, *args, share=1, backend=None, **kwargs):
     """The next call is right however it runs, and the one after is right and compiled."""
     expected = model(*args, **kwargs)
     torch.testing.assert_close(fast(*args, **kwargs), expected, equal_nan=True)
-    torch.testing.assert_close(compiled_call(fast, *args, share=share, **kwargs), expected, equal_nan=True)
+    result = compiled_call(fast, *args, share=share, backend=backend, **kwargs)
+    torch.testing.assert_close(result, expected, equal_nan=True)
 
 
 def own_warnings(caught):
