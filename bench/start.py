@@ -33,9 +33,9 @@ WAYS = {
     "ONNX Runtime": lambda model: peers.load_onnx(sys.argv[4]),
     "precompile": lambda model: peers.load_precompiled(model, sys.argv[4]),
     "modcache": modcache.wrap,
-    "modcache, frozen": functools.partial(modcache.wrap, freeze=True, backend="inductor"),
-    "modcache, int8": functools.partial(modcache.wrap, precision="int8", backend="inductor"),
-    "modcache, int4": functools.partial(modcache.wrap, precision="int4", backend="inductor"),
+    "modcache, frozen": functools.partial(modcache.wrap, freeze=True),
+    "modcache, int8": functools.partial(modcache.wrap, precision="int8"),
+    "modcache, int4": functools.partial(modcache.wrap, precision="int4"),
 }
 if work == "training step":
     torch.optim.SGD(model.train().parameters()).zero_grad()  # which imports Dynamo, for every peer

@@ -20,7 +20,7 @@ SECONDS = 12
 def peak():
     """Operations in a second: the best of torch's large product and our kernel on a layer that stays in cache."""
     square, layer = torch.randn(2048, 2048, device=device()), torch.nn.Linear(768, 3072).to(device())
-    modcache.warmup(fast := modcache.wrap(layer, backend="inductor"), x := torch.randn(192, 768, device=device()))
+    modcache.warmup(fast := modcache.wrap(layer), x := torch.randn(192, 768, device=device()))
     work = {(lambda: square @ square): 2 * 2048**3, (lambda: fast(x)): 2 * 192 * 768 * 3072}
     return max(count / seconds(finished(run)) for run, count in work.items() for _ in range(20))
 
@@ -56,7 +56,6 @@ def test_frozen(record, caches, name):
     ways = {
         "eager": model,
         "modcache": wrapped(model, inputs, freeze=True),
-        "no extras": wrapped(model, inputs, freeze=True, backend="inductor"),
         "torch.compile": peers.compile_frozen(copy.deepcopy(model)),
         "AOTInductor": peers.load_package(peers.exported("AOTInductor", name, caches)),
     }

@@ -12,7 +12,6 @@ from figures import FIGURES, MODELS, run_script, steady
 
 import torch_modcache as modcache
 from torch_modcache.backends import host
-from torch_modcache.backends.inductor import timings
 
 SECONDS = 8
 PEERS = {
@@ -24,9 +23,7 @@ PEERS = {
 
 def wrapped(model, inputs, precision):
     lowered = None if precision == "float32" else precision
-    modcache.warmup(
-        fast := modcache.wrap(model, backend="inductor", freeze=True, precision=lowered, strict=True), **inputs
-    )
+    modcache.warmup(fast := modcache.wrap(model, freeze=True, precision=lowered, strict=True), **inputs)
     return fast
 
 
@@ -96,14 +93,4 @@ def test_warm_start(record, name):
         "modcache (s)": ours,
         "torch.compile (s)": theirs,
         "vs torch.compile": theirs / ours,
-    }
-
-
-@pytest.mark.parametrize("contest", timings.CONTESTS)
-def test_kernel_beside_torchs(record, contest):
-    seconds = timings.measure(contest, host.best_instructions())
-    record("our kernels", [seconds["ours"]])
-    FIGURES["One kernel on one thread"][contest] = {
-        "ours (ms)": seconds["ours"] * 1e3,
-        "vs torch": seconds["torchs"] / seconds["ours"],
     }

@@ -34,7 +34,7 @@ def bandwidth():
 
 def wrapped(model, precision):
     lowered = None if precision == "as loaded" else precision
-    return modcache.wrap(model, backend="inductor", precision=lowered, background=False, strict=True)
+    return modcache.wrap(model, precision=lowered, background=False, strict=True)
 
 
 def gguf_of(caches, name, precision):
