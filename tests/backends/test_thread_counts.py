@@ -1,4 +1,4 @@
-"""Native code is right on any number of threads, whatever number built it."""
+"""Code is right on any number of threads, whatever number built it."""
 
 import pytest
 import torch
@@ -28,16 +28,17 @@ class Residual(nn.Module):
 
 WARM_UP = """
 from tests.backends.test_thread_counts import X, Residual
-modcache.warmup(fast := modcache.wrap(model := Residual().eval()), X)
+modcache.warmup(fast := modcache.wrap(model := Residual().eval(), backend=os.environ["BACKEND"]), X)
 finish(fast, model, X)
 """
 
 
-@pytest.mark.native
-def test_code_that_was_built_on_one_thread(tmp_path):
-    built = run_script(tmp_path / "warm_up.py", WARM_UP, {"OMP_NUM_THREADS": "1"})
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["native", pytest.param("inductor", marks=pytest.mark.inductor)])
+def test_code_that_was_built_on_one_thread(tmp_path, backend):
+    built = run_script(tmp_path / "warm_up.py", WARM_UP, {"OMP_NUM_THREADS": "1", "BACKEND": backend})
     assert built["compiles"] == 1 and "rebuilt" not in {event["kind"] for event in built["events"]}
-    fast, usual = modcache.wrap(model := Residual().eval()), torch.get_num_threads()
+    fast, usual = modcache.wrap(model := Residual().eval(), backend=backend), torch.get_num_threads()
     modcache.warmup(fast, X)
     try:
         for threads in (2, 7, 1):
@@ -45,7 +46,7 @@ def test_code_that_was_built_on_one_thread(tmp_path):
             torch.testing.assert_close(compiled_call(fast, X), model(X))
     finally:
         torch.set_num_threads(usual)
-    assert [(part.backend, part.origin) for part in modcache.report(fast).subgraphs] == [("inductor", "disk")]
+    assert [(part.backend, part.origin) for part in modcache.report(fast).subgraphs] == [(backend, "disk")]
 
 
 def test_faulty_packed_code_is_not_run():

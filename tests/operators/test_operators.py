@@ -1,6 +1,5 @@
 """Operators and modules whose own trace would fail, read values, or serve only one size."""
 
-import copy
 import functools
 import itertools
 import warnings
@@ -8,10 +7,10 @@ import warnings
 import pytest
 import torch
 import transformers
+from every_size import SIZES, modes, sequences, serves_every_size
 from helpers import (
     ALL_BUT_DECODING,
     ALL_BUT_DRAWS,
-    DEFAULT_OPTIONS,
     Forward,
     assert_compiled,
     check,
@@ -22,126 +21,8 @@ from helpers import (
 )
 from torch import nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pack_sequence
 
 import torch_modcache as modcache
-from torch_modcache.guards.structure import tensors_in
-
-SIZES = [(3, 5), (4, 7), (6, 11)]
-modes = pytest.mark.parametrize("trains", [False, True])
-
-
-def outcome(run, model, args, trains):
-    torch.manual_seed(1)
-    model.zero_grad()
-    with torch.set_grad_enabled(trains):
-        results = tensors_in(run(*args))
-        if trains:
-            sum(one.float().sin().sum() for one in results if one.requires_grad).backward()
-    return results, [weight.grad for weight in model.parameters()], torch.get_rng_state()
-
-
-def serves_every_size(
-    model, make, trains=False, sizes=SIZES, backend=DEFAULT_OPTIONS["backend"], eager=(), share=1, **tolerances
-):
-    """After two sizes, others need neither a trace nor code. Only subgraphs with the `eager` reasons have no code."""
-    plain, fast = copy.deepcopy(model.train(trains)), wrap(model, strict=not eager, backend=backend)
-    for number, size in enumerate(sizes):
-        args, before = make(*size), counts(fast)
-        expected = outcome(plain, plain, args, trains)
-        for run in (fast, lambda *args: compiled_call(fast, *args, share=share)):
-            torch.testing.assert_close(outcome(run, model, args, trains), expected, equal_nan=True, **tolerances)
-        assert number < 2 or counts(fast) == before, modcache.report(fast)
-    report = modcache.report(fast)
-    allowed = ("first call", "random draws", "checks the values", *eager)
-    assert all(any(words in reason for words in allowed) for reason in reasons(fast, "eager")), report
-    assert {event.kind for event in report.events} <= {"miss", "eager"}, report
-    return fast
-
-
-def sequences(batch, length):
-    return (torch.randn(batch, length, 8),)
-
-
-def packed(batch, length, in_order=False):
-    lengths = [max(1, length - 2 * n) for n in range(batch)]
-    rows = [torch.randn(n, 8) for n in (lengths if in_order else lengths[1:] + lengths[:1])]
-    return (pack_sequence(rows, enforce_sorted=in_order),)
-
-
-RECURRENT = {
-    "gru": lambda: nn.GRU(8, 5, 2, batch_first=True, bidirectional=True, dropout=0.3),
-    "lstm": lambda: nn.LSTM(8, 20, 2, bidirectional=True, dropout=0.3),
-    "lstm without biases": lambda: nn.LSTM(8, 4, bias=False, batch_first=True),
-    "tanh": lambda: nn.RNN(8, 4, 2, bias=False),
-    "relu": lambda: nn.RNN(8, 4, nonlinearity="relu", bidirectional=True),
-}
-
-
-@pytest.mark.slow
-@modes
-@pytest.mark.parametrize("make", [sequences, packed, lambda *size: packed(*size, in_order=True)])
-@pytest.mark.parametrize("kind", RECURRENT)
-def test_recurrent_layers(kind, make, trains):
-    serves_every_size(RECURRENT[kind](), make, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
-
-
-@modes
-def test_recurrent_layer_with_a_learned_state_and_no_batch(trains):
-    model = Forward(lambda self, x: self.gru(x, self.state), gru=nn.GRU(8, 4), state=nn.Parameter(torch.randn(1, 4)))
-    serves_every_size(model, lambda _, length: (torch.randn(length, 8),), trains)
-
-
-@modes
-@pytest.mark.parametrize("make", [sequences, packed])
-@pytest.mark.parametrize(
-    "layer", [lambda: nn.LSTM(8, 6, 2, proj_size=4, batch_first=True), lambda: nn.GRU(8, 4).double()]
-)
-def test_other_recurrent_layers_stay_on_torchs_kernel_without_fixing_sizes(layer, make, trains):
-    def forward(self, x):
-        output = self.layer(x.to(self.head.weight.dtype))[0]
-        return self.head(output if torch.is_tensor(output) else output.data)
-
-    model = Forward(forward, layer=(made := layer()), head=nn.Linear(4, 2, dtype=made.weight_ih_l0.dtype))
-    serves_every_size(model, make, trains, eager=["compiled only in float32"], share=0.01)
-
-
-def test_recurrent_layer_has_second_derivatives():
-    fast, (x,) = wrap(model := nn.GRU(8, 4)), sequences(3, 5)
-    with torch.enable_grad():
-        found = []
-        for run in (model, fast, lambda x: compiled_call(fast, x)):
-            (slope,) = torch.autograd.grad(run(x.requires_grad_())[0].sum(), x, create_graph=True)
-            found.append(torch.autograd.grad(slope.square().sum(), list(model.parameters())))
-    torch.testing.assert_close(found[2], found[0])
-
-
-def test_packed_sequences_that_differ_only_in_their_batch_size():
-    fast = wrap(model := nn.GRU(8, 4).eval())
-    for lengths in ([4, 4], [4, 2, 2], [4, 2, 1, 1], [4, 3, 1]):
-        check(fast, model, pack_sequence([torch.randn(n, 8) for n in lengths]))
-    assert counts(fast)[0] == 2
-
-
-class AllCells(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(
-            [nn.GRU(8, 19, bidirectional=True), nn.LSTM(38, 17), nn.RNN(17, 8), nn.RNN(8, 4, nonlinearity="relu")]
-        )
-
-    def forward(self, x):
-        states = []
-        for layer in self.layers:
-            x, state = layer(x)
-            states.append(state)
-        return x, states
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(("make", "trains"), [(sequences, False), (packed, True)])
-def test_recurrent_layers_in_native_code(make, trains):
-    serves_every_size(AllCells(), make, trains, backend="auto", atol=1e-4, rtol=1e-4)
 
 
 def encoder(layer=nn.TransformerEncoderLayer, mask_check=True, **options):
@@ -168,11 +49,6 @@ def translation(batch, length):
 def test_transformer_with_a_causal_mask_and_padding(trains):
     model = nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
     serves_every_size(model, translation, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.native
-def test_transformer_in_native_code():
-    serves_every_size(nn.Transformer(8, 2, 1, 1, 16, batch_first=True), translation, backend="auto")
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_first": False}, {"norm_first": True, "activation": "gelu"}])
@@ -251,11 +127,11 @@ def test_mixture_of_experts_generates():
     assert_compiled(fast, ALL_BUT_DECODING)
 
 
-@pytest.mark.native
-def test_mixture_of_experts_in_native_code():
+@pytest.mark.inductor
+def test_mixture_of_experts_on_inductor():
     block = experts(layers=1).model.layers[0].mlp
     model = Forward(lambda self, x: self.block(self.up(x)), up=nn.Linear(8, 16), block=block)
-    serves_every_size(model, sequences, trains=True, backend="auto", atol=1e-4, rtol=1e-4)
+    serves_every_size(model, sequences, trains=True, backend="inductor", atol=1e-4, rtol=1e-4)
 
 
 def pooled(pool, rank):
@@ -289,23 +165,23 @@ def test_gradients_of_resizing(rank, mode, scale):
     serves_every_size(*pooled(nn.Upsample(scale_factor=scale, mode=mode), rank), True, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.native
-def test_gradients_of_resizing_in_native_code():
+@pytest.mark.inductor
+def test_gradients_of_resizing_on_inductor():
     def resize(x):
         inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
         return [functional.interpolate(inputs[rank], scale_factor=2, mode=mode) for rank, mode in RESIZING]
 
-    serves_every_size(*pooled(resize, 2), True, backend="auto", atol=1e-3, rtol=1e-4)
+    serves_every_size(*pooled(resize, 2), True, backend="inductor", atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.native
-def test_adaptive_pooling_in_native_code():
+@pytest.mark.inductor
+def test_adaptive_pooling_on_inductor():
     def pools(x):
         kinds = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
         inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
         return [getattr(functional, f"adaptive_{kind}_pool{rank}d")(inputs[rank], 7) for kind, rank in kinds]
 
-    serves_every_size(*pooled(pools, 2), True, [*SIZES, (2, 10)], backend="auto", atol=1e-3, rtol=1e-4)
+    serves_every_size(*pooled(pools, 2), True, [*SIZES, (2, 10)], backend="inductor", atol=1e-3, rtol=1e-4)
 
 
 @modes
@@ -338,9 +214,8 @@ def constructed(self, x):
     )
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("auto", marks=pytest.mark.native)])
-def test_tensors_made_of_sizes(backend):
-    serves_every_size(Forward(constructed), sequences, backend=backend)
+def test_tensors_made_of_sizes():
+    serves_every_size(Forward(constructed), sequences)
 
 
 def test_tensor_of_a_size_overflows_as_in_eager():
