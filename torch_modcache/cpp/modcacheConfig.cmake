@@ -1,4 +1,5 @@
 # Defines modcache::modcache, a static library that is built with your project, against your libtorch.
+# It needs modcache::native, the package's own prebuilt library, which is the one file to ship with your program.
 include(CMakeFindDependencyMacro)
 
 # Unless your project has found libtorch already. Torch's own package is not used for it, since that demands the CUDA
@@ -28,6 +29,18 @@ find_dependency(OpenSSL 3 COMPONENTS Crypto)
 find_dependency(nlohmann_json 3.9)
 find_dependency(Threads)
 
+if(NOT TARGET modcache::native)
+  get_filename_component(_modcache_native "${CMAKE_CURRENT_LIST_DIR}/../native" ABSOLUTE)
+  if(NOT EXISTS "${_modcache_native}/libmodcache_native.so")
+    message(FATAL_ERROR "torch-modcache was installed without its native library, which the C++ loader needs")
+  endif()
+  # It is linked by name and not by path, so that a program finds it wherever its own search path leads.
+  add_library(modcache::native SHARED IMPORTED)
+  set_target_properties(modcache::native PROPERTIES
+    IMPORTED_LOCATION "${_modcache_native}/libmodcache_native.so" IMPORTED_NO_SONAME ON
+    INTERFACE_INCLUDE_DIRECTORIES "${_modcache_native}/src")
+endif()
+
 if(NOT TARGET modcache)
   # The reader checks, decrypts and parses, and does not use libtorch. The runner computes.
   file(GLOB _modcache_reader "${CMAKE_CURRENT_LIST_DIR}/src/reader/*.cpp")
@@ -36,7 +49,7 @@ if(NOT TARGET modcache)
   add_library(modcache STATIC ${_modcache_runner})
   add_library(modcache::modcache ALIAS modcache)
   target_link_libraries(modcache_reader PUBLIC OpenSSL::Crypto nlohmann_json::nlohmann_json Threads::Threads)
-  target_link_libraries(modcache PUBLIC ${_modcache_torch} PRIVATE modcache_reader)
+  target_link_libraries(modcache PUBLIC ${_modcache_torch} PRIVATE modcache_reader modcache::native)
 
   foreach(_modcache_target modcache modcache_reader)
     target_compile_features(${_modcache_target} PUBLIC cxx_std_17)

@@ -66,6 +66,15 @@ ModcacheProgram* modcache_load_program(const char* text, int64_t length) {
   return or_else<ModcacheProgram*>(nullptr, [&] { return new ModcacheProgram(std::string_view(text, length)); });
 }
 
+ModcacheCounts modcache_counts(const ModcacheProgram* program) {
+  return {program->symbol_count, program->input_count, Index(program->results.size()),
+          Index(program->operators.size())};
+}
+
+int64_t modcache_operand_count(const ModcacheProgram* program, int64_t number) {
+  return or_else<Index>(-1, [&] { return program->operators.at(number).operands.size(); });
+}
+
 int modcache_bind_operator(ModcacheProgram* program, int64_t number, const char* text) {
   return status_of([&] { program->operators.at(number).bind(Line(text, 0, program->symbol_count)); });
 }

@@ -34,6 +34,11 @@ typedef struct {
   ModcacheOwnedTensor* operands;
 } ModcacheStop;
 
+/* How many of each a program has. */
+typedef struct {
+  int64_t symbols, inputs, results, operators;
+} ModcacheCounts;
+
 int modcache_interface_version(void);
 /* Of the latest failure on this thread. */
 const char* modcache_error(void);
@@ -47,6 +52,9 @@ int modcache_use_variant(const char* name);
 
 /* Checks the whole program. Each step also checks its operands when it runs, so no program can leave its memory. */
 ModcacheProgram* modcache_load_program(const char* text, int64_t length);
+ModcacheCounts modcache_counts(const ModcacheProgram* program);
+/* Of one of its torch operators, or -1 if there is none of that number. */
+int64_t modcache_operand_count(const ModcacheProgram* program, int64_t number);
 /* Lets the program call one of its torch operators by itself. The text must fit that operator's schema. */
 int modcache_bind_operator(ModcacheProgram* program, int64_t number, const char* text);
 void modcache_free_program(ModcacheProgram* program);
