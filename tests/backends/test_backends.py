@@ -92,17 +92,18 @@ def test_back_end_by_device_and_by_entry_point(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@needs_torchscript
-def test_torchscript_is_chosen_when_there_is_no_compiler(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("asked", "used"), [("auto", "native"), pytest.param("torchscript", "torchscript", marks=needs_torchscript)]
+)
+def test_cold_and_warm_starts_with_no_compiler(monkeypatch, tmp_path, asked, used):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     model, _ = load_example(None)
     for start in ("cold", "warm"):
         forget_process_state()
-        fast = wrap(model, backend="auto", strict=True)
+        fast = wrap(model, backend=asked, strict=True)
         for length in (5, 6, 30):
-            check(fast, model, torch.randint(100, (2, length)))
-        assert {subgraph.backend for subgraph in modcache.report(fast).subgraphs} == {"torchscript"}
+            check(fast, model, torch.randint(100, (2, length)), backend=used)
         assert (counts(fast) == (0, 0)) == (start == "warm")
 
 

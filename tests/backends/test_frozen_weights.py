@@ -1,5 +1,7 @@
 """Weights that are prepared once, and the layers that read them."""
 
+import copy
+
 import pytest
 import torch
 from helpers import compiled_call, counts, forget_process_state, reasons, wrap
@@ -81,3 +83,13 @@ def test_weights_are_prepared_once_shared_by_no_code_and_prepared_again(monkeypa
     modcache.warmup(again := wrap(other, freeze=True), image)
     assert_close(again, other, image)
     assert len(made) == 24 and counts(again) == (0, 0)
+
+
+def test_frozen_weights_follow_a_fused_optimizer():
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    modcache.warmup(fast := wrap(model, freeze=True, strict=True), x := torch.randn(4, 64))
+    before = copy.deepcopy(model)
+    model[0].weight.grad = torch.zeros(64, 64).index_fill(0, torch.arange(8, 56), 1)  # both ends stay as they are
+    torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0, fused=True).step()
+    torch.testing.assert_close(compiled_call(fast, x), model(x))
+    assert not torch.allclose(model(x), before(x))

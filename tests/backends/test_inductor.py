@@ -1,126 +1,53 @@
-"""Real generated code. Each library takes seconds, so each model here covers several matters."""
+"""What only Inductor does: its build, frozen layers on torch's operators, and a compiler that can fail."""
 
-import copy
-import os
 import shutil
 
 import pytest
 import torch
-from helpers import ALL_BUT_DRAWS, Forward, compiled_call, own_warnings, run_script, wrap
+from helpers import Forward, check, compiled_call, mlp, own_warnings, reasons, wrap
 from torch import nn
 
 import torch_modcache as modcache
+from torch_modcache.cache import memory
 
-pytestmark = pytest.mark.native
-
-
-def native(model, **options):
-    return wrap(model, **{"backend": "auto", "strict": True, **options})
-
-
-def backends(fast):
-    return {subgraph.backend for subgraph in modcache.report(fast).subgraphs}
+pytestmark = pytest.mark.inductor
+# The errors that each precision must lie between. The lower one shows that it was used.
+ERRORS = {None: (0, 1e-5), "bf16": (1e-4, 0.02), "int8": (1e-3, 0.06), "int4": (0.01, 0.3)}
 
 
-START = """
-import helpers
-spawned = []
-sys.addaudithook(lambda event, _: event in ("subprocess.Popen", "os.fork", "os.posix_spawn") and spawned.append(event))
-model, x = helpers.stack(), torch.randn(3, 8)
-for weight in model.parameters():
-    weight.view(-1)[:2] = torch.frombuffer(bytearray(b"MAR?" * 2), dtype=torch.float32)
-fast = modcache.wrap(model, background=False, strict=True)
-fast(x), fast(x)
-loaded = [name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules]
-finish(fast, model, x, spawned=spawned, loaded=loaded)
-"""
+def test_frozen_layers_at_every_precision_in_one_lean_library():
+    def forward(self, x, image):
+        rows = {name: getattr(self, name)(x) for name in ("first", "second", "half_width", "bytes", "nibbles")}
+        images = {name: getattr(self, name)(image) for name in ("normed", "half_width_image", "bytes_image")}
+        return {**rows, **images, "bytes_few": self.bytes_few(x[:2])}
 
+    linears = ("first", "second", "half_width", "bytes", "nibbles", "bytes_few")
+    members = {name: nn.Linear(64, 64) for name in linears}
+    members |= {name: nn.Conv2d(3, 8, 3) for name in ("half_width_image", "bytes_image")}
+    model = Forward(forward, normed=nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), **members)
+    model(*(inputs := (torch.randn(40, 64), torch.randn(1, 3, 9, 9))))  # which moves the statistics
+    prefixes = {"half_width": "bf16", "bytes": "int8", "nibbles": "int4"}
+    asked = {f"{prefix}*": precision for prefix, precision in prefixes.items()}
+    modcache.warmup(fast := wrap(model.eval(), backend="inductor", precision=asked, strict=True), *inputs)
+    results = compiled_call(fast, *inputs, backend="inductor")
+    for name, expected in model(*inputs).items():
+        least, most = ERRORS[next((one for prefix, one in prefixes.items() if name.startswith(prefix)), None)]
+        assert least <= (results[name] - expected).norm() / expected.norm() < most, name
+        assert results[name].stride() == expected.stride()
 
-def test_warm_start_from_a_moved_folder_needs_no_compiler(tmp_path, cache):
-    cold = run_script(tmp_path / "start.py", START)
-    assert (cold["traces"], cold["compiles"], cold["compiled_calls"]) == (1, 3, 3)
-    assert not any(b"MAR?MAR?" in path.read_bytes() for path in cache.glob("*-*"))
-    assert not any(os.access(path, os.X_OK) for path in cache.glob("*-*"))  # so a noexec mount changes nothing
-
-    moved = shutil.move(cache, tmp_path / "moved")
-    warm = run_script(tmp_path / "start.py", START, {"TORCH_MODCACHE_DIR": str(moved), "PATH": str(tmp_path)})
-    assert (warm["traces"], warm["compiles"], warm["compiled_calls"]) == (0, 0, 3)
-    assert {(subgraph["backend"], subgraph["origin"]) for subgraph in warm["subgraphs"]} == {("inductor", "disk")}
-    assert warm["spawned"] == warm["loaded"] == [] and warm["stderr"] == ""
-
-
-def lookup_and_reduce(self, ids, divisors):
-    rows = self.table(ids)
-    return rows.sin().sum(), rows.square().mean(0), ids // divisors
-
-
-@pytest.mark.parametrize("backend", ["inductor", "compile"])
-def test_any_thread_count_is_right_and_bad_values_raise(backend):
-    fast = native(model := Forward(lookup_and_reduce, table=nn.Embedding(50, 64).double()), backend=backend)
-    ids, divisors = torch.randint(50, (20_000,)), torch.full((20_000,), 3)
-    modcache.warmup(fast, ids, divisors)
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 8, 2):
-            torch.set_num_threads(count)
-            torch.testing.assert_close(compiled_call(fast, ids, divisors), model(ids, divisors))
-    finally:
-        torch.set_num_threads(threads)
-    position = torch.tensor([19_000])
-    for bad in (50, -1):
-        with pytest.raises(IndexError):
-            fast(ids.index_fill(0, position, bad), divisors)
-    with pytest.raises(RuntimeError, match="ZeroDivision"):
-        fast(ids, divisors.index_fill(0, position, 0))
-    compiled_call(fast, ids, divisors)
-    assert backends(fast) == {backend}
-
-
-def awkward(self, x):
-    features = self.features(x).flatten(2)
-    total = torch.zeros(4)
-    total += features.mean((0, 2))
-    x.mul_(2)
-    ranks = features.sum(2).kthvalue(2).values  # an operator that generated code calls through the dispatcher
-    return total, features[:, 0], features, x.clone(), ranks, torch.ones(2), x * 1, x * 1, features * 1, x.shape[0]
-
-
-def test_dynamic_sizes_mutation_and_fresh_outputs():
-    features = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
-    plain = Forward(awkward, features=features)
-    fast = native(copy.deepcopy(plain))
-    for batch, side in [(2, 8), (3, 9), (3, 9), (20, 12), (5, 64)]:
-        ours = torch.randn(batch, side, side, 3).permute(0, 3, 1, 2)
-        theirs = ours.clone()
-        result = fast(ours)
-        torch.testing.assert_close((result, ours, fast.state_dict()), (plain(theirs), theirs, plain.state_dict()))
-        fresh = [result[position] for position in (0, 2, 3, 5, 6, 7, 8)]
-        assert len({tensor.data_ptr() for tensor in [*fresh, ours]}) == 8
-        for tensor in fresh:
-            tensor.add_(1)
-    report = modcache.report(fast)
-    assert (report.traces, report.compiled_calls, backends(fast)) == (2, 3, {"inductor"})
-
-
-def test_autocast_and_random_draws():
-    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.GELU(), nn.Linear(8, 2))
-    fast, x = native(model), torch.randn(8, 5).t()
-    with torch.autocast("cpu", dtype=torch.bfloat16), torch.inference_mode():
-        modcache.warmup(fast, x)
-        torch.manual_seed(1)
-        result = compiled_call(fast, x, share=ALL_BUT_DRAWS)
-        torch.manual_seed(1)
-        torch.testing.assert_close(result, model(x), rtol=2e-2, atol=1e-2)
-    assert backends(fast) == {"eager", "inductor"}
+    (subgraph,) = modcache.report(fast).subgraphs
+    entry = memory.code.get(subgraph.key).entry
+    prepares = {node[0].split(".")[1] for node in entry.header["preparation"]["graph"]["nodes"]}
+    assert subgraph.copies_weights and prepares >= {"cat", "rsqrt"}  # merged layers, and a folded batch norm
+    assert b"ConstantMap" not in entry.payload and len(entry.payload) < 400_000
+    assert not reasons(fast, "build") and not reasons(fast, "rebuilt")
 
 
 @pytest.mark.usefixtures("own_compiler_process")
-def test_broken_compiler_costs_only_speed(monkeypatch):
+def test_broken_compiler_costs_only_speed(monkeypatch, npu):
     monkeypatch.setenv("CXX", shutil.which("false"))
-    fast, x = native(model := nn.Linear(8, 2), strict=False), torch.ones(8)
+    npu.backends = ("inductor", "torchscript")
     with pytest.warns(modcache.ModcacheWarning, match="inductor failed") as caught:
-        for _ in range(2):
-            torch.testing.assert_close(fast(x), model(x))
+        check(wrap(model := mlp(), devices=[npu.name]), model, torch.ones(8), backend="torchscript")
     (warning,) = own_warnings(caught)
     assert "takes over" in str(warning.message)
-    assert [part.backend for part in modcache.report(fast).subgraphs] == ["torchscript"]

@@ -50,7 +50,7 @@ def test_version():
 
 @pytest.mark.slow
 def test_demo(run):
-    lines = run("demo", "--backend", "eager").splitlines()
+    lines = run("demo").splitlines()
     work = {line[:4]: line.split()[-2:] for line in lines if line.startswith(("cold start", "warm start"))}
     assert work == {"cold": ["1", "2"], "warm": ["0", "0"]}
     assert any(line.startswith("layers.5") for line in lines) and any(line.startswith("Steady") for line in lines)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from helpers import Block, Forward, wrap
 from torch import nn
-from torch_modcache.kernels.calling import _address_in
 
 from torch_modcache import internals
 from torch_modcache.backends import find_backend
 from torch_modcache.backends.inductor import cuda_build, cuda_headers
+from torch_modcache.native.library import _address_in
 from torch_modcache.passes.retarget import retarget
 from torch_modcache.wrapper.module import dispatcher_of
 

@@ -76,7 +76,7 @@ def test_a_sentence_transformer_with_a_head_and_packed(encrypted):
         folder.model()
     modcache.warmup((fast := wrap(model, dynamic=True)).encode, texts)
     modcache.pack(fast, "model.enc", "key")
-    packed = modcache.load("model.enc", "key", backend="eager")
+    packed = modcache.load("model.enc", "key")
     for batch in ([*texts, "A third"], texts[:1]):
         result = packed(plain.preprocess(batch))["sentence_embedding"]
         torch.testing.assert_close(result, plain.encode(batch, convert_to_tensor=True))

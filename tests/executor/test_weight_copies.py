@@ -181,12 +181,11 @@ def test_an_engine_follows_a_write_through_data():
     assert [part.backend for part in modcache.report(fast).subgraphs] == ["openvino"]
 
 
-@pytest.mark.native
 def test_a_frozen_model_from_pretrained_with_tied_weights(tmp_path, reads):
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=0, n_head=2, n_positions=8, use_cache=False)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     model, ids = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "model"), torch.tensor([[3, 50, 30]])
-    modcache.warmup(fast := modcache.wrap(model, backend="inductor", freeze=True), ids)
+    modcache.warmup(fast := wrap(model, freeze=True), ids)
     assert any(part.copies_weights for part in modcache.report(fast).subgraphs)
     for write in (lambda _: None, *WRITES.values()):
         write(model.lm_head.weight)

@@ -197,7 +197,7 @@ SIBLINGS = {
 }
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_with_default_options(two_threads, monkeypatch):
     """The value goes straight into the result, so that all these models share their code."""
     for make, read, change in ROWS.values():

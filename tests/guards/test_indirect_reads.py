@@ -128,7 +128,7 @@ def test_guards_hold_where_dict_versions_never_change(monkeypatch):
 PRETRAINED = """
 from transformers import AutoModelForCausalLM
 model = AutoModelForCausalLM.from_pretrained(os.environ["SAVED"])
-fast, ids = modcache.wrap(model, backend="eager", strict=True), torch.tensor([[1, 2, 3]])
+fast, ids = modcache.wrap(model, strict=True), torch.tensor([[1, 2, 3]])
 for _ in range(2):
     torch.testing.assert_close(fast(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
 print(json.dumps(modcache.report(fast).to_dict()))

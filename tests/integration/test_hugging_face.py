@@ -85,12 +85,6 @@ def test_a_peft_model_generates_compiled():
     assert assert_generates(wrap(model, strict=True), model, input_ids=torch.randint(50, (1, 4))) == 2
 
 
-@pytest.mark.native
-def test_native_decoding():
-    fast = wrap(model := llama(), backend="inductor", strict=True)
-    assert assert_generates(fast, model, inputs=torch.randint(50, (1, 4))) == 2
-
-
 @pytest.mark.hub
 def test_pipeline():
     name = "distilbert/distilgpt2"

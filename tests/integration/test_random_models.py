@@ -122,13 +122,5 @@ def compare(seed, backend, shapes, gradients):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_random_model_matches_eager(seed):
-    backend = "torchscript" if seed % 2 and not find_backend("torchscript").unavailable("cpu") else "eager"
+    backend = "torchscript" if seed % 8 == 1 and not find_backend("torchscript").unavailable("cpu") else "native"
     assert len(compare(seed, backend, [(2, 3), (4, 5), (3, 7)], gradients=seed % 3 == 0).subgraphs) > 1
-
-
-@pytest.mark.native
-@pytest.mark.parametrize(
-    ("seed", "shapes", "gradients"), [(101, [(2, 3), (4, 5), (3, 7)], False), (102, [(4, 5)], True)]
-)
-def test_random_model_in_native_code(seed, shapes, gradients):
-    compare(seed, "inductor", shapes, gradients)

@@ -1,4 +1,4 @@
-"""Hugging Face models. All go through capture and the cache; MiniLM also through the C++ compiler."""
+"""Published models, wrapped as a user would: with no options."""
 
 import pytest
 import torch
@@ -9,8 +9,6 @@ import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
 from torch_modcache.guards.structure import tensors_in
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 def assert_same(actual, expected):
     assert type(actual) is type(expected) and list(actual) == list(expected)
@@ -19,26 +17,27 @@ def assert_same(actual, expected):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    ("name", "backend", "subgraphs", "distinct"),
+    ("name", "subgraphs", "distinct"),
     [
-        pytest.param(MINILM, "inductor", 8, 3, marks=pytest.mark.native),
-        ("microsoft/resnet-50", "eager", 1, 1),
-        ("google-bert/bert-base-uncased", "eager", 14, 3),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "eager", 32, 3),
-        ("google/vit-base-patch16-224", "eager", 14, 3),
-        ("openai/whisper-tiny", "eager", 6, 3),
+        ("sentence-transformers/all-MiniLM-L6-v2", 8, 3),
+        ("microsoft/resnet-50", 1, 1),
+        ("google-bert/bert-base-uncased", 14, 3),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 32, 3),
+        ("google/vit-base-patch16-224", 14, 3),
+        ("openai/whisper-tiny", 6, 3),
     ],
 )
-def test_runs_compiled_and_starts_warm(name, backend, subgraphs, distinct):
+def test_runs_compiled_and_starts_warm(name, subgraphs, distinct):
     model, inputs = load_example(name)
     expected = model(**inputs)
     for work in [(1, distinct), (0, 0)]:
         forget_process_state()
-        fast = wrap(model, backend=backend, strict=True)
+        fast = modcache.wrap(model)
         assert_same(fast(**inputs), expected)
+        modcache.wait(fast)
         assert_same(compiled_call(fast, **inputs), expected)
         assert counts(fast) == work
-        assert [subgraph.backend for subgraph in modcache.report(fast).subgraphs] == [backend] * subgraphs
+        assert [subgraph.backend for subgraph in modcache.report(fast).subgraphs] == ["native"] * subgraphs
     if "attention_mask" in inputs:  # eager skips a mask of ones, and the plan must not
         inputs["attention_mask"][:, -5:] = 0
         assert_same(compiled_call(fast, **inputs), model(**inputs))

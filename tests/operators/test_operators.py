@@ -131,7 +131,7 @@ def test_mixture_of_experts_generates():
 def test_mixture_of_experts_on_inductor():
     block = experts(layers=1).model.layers[0].mlp
     model = Forward(lambda self, x: self.block(self.up(x)), up=nn.Linear(8, 16), block=block)
-    serves_every_size(model, sequences, trains=True, backend="inductor", atol=1e-4, rtol=1e-4)
+    serves_every_size(model, sequences, trains=True, backend="inductor", dynamic=True, atol=1e-4, rtol=1e-4)
 
 
 def pooled(pool, rank):
@@ -163,25 +163,6 @@ RESIZING = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")]
 @pytest.mark.parametrize(("rank", "mode"), [*RESIZING, *itertools.product((1, 2, 3), ("nearest", "nearest-exact"))])
 def test_gradients_of_resizing(rank, mode, scale):
     serves_every_size(*pooled(nn.Upsample(scale_factor=scale, mode=mode), rank), True, atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.inductor
-def test_gradients_of_resizing_on_inductor():
-    def resize(x):
-        inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
-        return [functional.interpolate(inputs[rank], scale_factor=2, mode=mode) for rank, mode in RESIZING]
-
-    serves_every_size(*pooled(resize, 2), True, backend="inductor", atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.inductor
-def test_adaptive_pooling_on_inductor():
-    def pools(x):
-        kinds = [(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)]
-        inputs = {1: x.flatten(2), 2: x, 3: x[:, None]}
-        return [getattr(functional, f"adaptive_{kind}_pool{rank}d")(inputs[rank], 7) for kind, rank in kinds]
-
-    serves_every_size(*pooled(pools, 2), True, [*SIZES, (2, 10)], backend="inductor", atol=1e-3, rtol=1e-4)
 
 
 @modes

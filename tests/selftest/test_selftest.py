@@ -10,21 +10,13 @@ from torch_modcache.cli import main
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "backend", "models"),
-    [
-        (["--backend", "eager"], "eager", 3),
-        pytest.param(["--model", "convolutional"], "inductor", 1, marks=pytest.mark.native),
-    ],
-    ids=["every model", "native"],
-)
-def test_it_passes(capsys, options, backend, models):
-    status = main(["selftest", "--device", "cpu", "--json", "--skip-torch-compile", *options])
+def test_it_passes(capsys):
+    status = main(["selftest", "--device", "cpu", "--json", "--skip-torch-compile"])
     findings = json.loads(capsys.readouterr().out)
     assert not [one for one in findings["checks"] if not one["passed"]] and not findings["warnings"]
-    assert status == 0 and findings["passed"] and len(findings["checks"]) == 7 * models
-    assert all(backend in one["detail"] for one in findings["checks"] if one["detail"].startswith("error"))
-    assert [list(times) for times in findings["milliseconds"].values()] == [["modcache", "eager"]] * models
+    assert status == 0 and findings["passed"] and len(findings["checks"]) == 7 * 3
+    assert all("native" in one["detail"] for one in findings["checks"] if one["detail"].startswith("error"))
+    assert [list(times) for times in findings["milliseconds"].values()] == [["modcache", "eager"]] * 3
 
 
 class Faulty(BaseBackend):

@@ -23,9 +23,11 @@ def outcome(run, model, args, trains):
     return results, [weight.grad for weight in model.parameters()], torch.get_rng_state()
 
 
-def serves_every_size(model, make, trains=False, sizes=SIZES, backend="auto", eager=(), share=1, **tolerances):
+def serves_every_size(
+    model, make, trains=False, sizes=SIZES, backend="auto", dynamic=False, eager=(), share=1, **tolerances
+):
     """After two sizes, others need neither a trace nor code. Only subgraphs with the `eager` reasons have no code."""
-    plain, fast = copy.deepcopy(model.train(trains)), wrap(model, strict=not eager, backend=backend)
+    plain, fast = copy.deepcopy(model.train(trains)), wrap(model, strict=not eager, backend=backend, dynamic=dynamic)
     for number, size in enumerate(sizes):
         args, before = make(*size), counts(fast)
         expected = outcome(plain, plain, args, trains)

@@ -49,7 +49,7 @@ def test_upsampling_by_a_fraction(mode):
     assert counts(fast)[0] == 2
 
 
-@pytest.mark.parametrize("backend", ["eager", "torchscript", pytest.param("inductor", marks=pytest.mark.native)])
+@pytest.mark.parametrize("backend", ["native", "torchscript", pytest.param("inductor", marks=pytest.mark.inductor)])
 def test_twelve_dynamic_lengths(backend):
     if obstacle := find_backend(backend).unavailable("cpu"):
         pytest.skip(obstacle)

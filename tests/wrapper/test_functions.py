@@ -2,7 +2,6 @@
 
 import pickle
 
-import pytest
 import torch
 from helpers import DEFAULT_OPTIONS, assert_compiled, check, compiled_call, mlp, wrap
 from torch import nn
@@ -58,7 +57,6 @@ def test_a_decorator_on_a_method_keeps_its_objects_apart():
     assert_compiled(Service.predict)
 
 
-@pytest.mark.native
 def test_a_bare_decorator():
     @modcache.wrap
     def normalized(x):

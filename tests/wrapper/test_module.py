@@ -150,7 +150,7 @@ def test_report_as_text_html_and_data():
     assert "&lt;b&gt;bold" in report._repr_html_() and "<b>" not in report._repr_html_()
     data = json.loads(json.dumps(report.to_dict()))
     assert [data[name] for name in ("traces", "compiles", "compiled_calls", "eager_calls")] == [1, 1, 1, 1]
-    assert data["subgraphs"][0].items() >= {"device": "cpu", "preferred_device": "cpu", "backend": "eager"}.items()
+    assert data["subgraphs"][0].items() >= {"device": "cpu", "preferred_device": "cpu", "backend": "native"}.items()
 
 
 def test_events_are_bounded():

@@ -325,12 +325,12 @@ def test_a_bad_label_raises_as_in_eager():
         fast(x, torch.tensor([0, 9]))
 
 
-@pytest.mark.native
-def test_native_code_and_the_switch_at_the_second_call():
+@pytest.mark.parametrize("backend", ["native", pytest.param("inductor", marks=pytest.mark.inductor)])
+def test_a_network_and_the_switch_at_the_second_call(backend):
     odd = nn.Conv2d(4, 4, (3, 1), padding=(1, 0))
     crosswise = Forward(lambda m, x: m.norm(x.flatten(2).mT).mT.flatten(1), norm=nn.BatchNorm1d(9))
     model = nn.Sequential(convolutions()[:7], odd, nn.BatchNorm2d(4).eval(), crosswise, nn.Linear(36, 8), Lookup())
     fast = compare(
-        model, (130, 4, 6, 6), rounds=2, backend="inductor", background=True, tolerances={"rtol": 1e-3, "atol": 1e-4}
+        model, (130, 4, 6, 6), rounds=2, backend=backend, background=True, tolerances={"rtol": 1e-3, "atol": 1e-4}
     )
-    assert {part.backend for part in modcache.report(fast).subgraphs if "backward" in part.name} == {"inductor"}
+    assert {part.backend for part in modcache.report(fast).subgraphs if "backward" in part.name} == {backend}
