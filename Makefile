@@ -9,19 +9,19 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist workstea
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo demo-cpp test test-quick test-cuda-build conformance models bench cpp-tools test-tools
+.PHONY: library wheel demo demo-cpp test test-quick test-cuda-build conformance models bench cpp-tools test-tools
 
-demo: $(INSTALLED)
+demo: library
 	$(BIN)/torch-modcache demo
 
 # From a wheel and outside the checkout, as a user would have it.
-demo-cpp: $(INSTALLED) cpp-tools
-	rm -rf build/lib build/installed
+demo-cpp: cpp-tools $(INSTALLED)
+	rm -rf build/lib* build/installed
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(BIN)/python -m torch_modcache.demo.cpp
 
 # The tests start hundreds of processes, which find the package compiled, and whose idle threads must not spin.
-test: $(READY) cpp-tools test-tools
+test: cpp-tools test-tools $(READY) library
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,27 +29,44 @@ test: $(READY) cpp-tools test-tools
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST)
 
-test-quick: $(READY)
+test-quick: $(READY) library
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST) -m "not (inductor or cpp or hub or slow)"
 
 # Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
 TRITON ?= 3.7.*
-test-cuda-build: $(READY)
+test-cuda-build: $(READY) library
 	$(BIN)/pip install --quiet --upgrade --target build/cuda/site-packages 'triton==$(TRITON)' 'cuda-toolkit[cccl,crt,cudart]==13.0.*'
 	PYTHONPATH=build/cuda/site-packages $(BIN)/pytest tests/cuda_build/check_build.py
 
-conformance: $(READY)
+conformance: $(READY) library
 	$(BIN)/python conformance/run.py $(CONFORMANCE)
 
-models: $(READY)
+models: $(READY) library
 	$(BIN)/python sweep/run.py $(MODELS)
 
-bench: $(READY) cpp-tools
+bench: cpp-tools $(READY) library
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@command -v espeak-ng >/dev/null || { $(install) espeak-ng; }
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
+
+# It compiles only what has changed.
+library: $(INSTALLED)
+	$(BIN)/python -P torch_modcache/native/build.py
+
+# From the source distribution, so nothing else in the checkout gets in. Zig's clang links for an older glibc than this
+# machine's, and brings a C++ library of its own. Torch's wheels need the same glibc.
+GLIBC := 28
+WHEEL_TOOLS := $(abspath build/wheel-tools)
+wheel:
+	$(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/pip install --quiet auditwheel build patchelf 'ziglang==0.17.*'
+	rm -rf build/wheel *.egg-info
+	TORCH_MODCACHE_VARIANTS= CXX="$(WHEEL_TOOLS)/bin/python -m ziglang c++ -target x86_64-linux-gnu.2.$(GLIBC) -g0" \
+		$(WHEEL_TOOLS)/bin/python -m build --outdir build/wheel
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_x86_64 --only-plat --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -8,17 +8,22 @@ from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 from itertools import count, takewhile
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.errors import ModcacheError
+from torch_modcache.native import build
 
-FILE = Path(__file__).with_name("libmodcache_native.so")
+FILE = build.LIBRARY
 VARIANT_VARIABLE = "TORCH_MODCACHE_KERNELS"
 _INTERFACE_VERSION = 1
+_NOT_BUILT = (
+    "torch-modcache was installed without its native library. Install its manylinux wheel, or install it again with "
+    "GCC or clang on PATH; `pip install --verbose --no-cache-dir` shows why a build fails"
+)
+_STALE = "the native library was built from other sources. Run `make library`, or install torch-modcache again"
 
 
 class Status(enum.IntEnum):
@@ -68,8 +73,10 @@ _address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsul
 class Library:
     def __init__(self) -> None:
         if not FILE.exists():
-            raise MissingLibrary("torch-modcache was installed without its native library; install it again with g++")
+            raise MissingLibrary(build.unsupported_system() or _NOT_BUILT)
         self.c = ctypes.CDLL(str(FILE))
+        if _is_stale(self.c):
+            raise MissingLibrary(_STALE)
         if self.c.modcache_interface_version() != _INTERFACE_VERSION:
             raise MissingLibrary("the native library is of another release; install torch-modcache again")
         for name, (result, parameters) in _SIGNATURES.items():
@@ -87,11 +94,22 @@ class Library:
     def use_variant(self, name: str) -> None:
         """Weights that are prepared already serve only the variant that prepared them."""
         if self.c.modcache_use_variant(name.encode()):
-            raise ValueError(f"this processor can run the kernels {', '.join(self.variants)}, and not {name!r}")
+            problem = "cannot run here" if name in build.VARIANTS else "are unknown"
+            choices = ", ".join(self.variants)
+            raise ValueError(f"the kernels {name!r} {problem}; unset ${VARIANT_VARIABLE}, or choose from {choices}")
         self.variant = name
 
     def error(self) -> NativeError:
         return NativeError(self.c.modcache_error().decode(errors="replace"))
+
+
+def _is_stale(loaded: ctypes.CDLL) -> bool:
+    """As in a checkout that has changed since it was built. A bundled program may have no sources to compare with."""
+    if not hasattr(loaded, "modcache_sources_digest"):
+        return True
+    loaded.modcache_sources_digest.restype = c_char_p
+    sources = build.read_sources()
+    return bool(sources) and loaded.modcache_sources_digest().decode() != build.sources_digest(sources)
 
 
 def _best_of(variants: list[str]) -> str:
