@@ -26,7 +26,7 @@ def _define_stand_in(operator: Any) -> Any:
 
     def results(mode: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
         with mode:
-            return _layers_results(Layers.of(args)) if is_layer else _factorys_result(operator, args, kwargs)
+            return Layers.of(args).empty_results() if is_layer else _factorys_result(operator, args, kwargs)
 
     stand_in = getattr(torch.ops.modcache, name).default
     internals.shape_functions[stand_in] = results
@@ -48,13 +48,6 @@ def call_whole(call: Callable[..., Any], operator: Any, args: list[Any], kwargs:
         return as_recurrence(operator, layer, call)
     is_whole = operator in RECURRENT_LAYERS or (operator in FIX_THEIR_LENGTH and _has_symbols(args))
     return _STAND_INS[operator](*args, **kwargs) if is_whole else call(operator, args, kwargs)
-
-
-def _layers_results(layers: Layers) -> tuple[torch.Tensor, ...]:
-    outer, width = layers.sequence.shape[:-1], layers.directions * layers.states[0].shape[2]
-    output = layers.sequence.new_empty(*(outer[::-1] if layers.batch_first else outer), width)
-    states = [state.new_empty(state.shape) for state in layers.states]
-    return output.transpose(0, 1) if layers.batch_first else output, *states
 
 
 def _recurrent(name: str, *args: Any, **kwargs: Any) -> Any:

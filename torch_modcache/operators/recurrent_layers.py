@@ -42,6 +42,13 @@ class Layers(NamedTuple):
             return [self.sequence, *shared, self.batch_first]
         return [self.sequence, self.batch_sizes, *shared]
 
+    def empty_results(self) -> tuple[Tensor, ...]:
+        """Torch's own operator would go through every step to find their shapes."""
+        outer, width = self.sequence.shape[:-1], self.directions * self.states[0].shape[2]
+        output = self.sequence.new_empty(*(outer[::-1] if self.batch_first else outer), width)
+        states = [state.new_empty(state.shape) for state in self.states]
+        return output.transpose(0, 1) if self.batch_first else output, *states
+
     @property
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
