@@ -16,6 +16,7 @@ from torch_modcache.plan.graph import Function, Graph
 class NativeBackend(BaseBackend):
     name = "native"
     generates_machine_code = False
+    loads_when_unavailable = False
     _is_plain = False
 
     def cautious_builds(self) -> list[Self]:

@@ -11,6 +11,7 @@ from torch_modcache.backends import backend_names, resolve_backend
 from torch_modcache.compiler.targets import can_serve
 from torch_modcache.devices import Device, device_names, find_device
 from torch_modcache.errors import summarize
+from torch_modcache.native.library import library, why_missing
 
 
 def add_commands(commands: Any) -> None:
@@ -23,13 +24,16 @@ def _list(options: argparse.Namespace) -> None:
     devices = [_row(name, _device) for name in device_names()]
     present = [find_device(row["name"]) for row in devices if row["usable"]]
     backends = [_row(name, lambda name: _backend(name, present)) for name in backend_names()]
+    kernels = None if why_missing() else {"in_use": library().variant, "runnable": library().variants}
     if options.json:
-        print(json.dumps({"devices": devices, "backends": backends}))
+        print(json.dumps({"devices": devices, "backends": backends, "kernels": kernels}))
         return
     rows = [(row["name"], _status(row), row.get("description"), _size(row.get("budget"))) for row in devices]
     print(tabulate(rows, ("device", "status", "description", "room for weights")), end="\n\n")
     rows_of_backends = [(row["name"], _status(row), ", ".join(row.get("devices", ()))) for row in backends]
     print(tabulate(rows_of_backends, ("back end", "status", "devices")))
+    if kernels:
+        print(f"\nThe native kernels are {library().variant}. This processor can run {', '.join(library().variants)}.")
 
 
 def _row(name: str, examine: Any) -> dict[str, Any]:

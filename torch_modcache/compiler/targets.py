@@ -1,6 +1,7 @@
 """The devices and back ends that the options of `wrap` name."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -8,11 +9,14 @@ import torch
 from torch_modcache.backends import BaseBackend, resolve_backend
 from torch_modcache.cache.disk import parse_size
 from torch_modcache.devices import Device, best_present, find_device
+from torch_modcache.native.library import VARIANT_VARIABLE, why_missing
 from torch_modcache.options import Options
 
 
 def require_known_targets(options: Options) -> None:
     """Raises ValueError for a name that is unknown, or a back end that fits none of its devices."""
+    if os.environ.get(VARIANT_VARIABLE):
+        why_missing()  # which loads the library. Later, its error would only make calls run eagerly.
     order = device_order(options)
     if options.devices is not None and not order:
         raise ValueError("devices is empty; pass None to compute where the weights are")
@@ -47,6 +51,16 @@ def for_training(options: Options) -> Options:
     return replace(
         options, backend=backend, freeze=False, precision=None, devices=devices or None, placement=placement or None
     )
+
+
+def why_kernels_are_missing(options: Options, tensors: Iterable[torch.Tensor]) -> str | None:
+    """If a model with these tensors should run on them. Without them, a lowered precision costs time."""
+    if not (reason := why_missing()):
+        return None
+    homes = {tensor.device for tensor in tensors if not tensor.is_meta}
+    devices = [*(device_order(options)[:1] or map(find_device, homes)), *pinned_devices(options).values()]
+    wants_them = any(one.target == "cpu" and backends_for(options, one)[0].name == "native" for one in devices)
+    return reason if wants_them else None
 
 
 def device_order(options: Options) -> list[Device]:

@@ -14,15 +14,18 @@ import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import seconds, take_turns
 from torch_modcache.guards.structure import tensors_in
+from torch_modcache.native.library import library, why_missing
 
 _STEADY_SECONDS = 3
 
 
 def run_demo(name: str | None, backend: str) -> None:
     print(f"Model: {name or 'the built-in transformer'}. torch {torch.__version__}, {torch.get_num_threads()} threads.")
+    print(f"Native kernels: {f'none, because {why_missing()}' if why_missing() else library().variant}.")
     eager = _in_new_process(_eager_start, name)
     with tempfile.TemporaryDirectory(prefix="modcache-demo-") as cache:
-        print("Starting cold, on an empty cache. Compiling can take a minute.", flush=True)
+        is_quick = backend in ("auto", "native") and not why_missing()
+        print(f"Starting cold, on an empty cache.{'' if is_quick else ' Compiling can take a minute.'}", flush=True)
         cold = _in_new_process(_wrapped_start, name, backend, cache, False)
         print(f"\n{cold['report']}\n\nStarting warm, in a new process.\n", flush=True)
         warm = _in_new_process(_wrapped_start, name, backend, cache, True)

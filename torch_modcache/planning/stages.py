@@ -17,7 +17,7 @@ from torch_modcache.capture.capture import capture
 from torch_modcache.capture.time_limit import limit_for, time_limited
 from torch_modcache.checking.choice import Choice
 from torch_modcache.checking.distance import UNMEASURED, Distance
-from torch_modcache.compiler.targets import for_training
+from torch_modcache.compiler.targets import for_training, why_kernels_are_missing
 from torch_modcache.devices import find_device
 from torch_modcache.errors import CaptureError, failures_contained
 from torch_modcache.executor.router import Router
@@ -61,11 +61,16 @@ class Observed:
     options: Options  # as they apply to this call
     request: PlacementRequest
     parts: dict[str, str]  # of its plan's key
+    missing_kernels: str | None  # why, if that keeps the precision from being lowered
 
     @classmethod
     def of(cls, model: torch.nn.Module, name: str, call: Call, seen: Observation, options: Options) -> Self:
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
         options = for_training(options) if trains else options
+        missing_kernels = None
+        if options.precision:
+            missing_kernels = why_kernels_are_missing(options, [*model.parameters()] or call.tensors)
+            options = replace(options, precision=None) if missing_kernels else options
         request, placement = placement_request(options, name)
         parts = plan_parts(
             type(model).__qualname__,
@@ -75,7 +80,7 @@ class Observed:
             accelerators=_accelerators_of(model, call),
             operators=seen.stream.calls_digest() if seen.stream else "",
         )
-        return cls(model, name, call, seen, options, request, parts)
+        return cls(model, name, call, seen, options, request, parts, missing_kernels)
 
     def __repr__(self) -> str:
         return f"Observed({self.parts['model class']} on {[shape for shape, _ in self.layouts]})"

@@ -45,7 +45,6 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
                 speeds[name] = outcome["detail"]
             else:
                 checks.append({"model": name, "check": "speed", **outcome})
-    processor = platform.machine() if why_missing() else library().variant
     return {
         "passed": all(check["passed"] for check in checks),
         "system": {
@@ -53,7 +52,8 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
             "torch": str(torch.__version__),
             "Python": platform.python_version(),
             "platform": platform.platform(),
-            "processor": f"{processor}, {torch.get_num_threads()} threads",
+            "processor": f"{platform.machine()}, {torch.get_num_threads()} threads",
+            "native kernels": f"none, because {why_missing()}" if why_missing() else library().variant,
             "device": f"{device.name} {device.description()}".strip(),
         },
         "checks": checks,
