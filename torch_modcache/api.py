@@ -141,8 +141,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 @imports_uninterrupted()
 def wait(fast: Callable[..., Any]) -> None:
-    """Returns once pending traces, compiles and moves are done. Failed devices are probed first."""
-    _session_of(fast).wait()
+    """Returns once pending traces, compiles, timings and moves are done. Failed devices are probed first."""
+    session = _session_of(fast)
+    session.rivals.wait()
+    session.wait()
 
 
 def report(fast: Callable[..., Any]) -> Report:

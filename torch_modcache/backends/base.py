@@ -17,7 +17,8 @@ class BaseBackend(ABC):
     isolated = False  # True: `compile` runs in the compiler process, on an instance made there with no arguments
     concurrent = False  # True: that process may call `compile` from several threads at once
     stored = True  # False: the code never goes to the disk cache
-    # False: its code only calls kernels that were built and tested beforehand, so fewer generated inputs are tried.
+    # False: its code only calls kernels that were built and tested beforehand. Then fewer generated inputs are tried,
+    # and `compile` may run in the forked process that traces.
     generates_machine_code = True
     serves_equal_gpus = False  # True: `load` can put code on any GPU of the kind that it was compiled on
 

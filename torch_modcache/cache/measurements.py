@@ -1,37 +1,30 @@
-"""What has been timed on this host. A compile job lends its cache folder for that."""
+"""How long a subgraph has taken on each back end, on this kind of host. It never goes to a shared tier."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import time
+from typing import NamedTuple
 
 from torch_modcache.cache import memory
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.digests import Parts, digest_json
 
-_store: ContextVar[DiskStore | None] = ContextVar("store", default=None)
+
+class Measurement(NamedTuple):
+    seconds: dict[str, float]  # by back end. A rival whose code has differed from torch is left out.
+    time: float  # when it was made, in seconds since the epoch
 
 
-@contextmanager
-def kept_in(store: DiskStore | None) -> Iterator[None]:
-    token = _store.set(store and store.local())
-    try:
-        yield
-    finally:
-        _store.reset(token)
+def recall(store: DiskStore | None, parts: Parts) -> Measurement | None:
+    name = _name(parts)
+    entry = store.local().get(name) if store else None
+    header = entry.header if entry else memory.backend_choices.get(name)
+    return Measurement(header["seconds"], header["time"]) if header else None
 
 
-def recall(parts: Parts) -> dict[str, float] | None:
-    name, store = _name(parts), _store.get()
-    entry = store.get(name) if store else None
-    return entry.header["seconds"] if entry else memory.backend_choices.get(name)
-
-
-def keep(parts: Parts, seconds: dict[str, float]) -> None:
-    memory.backend_choices.put(_name(parts), seconds)
-    if store := _store.get():
-        store.put(
-            _name(parts), Entry({"label": f"timing of {parts['contest']}", "parts": parts, "seconds": seconds}, b"")
-        )
+def keep(store: DiskStore | None, parts: Parts, seconds: dict[str, float]) -> None:
+    header = {"label": "timing of back ends", "parts": parts, "seconds": seconds, "time": time.time()}
+    memory.backend_choices.put(_name(parts), header)
+    if store:
+        store.local().put(_name(parts), Entry(header, b""))
 
 
 def _name(parts: Parts) -> str:

@@ -12,6 +12,7 @@ class Verdict:
     faults: tuple[str, ...] = ()
     has_code: bool = True  # False: no more cautious build is left
     samples: int | None = None  # how many generated inputs it has agreed on. None: it has not been given any.
+    lacks_trials: bool = False  # True: it was given fewer of them than generated machine code is
     agreed_in_a_call: bool = False  # on a user's own inputs and weights
 
     @classmethod

@@ -93,6 +93,7 @@ class Trials:
         serves: Callable[[dict[str, int]], bool],
         kinds: Iterable[Kind] = Kind,
         thread_counts: Sequence[int] = THREAD_COUNTS,
+        other_size_count: int = _OTHER_SIZES,
     ) -> int:
         """Returns the number of samples, or raises WrongResult. `serves` says if the code is meant for some sizes.
 
@@ -101,7 +102,7 @@ class Trials:
         count, earlier = 0, list[torch.Tensor]()
         with torch.inference_mode(False), torch.no_grad(), internals.DisableAutocast():
             try:
-                samples = self._samples(dict(examples), serves, kinds)
+                samples = self._samples(dict(examples), serves, kinds, other_size_count)
                 for threads in cycle(thread_counts):
                     with on_threads(threads):  # torch's side too, since the count decides the order of its sums
                         if (sample := next(samples, None)) is None:
@@ -112,6 +113,10 @@ class Trials:
                 if not is_out_of_memory(error):  # which says nothing about the code
                     raise
         return count
+
+    def ordinary_arguments(self, sizes: Mapping[str, int]) -> list[torch.Tensor] | None:
+        """None if there can be no sample of these sizes."""
+        return sample.arguments if (sample := self._sample(Kind.ORDINARY, dict(sizes))) else None
 
     def _try(self, function: Function, sample: _Sample, earlier: list[torch.Tensor]) -> list[torch.Tensor]:
         arguments, first = sample.arguments, bool(self._graph.symbols)
@@ -132,13 +137,17 @@ class Trials:
         return results
 
     def _samples(
-        self, examples: dict[str, int], serves: Callable[[dict[str, int]], bool], kinds: Iterable[Kind]
+        self,
+        examples: dict[str, int],
+        serves: Callable[[dict[str, int]], bool],
+        kinds: Iterable[Kind],
+        other_size_count: int,
     ) -> Iterator[_Sample]:
         resized = (self._sample(Kind.ORDINARY, sizes) for sizes in other_sizes(examples) if serves(sizes))
         if is_for_lowered(self._tolerance):
             kinds = [kind for kind in kinds if kind not in _NOT_FOR_LOWERED]
         yield from filter(None, (self._sample(kind, examples) for kind in kinds))
-        yield from islice(filter(None, resized), _OTHER_SIZES)
+        yield from islice(filter(None, resized), other_size_count)
 
     def _sample(self, kind: Kind, sizes: dict[str, int]) -> _Sample | None:
         """None if it would be too large, or if torch refuses it."""

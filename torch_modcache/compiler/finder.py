@@ -1,6 +1,7 @@
 """Where the executor asks for code. Equal subgraphs on one device share theirs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch_modcache.compiler.job import Built
@@ -35,22 +36,25 @@ class CodeFinder:
         A compiler may assume things of the sizes, say that a sum is short. Sizes that break an assumption lead on to
         other code, which is compiled with them as its example.
         """
-        size_range, examples, own = "", subgraph.own_sizes(plan.examples), subgraph.own_sizes(sizes)
-        weights = plan.weights_of(subgraph) if self.sources.options.freeze else ()
-        frozen = tuple(position + bool(subgraph.symbols) for position in weights)
+        request, own = self.request_for(plan, subgraph, device), subgraph.own_sizes(sizes)
         for _ in range(_MOST_SIZE_RANGES):
-            identity = _Identity(subgraph.graph, device.name, size_range, frozen)
+            identity = _Identity(subgraph.graph, device.name, request.size_range, request.frozen)
             if not (code := self._known.get(identity)):
-                request = CodeRequest(plan, subgraph, device, examples, size_range, frozen)
                 code = self._known.setdefault(identity, SubgraphCode(request, self.sources))
             code.poll(may_compile)
             broken = [condition for condition in code.conditions if not hold([condition], own)]
             if not broken:
                 return code
-            size_range, examples = digest_json([size_range, broken]), own
+            request = replace(request, examples=own, size_range=digest_json([request.size_range, broken]))
         assert code and code.key
         code.give_up(f"{code.key.backend.name} keeps making assumptions that the sizes break")
         return code
+
+    def request_for(self, plan: Plan, subgraph: Subgraph, device: Device) -> CodeRequest:
+        """For the sizes that the plan was traced with."""
+        weights = plan.weights_of(subgraph) if self.sources.options.freeze else ()
+        frozen = tuple(position + bool(subgraph.symbols) for position in weights)
+        return CodeRequest(plan, subgraph, device, subgraph.own_sizes(plan.examples), "", frozen)
 
     def pending(self) -> list[Task[Built]]:
         """Collects the builds that have ended, and returns the rest."""

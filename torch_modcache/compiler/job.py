@@ -9,19 +9,21 @@ import torch
 
 from torch_modcache.backends.base import BaseBackend, builds_of
 from torch_modcache.backends.protocol import Code, Preparation
-from torch_modcache.cache import measurements
 from torch_modcache.cache.code import code_name
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.cache.verdict import Verdict
 from torch_modcache.checking.code import Trials, WrongResult
-from torch_modcache.checking.samples import Origins
+from torch_modcache.checking.samples import Origins, bytes_needed
 from torch_modcache.checking.threads import THREAD_COUNTS
 from torch_modcache.errors import CompileError, summarize
+from torch_modcache.plan.expressions import Expression
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.plan import hold
 
 TIME_LIMIT_SECONDS = 900
+# Of inputs and results. Up to here all the trials take milliseconds, so code has them whatever its back end.
+_BYTES_OF_A_SMALL_GRAPH = 2**18
 
 
 class Built(NamedTuple):
@@ -44,6 +46,7 @@ class Job:
     tolerance: float
     faults: Sequence[str]  # of the builds that are known to be wrong
     replaces_entry: bool  # whether the cache has code under this key that does not load here
+    wants_all_trials: bool = False
 
     @property
     def name(self) -> str:
@@ -57,10 +60,6 @@ class Job:
         return cls(**{**data, "graph": Graph.from_json(data["graph"]), "origins": Origins.from_json(data["origins"])})
 
     def run(self, backend: BaseBackend, store: DiskStore | None) -> Built:
-        with measurements.kept_in(store):
-            return self._build_once(backend, store)
-
-    def _build_once(self, backend: BaseBackend, store: DiskStore | None) -> Built:
         if store is None:
             return self._build(backend)
         if self.replaces_entry:  # on this disk only, since the hosts that share it can load it
@@ -80,7 +79,7 @@ class Job:
         faults, error = list(self.faults), None
         for build in builds_of(backend)[len(faults) :]:
             try:
-                code = self._compile(build)
+                code = self.compile(build)
             except Exception as failure:
                 if not faults:
                     raise
@@ -90,28 +89,38 @@ class Job:
                 return Built(self._entry(code, Verdict(tuple(faults))), True)
             function = backend.load(code.data, self.graph, self.device)
             try:
-                samples = self._try(backend, function, code)
-                return Built(self._entry(code, Verdict(tuple(faults), samples=samples)), True, function)
+                samples = self.try_code(backend, with_preparation(function, code.preparation), code.conditions)
+                verdict = Verdict(tuple(faults), samples=samples, lacks_trials=self._is_spared_trials(backend))
+                return Built(self._entry(code, verdict), True, function)
             except WrongResult as wrong:
                 faults.append(str(wrong))
         if error:  # which may pass, so it is not recorded
             raise CompileError(f"{faults[0]}, and a more cautious build failed: {error}")
         return Built(self._entry(Code(b""), Verdict(tuple(faults), has_code=False)), True)
 
-    def _compile(self, backend: BaseBackend) -> Code:
+    def compile(self, backend: BaseBackend) -> Code:
         if self.frozen:
             return backend.compile_frozen(self.graph, self.device, self.examples, self.frozen)
         return backend.compile(self.graph, self.device, self.examples)
 
-    def _try(self, backend: BaseBackend, function: Function, code: Code) -> int:
+    def try_code(self, backend: BaseBackend, function: Function, conditions: list[Expression]) -> int:
+        """Returns the number of samples, or raises WrongResult."""
         if is_torch_itself(function, self.graph):
             return 0
-        if code.preparation:
-            function = _WithPreparation(function, code.preparation)
-        trials = Trials(self.graph, self.origins, self.tolerance)
+        is_spared = self._is_spared_trials(backend)
+        if is_spared and not self.graph.symbols:
+            return 0
+        trials, serves = Trials(self.graph, self.origins, self.tolerance), partial(hold, conditions)
+        if is_spared:
+            return trials.run(function, self.examples, serves, [], [torch.get_num_threads()], other_size_count=1)
         # Code that is not stored, such as torch.compile's, would be compiled afresh for each count.
         thread_counts = THREAD_COUNTS if backend.stored else [torch.get_num_threads()]
-        return trials.run(function, self.examples, partial(hold, code.conditions), thread_counts=thread_counts)
+        return trials.run(function, self.examples, serves, thread_counts=thread_counts)
+
+    def _is_spared_trials(self, backend: BaseBackend) -> bool:
+        """Kernels that were tested beforehand need only the comparison in their first call, and one at other sizes."""
+        is_large = bytes_needed(self.graph, self.examples) > _BYTES_OF_A_SMALL_GRAPH
+        return is_large and not (backend.generates_machine_code or self.wants_all_trials)
 
     def _entry(self, code: Code, verdict: Verdict) -> Entry:
         header = {"label": self.label, "parts": self.parts, "conditions": code.conditions, "notes": code.notes}
@@ -122,6 +131,11 @@ class Job:
 def is_torch_itself(function: Any, graph: Graph) -> bool:
     """Whether the function is just what it would be compared with."""
     return type(function) is Interpreter and function.graph == graph
+
+
+def with_preparation(function: Function, preparation: Preparation | None) -> Function:
+    """The code as a function of the graph's own arguments."""
+    return _WithPreparation(function, preparation) if preparation else function
 
 
 class _WithPreparation:

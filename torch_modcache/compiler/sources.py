@@ -1,16 +1,19 @@
 """The places that code comes from, in order: a packed model, memory, the disk and shared caches, and a compiler."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch_modcache.backends import resolve_backend
 from torch_modcache.backends.base import with_defaults
-from torch_modcache.cache import failures, memory
+from torch_modcache.cache import failures, measurements, memory
 from torch_modcache.cache.code import LoadedCode, explain_code_miss
 from torch_modcache.cache.disk import DiskStore, Entry
 from torch_modcache.cache.verdict import Verdict
-from torch_modcache.compiler import builds
-from torch_modcache.compiler.job import Job
+from torch_modcache.compiler import builds, contest, process
+from torch_modcache.compiler.job import Built, Job
 from torch_modcache.compiler.packed_code import PackedCode
 from torch_modcache.compiler.request import CodeKey, CodeRequest
 from torch_modcache.compiler.targets import backends_for
@@ -18,6 +21,7 @@ from torch_modcache.digests import digest, digest_json
 from torch_modcache.errors import summarize
 from torch_modcache.options import Options
 from torch_modcache.plan.preparation import Preparation
+from torch_modcache.process.concurrency import Task
 from torch_modcache.reporting.journal import EventKind, Journal
 
 
@@ -35,6 +39,7 @@ class Found(NamedTuple):
     key: CodeKey
     code: LoadedCode
     origin: Origin
+    has_won_a_contest: bool = False
 
 
 class Missing(NamedTuple):
@@ -57,10 +62,14 @@ class CodeSources:
         self._store, self._packed = store, packed
         self._unloadable: set[str] = set()  # the names of stored entries that have failed to load here
         self._failed: dict[str, str] = {}  # why a back end could not build the code of this name
+        self._built_elsewhere: dict[str, Task[Built]] = {}
+        self._start_time = time.time()
 
     def search(self, request: CodeRequest, faults: Sequence[str]) -> Found | Missing | Impossible:
         """`faults` are those of the builds that are known to be wrong, and so are passed over."""
         if self._packed and (found := self._from_packed(self._packed, request)):
+            return found
+        if not faults and (found := self.winning_rival(request)):
             return found
         obstacles, target = [], request.device.target
         backends = backends_for(self.options, request.device)
@@ -95,8 +104,13 @@ class CodeSources:
         is_unloadable = key.name in self._unloadable
         cause = "the cached code does not load here" if is_unloadable else explain_code_miss(self._store, key.parts)
         self.journal.note(EventKind.MISS, "; ".join([cause, *missing.obstacles]), label)
-        job = Job(
-            label=label,
+        if task := self._built_elsewhere.pop(key.name, None):
+            return builds.Build(task, True)
+        return builds.start(key.backend, self.job_for(request, key, faults), self._store_for(key))
+
+    def job_for(self, request: CodeRequest, key: CodeKey, faults: Sequence[str] = ()) -> Job:
+        return Job(
+            label=request.subgraph.name,
             parts=key.parts,
             graph=request.graph,
             device=request.device.target,
@@ -105,9 +119,83 @@ class CodeSources:
             origins=request.origins,
             tolerance=request.tolerance,
             faults=faults,
-            replaces_entry=is_unloadable,
+            replaces_entry=key.name in self._unloadable,
+            wants_all_trials=self.options.check,
         )
-        return builds.start(key.backend, job, self._store if key.backend.stored else None)
+
+    def key_without_compiler(self, request: CodeRequest) -> CodeKey | None:
+        """That of the first choice, if it generates no machine code and this process does not have its code yet."""
+        backend = backends_for(self.options, request.device)[0]
+        if (
+            request.subgraph.eager_reason
+            or backend.generates_machine_code
+            or backend.unavailable(request.device.target)
+        ):
+            return None
+        key = request.key_for(backend)
+        return None if memory.code.get(key.in_memory) or key.name in self._unloadable or not backend.stored else key
+
+    @contextlib.contextmanager
+    def built_elsewhere(self, tasks: Mapping[str, Task[Built]]) -> Iterator[None]:
+        """Meanwhile, `compile` takes the task with the code's name in place of a build."""
+        self._built_elsewhere.update(tasks)
+        try:
+            yield
+        finally:
+            for name in tasks:
+                self._built_elsewhere.pop(name, None)
+
+    def store_if_absent(self, name: str, entry: Entry) -> None:
+        if self._store and not self._store.get(name):
+            self._store.put(name, entry)
+
+    def start_contest(self, request: CodeRequest) -> Task[Built] | None:
+        """None if there has been one, or can be none."""
+        first, rival = self._key_to_beat(request), resolve_backend(contest.RIVAL)
+        if not first or self.options.cached_only or self.measurement(request):
+            return None
+        if rival.unavailable(request.device.target) or not process.can_isolate(rival):
+            return None
+        key = request.key_for(rival)
+        job = contest.Contest(
+            **vars(self.job_for(request, key)),
+            first_choice=first.backend.name,
+            frozen_for_first_choice=request.frozen_for(first.backend),
+            contest_parts=contest.contest_parts(first),
+        )
+        return process.submit(rival, job, self._store_for(key))
+
+    def end_contest(self, request: CodeRequest, built: Built) -> None:
+        """Keeps the times, and a winner's code, in this process too."""
+        header = dict(built.entry.header)
+        self.keep_times(request, seconds := header.pop("seconds"))
+        self.journal.compiles += built.compiled_here
+        if (first := self._key_to_beat(request)) and contest.has_rival_won(seconds, first.backend.name):
+            _load(request, request.key_for(resolve_backend(contest.RIVAL)), Entry(header, built.entry.payload))
+
+    def keep_times(self, request: CodeRequest, seconds: dict[str, float]) -> None:
+        if first := self._key_to_beat(request):
+            measurements.keep(self._store, contest.contest_parts(first), seconds)
+
+    def measurement(self, request: CodeRequest) -> measurements.Measurement | None:
+        first = self._key_to_beat(request)
+        return measurements.recall(self._store, contest.contest_parts(first)) if first else None
+
+    def winning_rival(self, request: CodeRequest) -> Found | None:
+        """Its code, if a cache has that. Training keeps to what was known before its wrapper was made."""
+        if not (measured := self.measurement(request)) or (request.plan.training and measured.time > self._start_time):
+            return None
+        if not contest.has_rival_won(measured.seconds, backends_for(self.options, request.device)[0].name):
+            return None
+        key = request.key_for(resolve_backend(contest.RIVAL))
+        found = self._from_memory(key, ()) or self._from_store(request, key, ())
+        return found._replace(has_won_a_contest=True) if found and found.code.verdict.has_code else None
+
+    def _key_to_beat(self, request: CodeRequest) -> CodeKey | None:
+        """That of the first choice, unless the user has named it or its code is generated already."""
+        first, *others = backends_for(self.options, request.device)
+        is_open = others and not (self._packed or first.generates_machine_code)
+        return request.key_for(first) if is_open and contest.is_open_to_rivals(request.plan) else None
 
     def collect(self, request: CodeRequest, key: CodeKey, build: builds.Build, faults: Sequence[str]) -> Found:
         """Loads what a finished build has made, or raises its error."""
@@ -175,8 +263,11 @@ class CodeSources:
 
     def _fill_store(self, key: CodeKey, code: LoadedCode) -> None:
         """The code may have been made for a wrapper with another cache folder."""
-        if self._store and key.backend.stored and not self._store.get(key.name):
-            self._store.put(key.name, code.entry)
+        if key.backend.stored:
+            self.store_if_absent(key.name, code.entry)
+
+    def _store_for(self, key: CodeKey) -> DiskStore | None:
+        return self._store if key.backend.stored else None
 
 
 def origin_of(build: builds.Build) -> Origin:

@@ -5,12 +5,15 @@ from typing import Any
 
 from torch_modcache.backends.base import builds_of
 from torch_modcache.cache.code import LoadedCode
+from torch_modcache.checking.code import WrongResult
 from torch_modcache.compiler.builds import Build
-from torch_modcache.compiler.job import Built
+from torch_modcache.compiler.job import Built, with_preparation
 from torch_modcache.compiler.request import CodeKey, CodeRequest
 from torch_modcache.compiler.sources import CodeSources, Found, Impossible, Origin, origin_of
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import summarize
+from torch_modcache.native.program import Program
+from torch_modcache.native.running import ProgramFunction
 from torch_modcache.plan.expressions import Expression
 from torch_modcache.process.concurrency import Task, new_lock
 from torch_modcache.reporting.journal import EventKind
@@ -47,6 +50,16 @@ class SubgraphCode:
     def conditions(self) -> list[Expression]:
         return found.code.entry.header["conditions"] if (found := self.found) else []
 
+    @property
+    def program(self) -> Program | None:
+        function = found.code.function if (found := self.found) else None
+        return function.loaded.program if isinstance(function, ProgramFunction) else None
+
+    @property
+    def torch_operators(self) -> list[str]:
+        """Those that its program leaves to torch's kernels."""
+        return list(dict.fromkeys(node.operator for node in program.operators)) if (program := self.program) else []
+
     def poll(self, may_compile: bool) -> None:
         """Goes as far towards having code as it can without waiting for a compiler."""
         if self.found or self._stays_eager:
@@ -67,13 +80,45 @@ class SubgraphCode:
             if self.key:
                 self._sources.keep_verdict(self.key, code)
 
+    def complete_trials(self) -> None:
+        """Gives the code the generated inputs that its build has left out. If it differs on one, it is rejected."""
+        if not ((found := self.found) and found.code.verdict.lacks_trials):
+            return
+        job = replace(self._sources.job_for(self.request, found.key), wants_all_trials=True)
+        function = with_preparation(found.code.function, found.code.preparation)
+        try:
+            samples = job.try_code(found.key.backend, function, self.conditions)
+        except WrongResult as wrong:
+            self.reject(found, str(wrong))
+        else:
+            self.record(found.code, samples=samples, lacks_trials=False)
+
+    def timings(self) -> dict[str, float]:
+        """Seconds on each back end, if there has been a contest."""
+        return measured.seconds if (measured := self._sources.measurement(self.request)) else {}
+
+    def start_contest(self) -> Task[Built] | None:
+        return self._sources.start_contest(self.request)
+
+    def end_contest(self, built: Built) -> None:
+        self._sources.end_contest(self.request, built)
+        winner = self._sources.winning_rival(self.request)
+        with self._lock:
+            if winner and self.found:
+                self.key = winner.key
+                self._use(winner)
+        epoch.advance()
+
     def reject(self, found: Found, fault: str) -> None:
         """The code has differed from torch in a user's call. A more cautious build takes its place, if there is one."""
         with self._lock:
             if found is not self.found:  # another thread has seen it too
                 return
             self.faults = (*found.code.verdict.faults, fault)
-            if found.origin is Origin.PACKED or len(self.faults) >= len(builds_of(found.key.backend)):
+            if found.has_won_a_contest:  # so the first choice comes back
+                self._sources.keep_times(self.request, {})
+                self.faults = ()
+            elif found.origin is Origin.PACKED or len(self.faults) >= len(builds_of(found.key.backend)):
                 self.record(found.code, faults=self.faults, has_code=False)
                 self._give_up_on_faults()
                 return

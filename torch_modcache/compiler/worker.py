@@ -22,6 +22,7 @@ from torch_modcache.backends.base import with_defaults
 from torch_modcache.cache.disk import DiskStore
 from torch_modcache.cache.shared import SharedStore
 from torch_modcache.compiler import limits
+from torch_modcache.compiler.contest import Contest
 from torch_modcache.compiler.job import TIME_LIMIT_SECONDS, Job
 from torch_modcache.compiler.messages import Reply, Request, StoreAddress
 from torch_modcache.compiler.orders import Orders
@@ -68,7 +69,8 @@ class _Server:
         try:
             with tracing_lock:  # imports of torch's compiler stack are not safe across threads
                 backend = with_defaults(pkgutil.resolve_name(request.backend)())
-            built = Job.from_json(request.job).run(backend, request.store and _open_store(request.store))
+            job = (Contest if "contest_parts" in request.job else Job).from_json(request.job)
+            built = job.run(backend, request.store and _open_store(request.store))
             reply = Reply(request.number, compiled_here=built.compiled_here, **built.entry._asdict()).encode()
         except BaseException as error:
             reply = Reply(request.number, summarize(error)).encode()

@@ -26,9 +26,10 @@ class PlanRunner:
         """Notes the use, and says which code and device each subgraph has now."""
         session, sized = self._session, use.sized
         session.uses.mark(self._label, use)
-        if session.autotuning.under_way:
-            session.autotuning.advance_unless_busy()
-        schedule = sized.schedule
+        schedule, rivals = sized.schedule, session.rivals
+        rivals.calls_until_review -= 1
+        if rivals.calls_until_review <= 0:
+            rivals.review(schedule)
         if schedule.epoch != epoch.value:
             trains = bool(sized.plan.training) and self._model is not None and is_training(self._model)
             return session.prepare(use, state, trains)

@@ -77,7 +77,6 @@ class _Settling:
 class Router:
     def __init__(self, plan: Plan, finder: CodeFinder, engine_cache: EncryptedCodeCache | None = None) -> None:
         self.plan, self.finder, self.engine_cache = plan, finder, engine_cache
-        self.timings: dict[str, float] = {}  # seconds for a call on each back end, if they have been compared
         self.has_started = False  # whether its first builds are over
         self.awaits_measurement = False  # whether no call has shown yet what its lowered precision costs
         options = finder.sources.options
@@ -143,11 +142,6 @@ class Router:
         positions = sorted(value - len(self.plan.inputs) for value in values)
         if not (self.joint_watch and self.joint_watch.positions == positions):
             self.joint_watch = JointWatch(positions) if positions else None
-
-    def take_routes_of(self, other: "Router") -> None:
-        with self._lock:
-            self.finder, self.routes, self._current = other.finder, other.routes, other._current
-        epoch.advance()
 
     def is_displaced(self) -> bool:
         """Whether some subgraph is off, or about to leave, the best device that this machine has for it."""

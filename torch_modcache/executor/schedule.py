@@ -11,7 +11,6 @@ from torch_modcache.devices.health import Health
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runner
 from torch_modcache.executor.stretches import Stretch
-from torch_modcache.native.running import ProgramFunction
 from torch_modcache.plan.graph import Function
 from torch_modcache.reporting.subgraph import SubgraphReport
 
@@ -44,8 +43,8 @@ class ReadySubgraph:
 
 
 def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies_weights: bool) -> SubgraphReport:
-    key = code.key
-    timing = route.timing() if code.found and isinstance(code.found.code.function, ProgramFunction) else None
+    key, program = code.key, code.program
+    timing = route.timing() if program else None
     return SubgraphReport(
         name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
         device=route.device.name,
@@ -57,6 +56,8 @@ def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies
         copies_weights=copies_weights,
         seconds=timing.seconds if timing else route.seconds,
         seconds_in_torch=timing.seconds_in_torch if timing else None,
+        torch_operators=code.torch_operators,
+        program=program.text if program and origin is not Origin.PACKED else None,
     )
 
 

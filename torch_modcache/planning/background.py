@@ -7,25 +7,24 @@ from typing import NamedTuple
 
 import torch
 
-from torch_modcache.backends import resolve_backend
+from torch_modcache.backends import BaseBackend, resolve_backend
 from torch_modcache.cache.plans import Record, Refusal
 from torch_modcache.capture.dynamic import generalize, may_cover
 from torch_modcache.checking.distance import UNMEASURED, Distance
 from torch_modcache.compiler import process
 from torch_modcache.compiler.sources import Origin
-from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.compiler.targets import backends_for, device_order, pinned_devices
 from torch_modcache.devices import find_device
 from torch_modcache.errors import CaptureError, Disturbed, failures_contained
-from torch_modcache.executor.route import Route
 from torch_modcache.executor.schedule import row_of
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.reads import Reads
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.native.library import why_missing
 from torch_modcache.options import Options
-from torch_modcache.planning import tracing_process
+from torch_modcache.planning import forked_builds, tracing_process
 from torch_modcache.planning.attempts import Attempts
+from torch_modcache.planning.forked_builds import Outcomes, Requested
 from torch_modcache.planning.functions import is_training
 from torch_modcache.planning.rejection import Rejected
 from torch_modcache.planning.stages import Traced, Verified
@@ -42,16 +41,15 @@ def may_trace(session: Session, model: torch.nn.Module, call: Call) -> bool:
     if call.modes.deterministic or (call.modes.grad and is_training(model)):
         return False
     for device in [*device_order(options), *pinned_devices(options).values()] or [find_device("cpu")]:
-        backend = backends_for(options, device)[0]
-        if backend.embeds_weights or not process.can_isolate(backend) or backend.unavailable(device.target):
+        backend = next((one for one in backends_for(options, device) if not one.unavailable(device.target)), None)
+        if not (backend and _builds_in_another_process(backend)):
             return False
     is_on_cpu = all(tensor.is_cpu for tensor in chain(call.tensors, model.parameters(), model.buffers()))
     return is_on_cpu and tracing_process.can_fork(call.modes.grad)
 
 
-class _Requested(NamedTuple):
-    route: Route
-    code: SubgraphCode
+def _builds_in_another_process(backend: BaseBackend) -> bool:
+    return not backend.embeds_weights and (process.can_isolate(backend) or not backend.generates_machine_code)
 
 
 class _Findings(NamedTuple):
@@ -61,13 +59,14 @@ class _Findings(NamedTuple):
     refusal: Refusal | None
     constants: dict[str, torch.Tensor]
     distance: Distance
+    builds: Outcomes
     events: list[Event]
     traces: int
     seconds: float
 
 
 class BackgroundTrace:
-    """The stages from Observed to Verified, in a forked copy of the process."""
+    """The stages from Observed to Verified, and the builds that need no compiler, in a forked copy of the process."""
 
     def __init__(self, attempts: Attempts, session: Session) -> None:
         """Raises OSError if it cannot fork."""
@@ -76,7 +75,7 @@ class BackgroundTrace:
         with failures_contained("making a plan"):
             self._form = observed.result_form(observed.state)
         self.observed, self._session = observed.without_result(), session
-        self._requested: list[_Requested] = []
+        self._requested: list[Requested] = []
         trace, follow_up = partial(_trace, attempts, session), partial(_store_and_compile, session, self._requested)
         self.task = tracing_process.start(trace, follow_up)
         session.journal.traces += 1
@@ -118,27 +117,26 @@ def _trace(attempts: Attempts, session: Session) -> _Findings:
     outcome = attempts.run(session.router_for, journal)
     account = journal.events(), journal.traces, journal.trace_seconds
     if isinstance(outcome, Rejected):
-        return _Findings(outcome.record(), outcome.refusal, {}, UNMEASURED, *account)
+        return _Findings(outcome.record(), outcome.refusal, {}, UNMEASURED, {}, *account)
     if outcome.is_put_off:  # nobody holds the first call's activations here
         with contextlib.suppress(CaptureError):  # the program then compares again, and acts on that
             outcome = outcome.traced.verify(session.router_for, may_put_off=False)
-    return _Findings(outcome.traced.record, None, outcome.traced.constants, outcome.distance, *account)
+    traced = outcome.traced
+    builds = forked_builds.build_all(session.router_for(traced.record["plan"], traced.plan))
+    return _Findings(traced.record, None, traced.constants, outcome.distance, builds, *account)
 
 
-def _store_and_compile(session: Session, requested: list[_Requested], findings: _Findings) -> None:
+def _store_and_compile(session: Session, requested: list[Requested], findings: _Findings) -> None:
     """Needs no weights, so compiling starts even if the wrapper is idle, or gone."""
     if record := findings.record:
         session.plans.keep(record)
     if record and not record.refusal:
-        router = session.router_for(record["plan"], record.plan)
-        for routes in router.routes:
-            if route := next((route for route in routes if not route.obstacle()), None):
-                code = router.finder.find(router.plan, route.subgraph, route.device, router.plan.examples)
-                requested.append(_Requested(route, code))
+        requested += forked_builds.take_in(session.router_for(record["plan"], record.plan), findings.builds)
 
 
 def start_compiler_early(options: Options, is_awaited: bool) -> None:
     inductor = resolve_backend("inductor")
-    is_first = options.backend == "inductor" or (options.backend == "auto" and why_missing())
+    lacks_native = why_missing() or torch.cuda.is_initialized()
+    is_first = options.backend == "inductor" or (options.backend == "auto" and lacks_native)
     if is_first and process.can_isolate(inductor) and not inductor.unavailable("cpu"):
         process.start_early(is_awaited)

@@ -11,12 +11,13 @@ import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.errors import CaptureError, Disturbed, NotCached, StateChanges, failures_contained, summarize
+from torch_modcache.executor.router import Router
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import changes_in, result_of
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.observation import Observation, observe
 from torch_modcache.plan.plan import Layouts
-from torch_modcache.planning import background, tracing_process
+from torch_modcache.planning import background, forked_builds, tracing_process
 from torch_modcache.planning.attempts import Attempts
 from torch_modcache.planning.background import BackgroundTrace
 from torch_modcache.planning.binding import Binding
@@ -63,7 +64,7 @@ class Postponed:
 
 class _NewPlan(NamedTuple):
     bound: BoundPlan
-    inputs: list[torch.Tensor]
+    call: Call
 
 
 @dataclass
@@ -360,7 +361,7 @@ class Learner:
         bindings.sizes_may_vary &= bound.sizes_may_vary
         bindings.all.append(binding)
         work.plan = at_sizes.sized
-        self._new_plans.append(_NewPlan(at_sizes, call.tensors))
+        self._new_plans.append(_NewPlan(at_sizes, call))
 
     def _note_first_call(self, call: Call) -> None:
         self._bindings_for(call).earlier.append(call.layouts)
@@ -392,14 +393,21 @@ class Learner:
         session = self._session
         with self._lock:
             new_plans, self._new_plans = self._new_plans, []
-        for bound, inputs in new_plans:
+        for bound, call in new_plans:
             session.uses.mark(self._label, use := Use(*bound))
             session.is_review_due = True
             if live := bound.binding.live:
                 with imports_uninterrupted():
-                    session.autotuning.start(use, inputs)
+                    self._build_in_background(bound.binding.router, call)
                     session.prepare(use, live.state)
-                    session.autotuning.advance_unless_busy()
+
+    def _build_in_background(self, router: Router, call: Call) -> None:
+        """If the cache has had the plan, and not all of its code."""
+        if (requests := forked_builds.missing(router)) and self._may_fork(call) and self._has_room():
+            try:
+                forked_builds.start(router, requests)
+            except OSError as error:
+                self._stop_forking(error)
 
     def _bindings_for(self, call: Call) -> Bindings:
         return self.bindings.get(call.signature) or self.bindings.setdefault(call.signature, Bindings(call))

@@ -35,7 +35,9 @@ def fragment(summary: str, subgraphs: Sequence[SubgraphReport], moves: Sequence[
         for n, name in enumerate(sorted(set(names), key=lambda name: (name != "cpu", name)))
     }
     parts = [f"<p>{summary}</p>", _strip(subgraphs, colours), _timeline(moves, colours)]
-    return "\n".join([_STYLE, '<div class="modcache">', *parts, *tables, "</div>"])  # tabulate escapes
+    return "\n".join(
+        [_STYLE, '<div class="modcache">', *parts, *tables, _programs(subgraphs), "</div>"]
+    )  # tabulate escapes
 
 
 def document(body: str) -> str:
@@ -56,12 +58,25 @@ def _strip(subgraphs: Sequence[SubgraphReport], colours: dict[str, str]) -> str:
     for part, size in zip(subgraphs, sizes, strict=True):
         cost = f"{size * 1e3:.2f} ms" if is_timed else f"{part.operators} operators"
         style = f"flex-grow: {100 * size / sum(sizes):.2f}; background: {colours[part.device]}"
-        title = escape(f"{part.name}: {cost}, {part.backend} on {part.device}")
+        in_torch = f", {part.seconds_in_torch * 1e3:.2f} ms in torch's kernels" if part.seconds_in_torch else ""
+        title = escape(f"{part.name}: {cost}, {part.backend} on {part.device}{in_torch}")
         kind = ' class="eager"' if part.origin in ("eager", "pending") else ""
         boxes.append(f'<div{kind} style="{style}" title="{title}"><p>{escape(part.name)}</p><p>{cost}</p></div>')
     legend = " ".join(_chip(device, colours) for device in dict.fromkeys(part.device for part in subgraphs))
     heading = f"Subgraphs, by {'time in the latest call' if is_timed else 'size'}"
     return f'<h4>{heading}</h4><div class="strip">{"".join(boxes)}</div><p>{legend} Pale: on eager kernels.</p>'
+
+
+def _programs(subgraphs: Sequence[SubgraphReport]) -> str:
+    """Equal subgraphs share one, which is shown under the name of the first."""
+    names: dict[str, str] = {}
+    for part in subgraphs:
+        if part.program:
+            names.setdefault(part.program, part.name)
+    folded = (
+        f"<details><summary>{escape(name)}</summary><pre>{escape(text)}</pre></details>" for text, name in names.items()
+    )
+    return f"<h4>Programs</h4>{''.join(folded)}" if names else ""
 
 
 def _timeline(moves: Sequence[Move], colours: dict[str, str]) -> str:

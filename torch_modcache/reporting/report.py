@@ -35,13 +35,27 @@ class Report:
     subgraphs: list[SubgraphReport]
     events: list[Event]
     moves: list[Move]
-    timings: dict[str, float]  # seconds for a whole call on each back end, where they were compared
+    timings: dict[str, float]  # seconds on each back end, of the subgraphs for which back ends were compared
     compiled_share: float | None = None  # of the latest call's arithmetic, from 0 to 1. None: not known yet.
     trace_seconds: float = 0.0
     precision: PrecisionReport | None = None
 
+    @property
+    def share_in_torch(self) -> float | None:
+        """Of the subgraphs' time in their latest runs, from 0 to 1. None: no native program has run."""
+        if all(part.seconds_in_torch is None for part in self.subgraphs):
+            return None
+        in_torch = (part.seconds if part.origin == "eager" else part.seconds_in_torch for part in self.subgraphs)
+        return sum(filter(None, in_torch)) / sum(part.seconds or 0 for part in self.subgraphs)
+
+    @property
+    def torch_operators(self) -> list[str]:
+        """Those that programs leave to torch's kernels, from the subgraph that spends most time there."""
+        parts = sorted(self.subgraphs, key=lambda part: -(part.seconds_in_torch or 0))
+        return list(dict.fromkeys(name for part in parts for name in part.torch_operators))
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "share_in_torch": self.share_in_torch}
 
     def __repr__(self) -> str:
         return "\n\n".join([self.summary(), *self.tables("simple")])
@@ -58,7 +72,9 @@ class Report:
         calls = f"compiled calls: {self.compiled_calls}, eager calls: {self.eager_calls}"
         share = "unknown" if self.compiled_share is None else f"{self.compiled_share:.0%}"
         lowering = f", {self.precision.summary()}" if self.precision else ""
-        return f"{counts}, {calls}, arithmetic compiled: {share}, time tracing: {self.trace_seconds:.2f} s{lowering}"
+        in_torch = "" if self.share_in_torch is None else f", time in torch's kernels: {self.share_in_torch:.0%}"
+        tracing = f"time tracing: {self.trace_seconds:.2f} s"
+        return f"{counts}, {calls}, arithmetic compiled: {share}{in_torch}, {tracing}{lowering}"
 
     def tables(self, style: str) -> list[str]:
         from tabulate import tabulate
@@ -74,17 +90,25 @@ class Report:
                 part.key[-8:],
                 part.origin,
                 "copied" if part.copies_weights else "live",
-                "" if part.seconds is None else f"{part.seconds * 1e3:.2f}",
+                _milliseconds(part.seconds),
             )
             for part in self.subgraphs
         ]
+        left_to_torch = [
+            (part.name, _milliseconds(part.seconds_in_torch), ", ".join(part.torch_operators))
+            for part in self.subgraphs
+            if part.torch_operators
+        ]
+        timings = [(name, _milliseconds(seconds)) for name, seconds in self.timings.items()]
         events = [(event.kind, event.count, event.subgraph, event.with_advice()) for event in self.events]
         tables: list[tuple[list[Any], tuple[str, ...]]] = [
             (subgraphs, ("subgraph", "operators", "device", "back end", "key", "origin", "weights", "ms")),
-            (
-                [(name, f"{seconds * 1e3:.2f}") for name, seconds in self.timings.items()],
-                ("back end timed", "ms for a call"),
-            ),
+            (left_to_torch, ("subgraph", "ms in torch's kernels", "operators left to them")),
+            (timings, ("back end timed", "ms on one thread")),
             (events, ("event", "times", "subgraph", "reason")),
         ]
         return [str(tabulate(rows, headers, style, disable_numparse=True)) for rows, headers in tables if rows]
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.2f}"

@@ -1,6 +1,6 @@
 """One row of a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,3 +15,5 @@ class SubgraphReport:
     copies_weights: bool  # whether it runs on a copy of its weights
     seconds: float | None  # of its latest run; on an accelerator, of queueing it
     seconds_in_torch: float | None = None  # the part of that which a native program spent in torch's own kernels
+    torch_operators: list[str] = field(default_factory=list)  # those that the program leaves to them
+    program: str | None = field(default=None, repr=False)  # its text, unless it is from a packed model

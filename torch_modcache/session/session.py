@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import cached_property
@@ -33,7 +34,7 @@ from torch_modcache.reporting.journal import Answer, EventKind, Journal
 from torch_modcache.reporting.report import Report
 from torch_modcache.reporting.subgraph import SubgraphReport
 from torch_modcache.reporting.work import Arithmetic, Work
-from torch_modcache.session.autotuning import Autotuning
+from torch_modcache.session.rivals import Rivals
 from torch_modcache.session.uses import Use, Uses, WeightHolder
 from torch_modcache.session.waiting import wait_for
 
@@ -57,7 +58,7 @@ class Session:
         self.options, self.journal, self.uses = options, Journal(), Uses()
         self.store = store = open_store(options.cache, self.journal.cache_problem)
         self.plans = PlanCache(store)
-        self.autotuning = Autotuning(options, store)
+        self.rivals = Rivals(self.journal)
         self.learners: WeakSet[Learner] = WeakSet()
         self.may_fork = True
         self.divisions = 0  # how often a module has turned out not to be one graph, or has been divided another way
@@ -111,7 +112,7 @@ class Session:
         # Only a miss waits. A move does not.
         is_miss = not router.has_started or (not sized.schedule.subgraphs and not router.is_displaced())
         if is_patient and is_miss:
-            wait_for(lambda: [*sized.settle(state).awaited, *self.autotuning.advance()])
+            wait_for(lambda: sized.settle(state).awaited)
         known = sized.schedule.awaited
         schedule = sized.settle(state)
         if not router.has_started and _in_process_compiles(schedule):
@@ -176,7 +177,6 @@ class Session:
 
         def awaited() -> list[Future[Any]]:
             futures: list[Future[Any]] = [task for finder in self._finders for task in finder.pending()]
-            futures += self.autotuning.advance()
             for holder, sized in uses:
                 if (state := holder.state) is not None:
                     with contextlib.suppress(NoDeviceError):  # nothing is pending then, and the next call will say why
@@ -190,7 +190,6 @@ class Session:
     def report(self) -> Report:
         """It only reads, so a subgraph shows the device that the last call or `wait` chose for it."""
         uses, journal = dict(self.uses.in_last_call), self.journal
-        timed = [use.sized.router.timings for use in uses.values() if use.sized.router.timings]
         works = [work.arithmetic() for work in list(self._latest_work.values()) if work]
         rows = [one.report(module) for module, use in uses.items() for one in use.sized.schedule.subgraphs]
         return Report(
@@ -201,7 +200,7 @@ class Session:
             subgraphs=rows + [row for learner in list(self.learners) for row in learner.rows_of_latest_trace()],
             events=journal.events(),
             moves=list(journal.moves),
-            timings=timed[-1] if timed else {},
+            timings=_timings_of(uses.values()),
             compiled_share=Arithmetic.of_all(works).compiled_share if self._latest_work else None,
             trace_seconds=journal.trace_seconds,
             precision=report_on(_monitors_of(uses.values())),
@@ -222,6 +221,14 @@ class Session:
 
 def _monitors_of(uses: Iterable[Use]) -> list[PrecisionMonitor]:
     return [holder.precision for holder, _ in uses if holder.precision]
+
+
+def _timings_of(uses: Iterable[Use]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for code, count in Counter(one.code for use in uses for one in use.sized.schedule.subgraphs).items():
+        for backend, seconds in code.timings().items():
+            totals[backend] = totals.get(backend, 0) + seconds * count
+    return totals
 
 
 def _in_process_compiles(schedule: Schedule) -> list[Future[Any]]:

@@ -31,6 +31,9 @@ def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, mod
         f"Tracing took {report.trace_seconds:.2f} s. Traces: {report.traces}, compiles: {report.compiles}.",
         f"A call takes {compiled * 1e3:.3g} ms, and {eager * 1e3:.3g} ms in eager: {eager / compiled:.2f}x as fast.",
     ]
+    if report.torch_operators and report.share_in_torch is not None:
+        operators = ", ".join(report.torch_operators)
+        lines.append(f"{report.share_in_torch:.0%} of the time goes to torch's own kernels, for {operators}.")
     lines += [f"Precision was lowered ({report.precision.summary()})."] if report.precision else []
     for title, items in {"Reasons": _reasons(report), "Hints": list(_hints(session, modules, eager))}.items():
         lines += ["", f"{title}:", *(f"- {item}" for item in items)] if items else []
