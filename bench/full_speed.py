@@ -14,6 +14,7 @@ from figures import MODELS
 
 import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
+from torch_modcache.devices.openvino import import_openvino
 
 name, peer, rows, tokens = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 model, inputs = load_example(MODELS[name][0], tokens)
@@ -29,7 +30,7 @@ def with_modcache():
 
 
 def with_openvino():
-    openvino, module = sys.modules["openvino"], peers.FirstOutput(model, inputs).eval()
+    openvino, module = import_openvino(), peers.FirstOutput(model, inputs).eval()
     converted = openvino.convert_model(torch.export.export(module, tuple(module.tensors.values())))
     run = openvino.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return lambda **inputs: [torch.from_numpy(run([tensor.numpy() for tensor in inputs.values()])[0])]
@@ -48,9 +49,11 @@ def timed(function):
 
 
 WAYS = {"modcache": with_modcache, "OpenVINO": with_openvino, "ONNX Runtime": with_onnx_runtime}
-LIBRARIES = {"modcache": [], "OpenVINO": ["openvino"], "ONNX Runtime": ["onnxruntime", "onnxscript", "torch.onnx"]}
-sys.modules["openvino_telemetry"] = None  # so that the converter cannot send any
-for library in ("torch._dynamo", "torch.export", *LIBRARIES[peer]):  # each way traces with the first
+ONNX_LIBRARIES = ["onnxruntime", "onnxscript", "torch.onnx"] if peer == "ONNX Runtime" else []
+if peer == "OpenVINO":
+    sys.modules["openvino_telemetry"] = None  # so that the converter cannot send any
+    import_openvino()
+for library in ("torch._dynamo", "torch.export", *ONNX_LIBRARIES):  # every way's trace needs the first
     importlib.import_module(library)
 
 with torch.no_grad():

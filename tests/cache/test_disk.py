@@ -9,11 +9,24 @@ import time
 
 import pytest
 import torch
-from helpers import Forward, check, counts, forget_process_state, mlp, own_warnings, reasons, stack, wrap
+from helpers import (
+    Forward,
+    check,
+    compiled_call,
+    counts,
+    forget_process_state,
+    mlp,
+    own_warnings,
+    reasons,
+    run_script,
+    stack,
+    wrap,
+)
 
 import torch_modcache as modcache
 from torch_modcache.backends.eager import EagerBackend
 from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.native.library import library
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
@@ -67,6 +80,47 @@ def test_entry_copied_over_another_is_noticed(cache):
         assert counts(start(model)) == (0, 1)
 
 
+def test_an_entry_whose_program_the_library_refuses_is_rebuilt(cache):
+    start(model := mlp())
+    store, (path,) = DiskStore(cache, limit=10**9), cache.glob("code-*")
+    entry = store.get(path.name)
+    store.put(path.name, entry._replace(payload=entry.payload.replace(b"%0", b"%900")))
+    with pytest.warns(modcache.ModcacheWarning, match="does not load"):
+        assert counts(start(model)) == (0, 1)
+    assert counts(start(model)) == (0, 0)
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"precision": "int8"}])
+def test_prepared_weights_stay_off_the_disk(cache, options):
+    model, x = torch.nn.Linear(512, 512), torch.randn(3, 512)
+    fast = modcache.wrap(model, **options)
+    fast(x), modcache.wait(fast), compiled_call(fast, x)
+    assert modcache.report(fast).subgraphs[0].copies_weights
+    stored = b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
+    assert len(stored) < model.weight.numel() / 8 and model.bias[:2].detach().numpy().tobytes() not in stored
+
+
+ON_ONE_VARIANT = """
+from torch_modcache.native.library import library
+model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)).eval()
+fast = modcache.wrap(model, freeze=True, strict=True, cached_only="TORCH_MODCACHE_KERNELS" in os.environ)
+finish(fast, model, torch.randn(2, 3, 8, 8), variant=library().variant)
+"""
+
+
+@pytest.mark.slow
+def test_entries_serve_another_processor(tmp_path):
+    if len(library().variants) < 2:
+        pytest.skip("needs a library with two variants that this processor can run")
+    first = run_script(tmp_path / "script.py", ON_ONE_VARIANT)
+    other = next(name for name in library().variants if name != first["variant"])
+    second = run_script(
+        tmp_path / "script.py", ON_ONE_VARIANT, {"TORCH_MODCACHE_KERNELS": other, "ATEN_CPU_CAPABILITY": "avx2"}
+    )
+    assert (second["variant"], second["traces"], second["compiles"], second["compiled_calls"]) == (other, 0, 0, 1)
+    assert [(part["backend"], part["origin"]) for part in second["subgraphs"]] == [("native", "disk")]
+
+
 def test_full_disk(cache, monkeypatch):
     make = tempfile.mkstemp
 
@@ -112,7 +166,7 @@ def test_entry_of_another_host_misses_before_loading_and_both_stay(part, monkeyp
             monkeypatch.setattr(torch, "__version__", host)
         else:
             monkeypatch.setattr(EagerBackend, "target", lambda *_: {part: host})
-        return start(model)
+        return start(model, backend="eager")
 
     start_on("a")
     assert f"changed: {part}" in reasons(start_on("b"), "miss")

@@ -84,17 +84,19 @@ def test_a_fleet_compiles_once_and_a_warm_disk_asks_nobody(bucket, machine, monk
     assert counts(machine("second")) == (0, 0)
 
 
-@pytest.mark.native
-def test_the_compiler_process_uploads_native_code(bucket, tmp_path):
+@pytest.mark.slow
+def test_a_forked_trace_uploads_its_programs(bucket, tmp_path):
     source = """
         model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
-        finish(modcache.wrap(model, cache="s3://fleet", background=False), model, torch.ones(2, 8))
+        (fast := modcache.wrap(model, cache="s3://fleet"))(x := torch.ones(2, 8))
+        modcache.wait(fast)
+        finish(fast, model, x)
     """
     first, second = (
         run_script(tmp_path / "run.py", source, {"TORCH_MODCACHE_DIR": str(tmp_path / name)}) for name in "ab"
     )
-    assert (first["compiles"], second["compiles"], second["traces"], second["compiled_calls"]) == (1, 0, 0, 1)
-    assert second["subgraphs"][0]["backend"] == "inductor"
+    assert (first["compiles"], second["compiles"], second["traces"], second["compiled_calls"]) == (1, 0, 0, 2)
+    assert second["subgraphs"][0]["backend"] == "native"
 
 
 @pytest.mark.slow

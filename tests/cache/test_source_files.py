@@ -31,8 +31,7 @@ def test_every_file_that_shapes_code_is_in_its_key():
 
 def test_every_file_that_shapes_plans_is_in_their_key():
     makers = files_reached_from("wrapper", "generation", "partial", "dispatch", "planning", "capture", "precision")
-    only_for_code = {path for path in makers if path.startswith("kernels/")}  # which back ends import
-    assert len(makers) > 150 and makers - set(source_files.source_files(NO_SAY_IN_PLANS)) == only_for_code
+    assert len(makers) > 150 and makers - set(source_files.source_files(NO_SAY_IN_PLANS)) == set()
 
 
 def test_all_that_is_left_out_exists():
@@ -42,7 +41,7 @@ def test_all_that_is_left_out_exists():
 @pytest.mark.parametrize(
     ("file", "misses"),
     [
-        ("kernels/linear.cpp", (0, 1)),
+        ("native/src/kernels/linear.h", (0, 1)),
         ("capture/trace.py", (1, 0)),
         ("passes/split.py", (1, 1)),
         ("a_new_file.py", (1, 1)),
@@ -52,7 +51,7 @@ def test_all_that_is_left_out_exists():
 def test_entries_miss_once_the_source_that_made_them_has_changed(file, misses, tmp_path, monkeypatch):
     model, x = Forward(lambda m, x: x.sin()), torch.randn(3, 8)
     check(wrap(model), model, x)
-    copy = shutil.copytree(PACKAGE, tmp_path / "another release")
+    copy = shutil.copytree(PACKAGE, tmp_path / "another release", ignore=shutil.ignore_patterns("*.so"))
     with open(copy / file, "a") as changed:
         changed.write("\n")
     forget_process_state()

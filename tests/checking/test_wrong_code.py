@@ -1,6 +1,7 @@
 """Code is compared with torch before it answers. The back ends here are wrong on purpose, each in one way."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch_modcache.backends import Code, Interpreter
 from torch_modcache.backends.eager import EagerBackend
 from torch_modcache.capture import capture
 from torch_modcache.checking.tolerance import find_difference
+from torch_modcache.native.lowering import lower as lowering
 from torch_modcache.passes import cut
 from torch_modcache.planning import bindings, verify
+from torch_modcache.wrapper.module import dispatcher_of
 
 aten = torch.ops.aten
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
@@ -129,6 +132,60 @@ def test_dynamic_code_is_tried_at_other_sizes():
     for rows in (20, 30, 2):
         check(fast, model, torch.randn(rows, 8))
     assert "at sizes [2]" in reasons(fast, "rebuilt")[0]
+
+
+LARGE = torch.randn(300, 256)
+
+
+def codes_of(fast):
+    return [one.code for one in dispatcher_of(fast).session.uses.in_last_call[""].sized.schedule.subgraphs]
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "samples"),
+    [(X, {}, 9), (LARGE, {}, 0), (LARGE, {"dynamic": True}, 1), (LARGE, {"check": True}, 9)],
+    ids=["small", "large", "large with symbols", "large with check"],
+)
+def test_only_large_programs_are_spared_generated_inputs(x, options, samples):
+    check(fast := wrap(model := Forward(lambda m, x: x.sin()), **options), model, x)
+    (code,) = codes_of(fast)
+    assert code.found.code.verdict.samples == samples and code.found.code.verdict.agreed_in_a_call
+    code.complete_trials()
+    assert code.found.code.verdict.samples >= 9 and not code.found.code.verdict.lacks_trials
+
+
+@pytest.fixture
+def lowered_as(monkeypatch):
+    """Makes the first program of a graph with one operator that of another."""
+
+    def replace(name, other):
+        def lower(graph, examples, frozen=(), plainly=False):
+            nodes = [node._replace(operator=node.operator.replace(name, other)) for node in graph.nodes]
+            return usual(graph if plainly else dataclasses.replace(graph, nodes=nodes), examples, frozen, plainly)
+
+        usual = lowering.lower
+        monkeypatch.setattr(lowering, "lower", lower)
+
+    return replace
+
+
+def test_a_wrong_program_that_had_no_trials_never_answers(lowered_as):
+    lowered_as("sin", "cos")
+    fast = wrap(model := Forward(lambda m, x: x.sin()), strict=True)
+    for _ in range(3):
+        torch.testing.assert_close(fast(LARGE), model(LARGE))
+        modcache.wait(fast)
+    assert reasons(fast, "rebuilt") and modcache.report(fast).compiled_calls
+    assert modcache.report(fast).torch_operators == ["aten.sin.default"]
+
+
+def test_trials_that_are_made_up_for_find_what_the_first_call_did_not(lowered_as):
+    lowered_as("abs", "relu")
+    check(fast := wrap(model := Forward(lambda m, x: x.abs()), strict=True), model, LARGE.abs())
+    codes_of(fast)[0].complete_trials()
+    modcache.wait(fast)
+    torch.testing.assert_close(fast(LARGE), model(LARGE))
+    assert "ordinary values" in reasons(fast, "rebuilt")[0] and modcache.report(fast).compiled_calls == 2
 
 
 @torch.enable_grad()

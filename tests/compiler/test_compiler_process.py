@@ -24,7 +24,7 @@ class Net(nn.Module):
     def forward(self, x):
         return extras.finish(self.layer(x)) * float(os.environ["GAIN"])
 model = Net()
-finish(modcache.wrap(model, backend="eager"), model, torch.ones(4))
+finish(modcache.wrap(model, **DEFAULT_OPTIONS), model, torch.ones(4))
 """
 
 

@@ -11,7 +11,6 @@ import torch
 from helpers import (
     IMPORT_PATH,
     check,
-    compiled_call,
     counts,
     forget_process_state,
     mlp,
@@ -121,8 +120,8 @@ def refuse(*args):
     raise PermissionError("Operation not permitted")
 
 
-@pytest.mark.native
-def test_native_code_loads_without_memory_files_and_leaves_nothing_open(tmp_path, monkeypatch):
+@pytest.mark.inductor
+def test_inductors_code_loads_without_memory_files_and_leaves_nothing_open(monkeypatch):
     def descriptors_and_libraries():
         gc.collect()
         return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("memfd:modcache")
@@ -133,7 +132,6 @@ def test_native_code_loads_without_memory_files_and_leaves_nothing_open(tmp_path
         return origins(fast)
 
     check(fast := wrap(model := mlp(), backend="inductor", strict=True), model, X)
-    key = modcache.pack(fast, tmp_path / "packed")
     del fast
     start()
     before = descriptors_and_libraries()
@@ -142,12 +140,6 @@ def test_native_code_loads_without_memory_files_and_leaves_nothing_open(tmp_path
 
     monkeypatch.setattr(os, "memfd_create", refuse)
     assert start() == ["disk"]
-    # A packed model's code goes to a file only if the caller allows that.
-    with pytest.warns(modcache.ModcacheWarning, match="not permitted"):
-        torch.testing.assert_close((run := modcache.load(tmp_path / "packed", key))(X), model(X))
-    assert "packed" not in origins(run)
-    compiled_call(run := modcache.load(tmp_path / "packed", key, allow_compile=True), X)
-    assert origins(run) == ["packed"]
 
 
 def test_dropped_models_leave_only_the_most_recent_code(monkeypatch):
@@ -167,7 +159,7 @@ def test_dropped_models_leave_only_the_most_recent_code(monkeypatch):
     assert origins(again) == ["memory"] and origins(kept) == ["compiled"]
 
 
-@pytest.mark.native
+@pytest.mark.inductor
 def test_the_report_says_when_the_lean_build_falls_back(monkeypatch):
     monkeypatch.setattr(process, "can_isolate", lambda backend: False)
     monkeypatch.setattr(build, "_WRAPPER", build.re.compile("what no version of torch generates"))
@@ -207,7 +199,7 @@ def test_a_system_without_linuxs_calls(tmp_path):
     assert report["compiled_calls"] == 1 or "no TorchScript" in events
 
 
-@pytest.mark.native
+@pytest.mark.inductor
 def test_avx2_code_is_found_on_another_processor(monkeypatch):
     check(wrap(model := mlp(), backend="inductor-avx2", strict=True), model, X)
     forget_process_state()

@@ -61,7 +61,7 @@ def tracers(monkeypatch, tmp_path):
     return lambda: set(map(int, log.read_text().split()))
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_requests_do_not_trace(tracers):
     fast = modcache.wrap(model := mlp())
     for rows in (3, 4, 5, 6, 1):
@@ -73,7 +73,7 @@ def test_requests_do_not_trace(tracers):
     assert counts(fast)[0] == 3 and modcache.report(fast).trace_seconds > 0
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_varying_int_starts_no_second_trace_of_the_same_plan():
     fast = modcache.wrap(model := Forward(lambda self, x, step: x * step))
     for rows, step in itertools.product((2, 3, 4, 5) * 2, (5, 6, 7)):
@@ -82,7 +82,7 @@ def test_a_varying_int_starts_no_second_trace_of_the_same_plan():
     modcache.wait(fast)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_model_that_changes_during_its_background_trace():
     fast = modcache.wrap(model := Forward(lambda self, x: self.linear(x) * self.gain, linear=nn.Linear(8, 8), gain=2))
     fast(X)
@@ -94,7 +94,7 @@ def test_a_model_that_changes_during_its_background_trace():
     torch.testing.assert_close(compiled_call(fast, X), model(X))
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_calls_trace_for_themselves_once_a_tracing_process_has_died(monkeypatch, tracers):
     monkeypatch.setattr(tracing_process, "_detach", lambda _: os._exit(1))
     fast = modcache.wrap(model := mlp())
@@ -105,7 +105,7 @@ def test_calls_trace_for_themselves_once_a_tracing_process_has_died(monkeypatch,
     assert tracers() == {os.getpid()} and any("forked process" in reason for reason in reasons(fast, "miss"))
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_forking_can_be_switched_off(monkeypatch, tracers):
     monkeypatch.setenv("TORCH_MODCACHE_FORK", "0")
     modcache.wrap(mlp())(X)
@@ -179,7 +179,7 @@ def test_a_long_wait_is_logged_without_a_terminal(monkeypatch, caplog):
     assert [message.partition(" after")[0] for message in caplog.messages] == ["still compiling"]
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_cache_baked_into_an_image(tmp_path):
     """The recipe in docs/cache.md. The server has neither a compiler nor a cache that it can write to."""
     model = "model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)).eval()\n"

@@ -12,15 +12,9 @@ from language_models import language_model, prompt
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.planning import background, bindings, learner
+from torch_modcache.planning import bindings, learner
 
 TEXTS = ["a b c d", "b c", "d a c"]
-
-
-@pytest.fixture
-def forking(monkeypatch):
-    """Traces go to the background even for the back end that costs nothing to build."""
-    monkeypatch.setattr(background, "may_trace", lambda session, *_: not session.is_warming_up)
 
 
 @pytest.fixture
@@ -42,7 +36,7 @@ def assert_compiled_and_same(fast, model, method, *args):
     assert after.compiled_share is None or after.compiled_share > 0.9, after
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_sentence_transformer_is_compiled_after_a_wait(bert_folder):
     model = pytest.importorskip("sentence_transformers").SentenceTransformer(bert_folder, device="cpu")
     (fast := modcache.wrap(model)).encode(TEXTS)
@@ -94,14 +88,14 @@ def test_a_warmup_on_one_row_of_a_list_covers_several(method):
     assert_compiled_and_same(fast, model, method, torch.randn(5, 8).tolist())
 
 
-def test_a_plan_for_a_state_that_holds_only_during_calls_survives_a_wait(forking):
+def test_a_plan_for_a_state_that_holds_only_during_calls_survives_a_wait():
     fast, rows = wrap(model := Predictor(), background=True), torch.randn(2, 8).tolist()
     fast.predict(rows)
     modcache.wait(fast)
     assert_compiled_and_same(fast, model, "predict", rows)
 
 
-def test_a_dropped_plan_names_what_has_changed(forking):
+def test_a_dropped_plan_names_what_has_changed():
     fast, x = wrap(model := Forward(lambda self, x: x * self.gain, gain=2), background=True), torch.randn(3)
     fast(x)
     model.gain = 3
@@ -112,7 +106,7 @@ def test_a_dropped_plan_names_what_has_changed(forking):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
-def test_plans_hold_outside_the_modes_of_their_calls(forking, monkeypatch, mode):
+def test_plans_hold_outside_the_modes_of_their_calls(monkeypatch, mode):
     fast, x = wrap(mlp(), background=True), torch.randn(2, 8)
     for context in (mode, contextlib.nullcontext):
         with context():
@@ -227,7 +221,7 @@ def test_the_limit_names_an_object_that_is_made_anew_for_each_call():
             fast(x, torch.sin)
 
 
-def test_the_call_after_a_wait_starts_the_traces_that_found_no_room(forking):
+def test_the_call_after_a_wait_starts_the_traces_that_found_no_room():
     model = nn.Sequential(*[nn.Linear(width, width + 1) for width in range(2, 8)], nn.ReLU())
     model[-1].register_forward_hook(lambda *_: None)
     fast, x = wrap(model, background=True), torch.randn(3, 2)

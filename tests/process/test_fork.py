@@ -96,6 +96,22 @@ assert building.wait(100)
 in_a_child(lambda: answers_compiled(fast, model))
 thread.join()
 """,
+    "native calls in another thread": """
+modcache.warmup(fast := wrap(model := stack(width=256), freeze=True), x := torch.randn(512, 256))
+stop = threading.Event()
+def serve():
+    while not stop.is_set():
+        fast(x)
+thread = start(serve)
+for _ in range(3):
+    in_a_child(lambda: check(fast, model, x))
+stop.set(), thread.join()
+""",
+    "a forked trace": """
+(fast := modcache.wrap(model := stack()))(x)
+in_a_child(lambda: answers_compiled(fast, model))
+modcache.wait(fast)
+""",
     "an outage": """
 npu = modcache.testing.SimulatedDevice("npu").__enter__()
 check(fast := wrap(model := stack(), devices=["npu", "cpu"]), model, x)
@@ -211,7 +227,7 @@ def application(environment, respond):
 """
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_gunicorn_workers_answer_after_a_warm_up_in_the_master(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     with socket.create_server(("127.0.0.1", 0)) as listener:

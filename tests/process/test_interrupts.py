@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
-from helpers import Forward, check, mlp, run_script, wrap
+from helpers import Forward, check, compiled_call, mlp, run_script, wrap
 
 import torch_modcache as modcache
+from torch_modcache.native.library import Status, library
 
 X = torch.ones(3, 8)
 
@@ -47,7 +48,7 @@ finish(fast, model, torch.ones(5, 8))
 """
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_twelve_presses_over_the_first_wrap_and_calls(tmp_path):
     assert run_script(tmp_path / "script.py", PRESSED_DURING_IMPORTS)["compiled_calls"] >= 2
 
@@ -95,6 +96,27 @@ def test_it_arrives_before_the_next_line_of_forward(pressing, imports):
     assert not went_on and hasattr(sys.modules.get(pressing), "is_whole") == imports
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and sys.gettrace() is None
     check(fast, model, X)
+
+
+def test_it_ends_a_long_native_call_between_two_steps(monkeypatch):
+    def forward(self, x):
+        for _ in range(40):
+            x = self.layer(x)
+        return x
+
+    model = Forward(forward, layer=torch.nn.Linear(1024, 1024))
+    modcache.warmup(fast := wrap(model, freeze=True, dynamic=True), x := torch.randn(2, 1024))
+    statuses, run = [], library().c.modcache_run
+
+    def run_and_press(*args):
+        statuses.append(run(*args))
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(library().c, "modcache_run", run_and_press)
+        fast(torch.randn(8192, 1024))  # seconds of work
+    assert statuses == [Status.PAUSED]
+    torch.testing.assert_close(compiled_call(fast, x), model(x))
 
 
 def test_a_debugger_keeps_its_hook(pressing):

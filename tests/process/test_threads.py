@@ -9,10 +9,11 @@ import time
 import plugins
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, mlp, placed, stack, wrap
+from helpers import Forward, check, compiled_call, fail_after, mlp, placed, stack, wrap
 
 import torch_modcache as modcache
 from torch_modcache.compiler import builds
+from torch_modcache.native.library import library
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
@@ -37,11 +38,11 @@ def held():
     backend.let_go.set()
 
 
-@pytest.mark.native
-def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
+@pytest.mark.slow
+def test_two_threads_are_inside_one_native_call_while_a_third_runs_python():
     model = Forward(lambda m, x: m.layer(m.layer(x).tanh()), layer=torch.nn.Linear(1024, 1024))
-    x = torch.randn(4096, 1024)
-    modcache.warmup(fast := wrap(model, backend="inductor", strict=True), x)
+    x = torch.randn(1024, 1024)
+    modcache.warmup(fast := wrap(model, strict=True), x)
     expected, stop = model(x), threading.Event()
 
     def serve():
@@ -49,8 +50,7 @@ def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
             torch.testing.assert_close(fast(x)[:2], expected[:2], rtol=1e-4, atol=1e-4)
 
     def in_native_code(frame):
-        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        return "results = function(" in source
+        return "modcache_run(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
     # No thread is then made to give the GIL up, so one that is seen in the call has let go of it there.
     interval = sys.getswitchinterval()
@@ -67,6 +67,40 @@ def test_two_threads_are_inside_one_native_subgraph_while_a_third_runs_python():
     for server in servers:
         server.result(60)
     assert modcache.report(fast).eager_calls == 0
+
+
+def test_a_whole_plan_is_one_native_call(monkeypatch):
+    modcache.warmup(fast := wrap(model := stack(), freeze=True), X)
+    compiled_call(fast, X)
+    runs, run = [], library().c.modcache_run
+    monkeypatch.setattr(library().c, "modcache_run", lambda *args: runs.append(1) or run(*args))
+    torch.testing.assert_close(compiled_call(fast, X), model(X))
+    assert len(runs) == 1 and len(modcache.report(fast).subgraphs) == 6
+
+
+def test_threads_get_their_own_results_from_one_plan():
+    modcache.warmup(fast := wrap(model := stack(width=64), freeze=True, dynamic=True), torch.randn(4, 64))
+
+    def serve(rows):
+        for x in torch.randn(50, rows, 64):
+            torch.testing.assert_close(fast(x), model(x))
+
+    for server in [in_a_thread(serve, rows) for rows in (2, 3, 50, 50)]:
+        server.result(120)
+    assert modcache.report(fast).eager_calls == 0
+
+
+def test_a_device_is_lost_between_two_programs_of_a_call(npu):
+    modcache.warmup(fast := wrap(model := stack(), devices=["npu-a", "cpu"], freeze=True), X)
+    runs = npu.runs
+    fail_after(npu, 2)
+    torch.testing.assert_close(fast(X), model(X))
+    assert npu.runs == runs + 2 and modcache.report(fast).eager_calls == 0
+    modcache.wait(fast)
+    check(fast, model, X)
+    assert set(placed(fast)) == {"cpu"}
+    npu.recover(), modcache.wait(fast), check(fast, model, X)
+    assert set(placed(fast)) == {"npu-a"}
 
 
 def test_failover_does_not_wait_for_another_wrappers_compile(held, npu):

@@ -26,6 +26,31 @@ def test_the_share_and_the_time_of_a_whole_model():
     assert report.compiled_share == 1 and report.trace_seconds > 0 and "arithmetic compiled: 100%" in repr(report)
 
 
+def sorts(self, x):
+    return self.layer(x).sort().values
+
+
+def test_the_time_in_torchs_kernels_and_their_operators(capsys):
+    check(fast := wrap(model := mlp()), model, X)
+    assert modcache.report(fast).share_in_torch == 0 and modcache.report(fast).torch_operators == []
+    modcache.explain(fast := wrap(Forward(sorts, layer=nn.Linear(8, 8))), X)
+    assert re.search(r"\d+% of the time goes to torch's own kernels, for aten.sort", capsys.readouterr().out)
+    report = modcache.report(fast)
+    assert 0 < report.share_in_torch < 1 and report.to_dict()["share_in_torch"] == report.share_in_torch
+    assert report.torch_operators == report.subgraphs[-1].torch_operators == ["aten.sort.default"]
+    assert all("time in torch" in text and "aten.sort.default" in text for text in (repr(report), report._repr_html_()))
+
+
+def test_a_subgraphs_program_can_be_printed():
+    check(fast := wrap(model := Forward(sorts, layer=nn.Linear(8, 8))), model, X)
+    report = modcache.report(fast)
+    lines = report.subgraphs[-1].program.splitlines()
+    assert lines[0].startswith("program") and any("torch aten.sort" in line for line in lines)
+    assert lines[-1] in report._repr_html_()
+    check(fast := wrap(model, backend="eager"), model, X)
+    assert modcache.report(fast).subgraphs[-1].program is None and modcache.report(fast).share_in_torch is None
+
+
 def test_hooks_that_keep_a_model_mostly_eager_are_warned_of():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 24))
     model[1].register_forward_hook(lambda *_: None)
@@ -72,7 +97,7 @@ def test_torchs_logs_stay_off_stderr(tmp_path):
             def forward(self, x):
                 scale = x.sum().item()
                 return (x[x > 0] * scale).sin(), torch.linalg.lstsq(x, x).solution.round()
-        modcache.warmup(fast := modcache.wrap(model := Awkward(), backend="eager"), torch.eye(3))
+        modcache.warmup(fast := modcache.wrap(model := Awkward()), torch.eye(3))
         finish(fast, model, torch.eye(3))
     """
     report = run_script(tmp_path / "script.py", source, {"PYTHONWARNINGS": "ignore"})
@@ -91,13 +116,13 @@ def test_explain_gives_speed_reasons_and_hints(capsys):
     assert text.startswith("100% of") and "no_grad" not in text and "Reasons" not in text
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_explain_takes_a_plain_model_and_leaves_it_as_it_was(capsys):
     modcache.explain(model := nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), X)
     assert capsys.readouterr().out.startswith("100% of") and model[1].num_batches_tracked == 0
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_first_example_of_the_readme(tmp_path):
     example = re.search("```python\n(.*?)```", (TESTS.parent / "README.md").read_text(), re.DOTALL)[1]
     report = run_script(tmp_path / "example.py", f"torch.set_grad_enabled(True)\n{example}{_PRINT_REPORT}")

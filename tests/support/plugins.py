@@ -27,6 +27,18 @@ class Isolated:
         return Interpreter(graph)
 
 
+class WrongInTheHundreds(Isolated):
+    """No generated input lies there."""
+
+    name = "wrong-in-the-hundreds"
+
+    def load(self, data, graph, device):
+        def run(arguments):
+            return [result + bool(200 < arguments[0].std() < 500) for result in Interpreter(graph)(arguments)]
+
+        return run
+
+
 class Gated(Isolated):
     """Logs each compile in the folder $GATE, and finishes it once that holds a file named `open`."""
 
