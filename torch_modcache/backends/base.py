@@ -17,6 +17,7 @@ class BaseBackend(ABC):
     isolated = False  # True: `compile` runs in the compiler process, on an instance made there with no arguments
     concurrent = False  # True: that process may call `compile` from several threads at once
     stored = True  # False: the code never goes to the disk cache
+    loads_when_unavailable = True  # False: its cached code needs what `unavailable` finds missing
     # False: its code only calls kernels that were built and tested beforehand. Then fewer generated inputs are tried,
     # and `compile` may run in the forked process that traces.
     generates_machine_code = True

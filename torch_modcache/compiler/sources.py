@@ -80,7 +80,9 @@ class CodeSources:
                     obstacles.append(f"{backend.name} would write the graph to disk, and allow_compile is not set")
                     continue
                 backend = with_defaults(without_files)
-            if not backend.stored and (obstacle := backend.unavailable(target)):
+            if not (backend.stored and backend.loads_when_unavailable) and (obstacle := backend.unavailable(target)):
+                if backend.stored and has_a_successor:
+                    self.journal.warn_once(obstacle, f"a slower back end takes over: {obstacle}")
                 obstacles.append(obstacle)
                 continue
             key = request.key_for(backend)
