@@ -23,11 +23,22 @@ def decompose(graph: fx.Graph) -> None:
             result = recorded(_batch_norm, node, *node.args)
             for item in items[0]:
                 item.replace_all_uses_with(result)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.baddbmm.default):
+        factors = [node.kwargs.get(name, 1) for name in ("beta", "alpha")]
+        # A narrower float would be rounded twice. With an alpha of zero, some of torch's kernels skip the product.
+        if node.meta[VALUE].dtype is torch.float32 and all(type(one) in (int, float) for one in factors) and factors[1]:
+            node.replace_all_uses_with(recorded(_added_product, node, *node.args, *factors))
     graph.eliminate_dead_code()
 
 
 def _widened(precision: str, numbers: torch.Tensor, scales: Any, dtype: torch.dtype) -> torch.Tensor:
     return Weight(precision, numbers, scales).widened(dtype)
+
+
+def _added_product(added: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: float, alpha: float) -> Any:
+    product = torch.bmm(left, right)
+    product = product if alpha == 1 else product * alpha
+    return product.add(added, alpha=beta) if beta else product
 
 
 def _batch_norm(x: torch.Tensor, gain: Any, shift: Any, mean: Any, variance: Any, _: float, epsilon: float) -> Any:

@@ -65,7 +65,9 @@ def _quotient(given: Operands) -> Term:
 
 def _power(given: Operands) -> Term:
     x, exponent = given["self"], given.arguments["exponent"]
-    ways = {1: x, 2: x * x, 3: x * x * x, 0.5: applied("sqrt", x), -0.5: 1 / applied("sqrt", x), -1: 1 / x}
+    ways: dict[float, Term] = {1: x, 2: x * x, 3: x * x * x, -1: 1 / x, -2: 1 / (x * x)}
+    if given.dtype is not torch.float16:  # for which torch takes no root, and makes no NaN of minus infinity
+        ways |= {0.5: applied("sqrt", x), -0.5: 1 / applied("sqrt", x)}
     if not isinstance(exponent, int | float) or exponent not in ways:
         raise Unsupported
     return ways[exponent]
@@ -109,6 +111,39 @@ def _gelu_backward(given: Operands) -> Term:
 def _silu_backward(given: Operands) -> Term:
     share = applied("sigmoid", given["self"])
     return given["grad_output"] * share * (given["self"] * (1 - share) + 1)
+
+
+def _softplus(given: Operands) -> Term:
+    x, steepness = given["self"], given.exact("beta")
+    power = applied("exp", x * steepness)
+    # The quotient undoes the rounding of the sum, as log1p does.
+    total = power + 1
+    logarithm = _where(applied("eq", total, 1), power, applied("log", total) * (power / (total - 1)))
+    logarithm = _where(applied("eq", power, torch.inf), torch.inf, logarithm)
+    return _where(applied("lt", given.exact("threshold"), x * steepness), x, logarithm / steepness)
+
+
+def _softplus_backward(given: Operands) -> Term:
+    scaled, tangent = given["self"] * given.exact("beta"), given["grad_output"]
+    power = applied("exp", scaled)
+    return _where(applied("lt", given.exact("threshold"), scaled), tangent, tangent * power / (power + 1))
+
+
+def _elu(given: Operands) -> Term:
+    x, scale = given["self"], given.exact("scale")
+    inner = x * given.exact("input_scale")
+    less_one = applied("tanh", inner * 0.5) * (applied("exp", inner) + 1)  # expm1, which keeps a tiny x
+    return _where(applied("lt", 0, x), x * scale, less_one * (given.exact("alpha") * scale))
+
+
+def _leaky_relu_backward(given: Operands) -> Term:
+    return given["grad_output"] * _where(applied("lt", 0, given["self"]), 1, given.exact("negative_slope"))
+
+
+def _length(given: Operands) -> Term:
+    if given.arguments["ord"] != 2:
+        raise Unsupported
+    return applied("sqrt", applied("row_sum", given["self"] * given["self"]))
 
 
 def _hardtanh_backward(given: Operands) -> Term:
@@ -212,6 +247,10 @@ _define(
     "leaky_relu.default",
     lambda given: given["self"] * _where(applied("lt", 0, given["self"]), 1, given.exact("negative_slope")),
 )
+_define("leaky_relu_backward.default", _leaky_relu_backward)
+_define("softplus.default", _softplus)
+_define("softplus_backward.default", _softplus_backward)
+_define("elu.default", _elu)
 _define("gelu.default", _gelu)
 _define("gelu_backward.default", _gelu_backward)
 _define("silu_backward.default", _silu_backward)
@@ -229,6 +268,7 @@ _define("native_dropout_backward.default", lambda given: given["grad_output"] * 
 _define("sum.dim_IntList", _of_self("row_sum"), shape=Shape.ALONG_ROWS)
 _define("mean.dim", _of_self("row_mean"), shape=Shape.ALONG_ROWS)
 _define("amax.default", _of_self("row_max"), shape=Shape.ALONG_ROWS, is_exact=True)
+_define("linalg_vector_norm.default", _length, shape=Shape.ALONG_ROWS)
 _define("native_layer_norm.default", _layer_norm, shape=Shape.ALONG_ROWS)
 _define("_softmax.default", _softmax, shape=Shape.ALONG_ROWS)
 _define("_safe_softmax.default", _safe_softmax, shape=Shape.ALONG_ROWS)

@@ -133,7 +133,7 @@ def _lower_convolution(node: Any, layer: Convolution) -> None:
 
     weights, extra, bias = recorded(pack, node, stored, bias, norm)
     if kind == "depthwise" and layer.has_live_weights:
-        weights = _add_step(node, KernelStep("in_order", ([0, 1, 2],)), [weights], weights.meta[VALUE])
+        weights = _add_step(node, KernelStep("in_order", ((0, 1, 2),)), [weights], weights.meta[VALUE])
     step = _layer_step(layer, kind, features, window)
     node.replace_all_uses_with(_add_step(node, step, [x, weights, extra, bias, residual], node.meta[VALUE]))
 

@@ -5,9 +5,12 @@ import operator
 import torch
 from torch import fx
 
+from torch_modcache.native.lowering.fusion import is_plain
+from torch_modcache.native.lowering.terms import FUSED_DTYPES
 from torch_modcache.passes.operators import is_dense, is_view, short_name
 from torch_modcache.symbolic.traced import VALUE
 
+MOVABLE_DTYPES = (*FUSED_DTYPES, torch.float64)  # that the library can copy
 # These read their first operand's memory as it lies.
 _READ_MEMORY = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias"})
 # These need a start that is a multiple of their own element's size.
@@ -28,9 +31,13 @@ def _name(node: fx.Node) -> str:
 
 
 def depends_on_layouts(graph: fx.Graph) -> bool:
-    """Whether an operator reads memory beyond its own operand, which no copy of that operand would have."""
+    """Whether an operator reads memory beyond its own operand, which no copy of that operand would have.
+
+    So does one that reads the memory of a tensor which the library cannot lay out, such as a complex one.
+    """
+    own = (node.all_input_nodes[0] for node in graph.nodes if needs_own_memory(node))
     sources = (node.all_input_nodes[0] for node in graph.nodes if _name(node) in _READ_MEMORY)
-    return any(
+    return not all(is_plain(one.meta[VALUE], MOVABLE_DTYPES) for one in own) or any(
         one.op == "placeholder" or is_view(one) or one.target is operator.getitem or not is_dense(one.meta[VALUE])
         for one in sources
     )

@@ -9,14 +9,15 @@ from torch import fx
 
 from torch_modcache.native.lowering.fusion import Values
 from torch_modcache.native.lowering.operands import Operands
-from torch_modcache.native.lowering.terms import FLOATS, FUSED_DTYPES, Stored, instructions_for, loaded
+from torch_modcache.native.lowering.terms import FLOATS, FUSED_DTYPES, Stored, Term, instructions_for, loaded
 from torch_modcache.native.lowering.typed_graph import used_items
-from torch_modcache.native.lowering.writer import Slot, Unsupported
+from torch_modcache.native.lowering.writer import Slot, Unsupported, Writer
 from torch_modcache.plan.expressions import SymbolicArgument
 from torch_modcache.plan.graph import find_operator
 from torch_modcache.symbolic.traced import VALUE
 
 _TO_THE_END = 2**63 - 1
+_LONGEST_STEP = 16  # of a range, which is made whole and then sliced
 
 
 class Site(NamedTuple):
@@ -63,7 +64,7 @@ def _sum(*terms: Any) -> Any:
 
 @_for("alias.default detach.default clone.default lift_fresh_copy.default")
 def _same(site: Site) -> Slot:
-    """No step changes a value, and the library copies a result that would share an input's memory."""
+    """No step changes a value, and the library copies a result that would share memory with an input or a result."""
     return site.slot()
 
 
@@ -152,11 +153,15 @@ def _join(site: Site) -> Slot:
 
 
 def _scalar(site: Site, number: Any) -> Slot:
-    dtype = site.node.meta[VALUE].dtype
+    return scalar(site.values.writer, number, site.node.meta[VALUE].dtype)
+
+
+def scalar(writer: Writer, number: Any, dtype: torch.dtype) -> Slot:
+    """A tensor without dimensions."""
     if dtype not in FUSED_DTYPES:
         raise Unsupported
     term = Operands({"number": number}, dtype, _no_tensors)["number"]
-    return site.step("fused", " ; ".join(instructions_for([Stored(term, dtype)])))
+    return writer.step("fused", " ; ".join(instructions_for([Stored(term, dtype)])))
 
 
 def _no_tensors(node: fx.Node) -> Any:
@@ -172,10 +177,10 @@ def _filling(number: int | None) -> Callable[[Site], Slot]:
     """The result is one element, repeated."""
 
     def fill(site: Site) -> Slot:
-        scalar = _scalar(site, site.given.get("fill_value", site.given.get("value")) if number is None else number)
+        element = _scalar(site, site.given.get("fill_value", site.given.get("value")) if number is None else number)
         if "size" in site.given:
-            return site.step("expand", scalar, site.given["size"])
-        return site.step("expand_as", scalar, site.slot())
+            return site.step("expand", element, site.given["size"])
+        return site.step("expand_as", element, site.slot())
 
     return fill
 
@@ -197,11 +202,18 @@ def _copy(site: Site) -> Slot:
 
 @_for("arange.default arange.start arange.start_step")
 def _arange(site: Site) -> Slot:
-    start, end = site.given.get("start", 0), site.given["end"]
-    are_integers = all(type(bound) in (int, SymbolicArgument) for bound in (start, end))
-    if site.node.meta[VALUE].dtype is not torch.int64 or site.given.get("step", 1) != 1 or not are_integers:
+    start, end, step = site.given.get("start", 0), site.given["end"], site.given.get("step", 1)
+    dtype = site.node.meta[VALUE].dtype
+    are_integers = all(type(bound) in (int, SymbolicArgument) for bound in (start, end)) and type(step) is int
+    if not (are_integers and 0 < step <= _LONGEST_STEP and dtype in (torch.int64, torch.int32, torch.float32)):
         raise Unsupported
-    return site.step("arange", start, end)
+    slot = site.step("arange", start, end)
+    slot = slot if step == 1 else site.step("slice", slot, 0, 0, _TO_THE_END, step)
+    if dtype is torch.int64:
+        return slot
+    term = loaded(slot, torch.int64)
+    term = Term("to_float", (term,)) if dtype is torch.float32 else term
+    return site.step("fused", " ; ".join(instructions_for([Stored(term, dtype)])))
 
 
 @_for("constant_pad_nd.default")

@@ -12,7 +12,7 @@ from torch_modcache.native.lowering import layouts
 from torch_modcache.native.lowering.fusion import Values, is_plain
 from torch_modcache.native.lowering.layers import KernelStep
 from torch_modcache.native.lowering.moves import WAYS, Site
-from torch_modcache.native.lowering.terms import FUSED_DTYPES
+from torch_modcache.native.lowering.numbers import write_without_numbers
 from torch_modcache.native.lowering.typed_graph import symbol_names
 from torch_modcache.native.lowering.writer import Slot, Unsupported, Writer
 from torch_modcache.native.packing import PANELS, WINOGRAD_PANELS
@@ -25,7 +25,6 @@ from torch_modcache.plan.graph import Graph, Node, TensorSpec, encode_argument, 
 from torch_modcache.symbolic.traced import VALUE
 
 _MOST_DIMS = 12  # as in src/view.h
-_MOVABLE_DTYPES = (*FUSED_DTYPES, torch.float64)
 
 
 def write_program(typed: fx.Graph, inputs: Sequence[fx.Node], graph: Graph, plainly: bool) -> Program:
@@ -35,7 +34,7 @@ def write_program(typed: fx.Graph, inputs: Sequence[fx.Node], graph: Graph, plai
     try:
         if plainly:
             for node, spec in zip(inputs, graph.inputs, strict=True):
-                if is_plain(node.meta[VALUE], _MOVABLE_DTYPES):
+                if is_plain(node.meta[VALUE], layouts.MOVABLE_DTYPES):
                     strides = list(map(SymbolicArgument, spec.renamed(names).strides))
                     values.slots[node] = values.writer.step("lay_out", values[node], strides)
         for node in needed_nodes(typed, inputs):
@@ -56,13 +55,16 @@ def _write_node(node: Any, values: Values, plainly: bool) -> None:
     examples = [one for one in flattened(node.meta[VALUE]) if one is not None]
     if not all(torch.is_tensor(one) and one.layout is torch.strided and one.ndim <= _MOST_DIMS for one in examples):
         raise CompileError(f"{node.target} gives something other than dense tensors of up to {_MOST_DIMS} dimensions")
+    if not all(one.is_cpu for one in examples):
+        raise CompileError(f"{node.target} gives a tensor that is not on the CPU")
     if isinstance(node.target, KernelStep):
         operands = [values[operand] for operand in node.args]
-        values.slots[node] = values.writer.step(node.target.name, *operands, *node.target.settings)
+        slots = values.writer.step_with_results(len(examples), node.target.name, *operands, *node.target.settings)
+        values.slots[node] = slots if isinstance(node.meta[VALUE], tuple) else slots[0]
     elif node.target in (PANELS, WINOGRAD_PANELS):
         operands = named_arguments(node.target, node.args, node.kwargs).values()
         values.slots[node] = values.writer.step(short_name(node.target), *(values[operand] for operand in operands))
-    elif plainly or not _write_own_step(node, values, examples):
+    elif plainly or not (_write_own_step(node, values, examples) or write_without_numbers(node, values)):
         values.slots[node] = _write_torch_step(node, values, plainly)
 
 
@@ -70,7 +72,7 @@ def _write_own_step(node: fx.Node, values: Values, results: list[torch.Tensor]) 
     try:
         if way := WAYS.get(node.target):
             operands = [source.meta[VALUE] for source in node.all_input_nodes]
-            if not all(is_plain(example, _MOVABLE_DTYPES) for example in (*operands, *results)):
+            if not all(is_plain(example, layouts.MOVABLE_DTYPES) for example in (*operands, *results)):
                 return False
             values.slots[node] = way(Site(node, named_arguments(node.target, node.args, node.kwargs), values))
         else:
@@ -85,7 +87,7 @@ def _write_torch_step(node: fx.Node, values: Values, plainly: bool) -> Any:
     operands = [values[source] for source in sources]
     for position, source in enumerate(() if plainly or layouts.takes_any_layout(node) else sources):
         example = source.meta[VALUE]
-        if is_plain(example, _MOVABLE_DTYPES) and example.ndim:
+        if is_plain(example, layouts.MOVABLE_DTYPES) and example.ndim:
             step = "copy" if position == 0 and layouts.needs_own_memory(node) else "in_order"
             operands[position] = values.writer.step(step, operands[position], layouts.order_of(example))
     kwargs = {name: encode_argument(value, sources.index, str) for name, value in node.kwargs.items()}
@@ -101,7 +103,7 @@ def _write_torch_step(node: fx.Node, values: Values, plainly: bool) -> Any:
 def _result(node: fx.Node, spec: TensorSpec, values: Values) -> Slot:
     """The library lays out what it can copy. Torch must do it for the rest, such as complex numbers."""
     slot: Slot = values[node]
-    if is_plain(node.meta[VALUE], _MOVABLE_DTYPES):
+    if is_plain(node.meta[VALUE], layouts.MOVABLE_DTYPES):
         return slot
     layout = [[{"size": one} if type(one) is not int else one for one in part] for part in (spec.shape, spec.strides)]
     options = {"dtype": {"torch": spec.dtype}, "device": {"device": "cpu"}}

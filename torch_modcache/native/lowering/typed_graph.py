@@ -8,6 +8,11 @@ import torch
 from torch import fx
 
 from torch_modcache import internals
+from torch_modcache.operators.families import aten_name
+from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, Layers
+from torch_modcache.passes.freezing.constants import needed_nodes
+from torch_modcache.passes.operands import CHECKED_OPERATORS
+from torch_modcache.passes.operators import DIVISIONS
 from torch_modcache.plan.expressions import SymbolicArgument, evaluate, renamed, symbols_in
 from torch_modcache.plan.graph import Graph, decode_argument, find_operator, runnable
 from torch_modcache.symbolic.symbols import SymbolicWorld
@@ -15,7 +20,10 @@ from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
 
 
 def typed_graph(graph: Graph, examples: Mapping[str, int], world: SymbolicWorld) -> fx.Graph:
-    """It takes the graph's arguments. A size stays an expression, in a SymbolicArgument."""
+    """It takes the graph's arguments. A size stays an expression, in a SymbolicArgument.
+
+    Its output node has the results, and then the nodes that must run only because they can raise.
+    """
     typed, names = fx.Graph(), symbol_names(graph)
     sizes = {names[name]: examples[name] for name in graph.symbols}
     if graph.symbols:
@@ -35,8 +43,19 @@ def typed_graph(graph: Graph, examples: Mapping[str, int], world: SymbolicWorld)
     for old in graph.nodes:
         kwargs = {name: decoded(value) for name, value in old.kwargs.items()}
         values.append(add_node(typed, find_operator(runnable(old.operator)), decoded(old.args), kwargs, sizes))
-    typed.output([values[value] for value in graph.outputs])
+    results = [values[value] for value in graph.outputs]
+    output = typed.output(results)
+    needed = set(needed_nodes(typed, ()))
+    output.args = (results, [node for node in values if node not in needed and _checks_its_values(node)])
     return typed
+
+
+def _checks_its_values(node: fx.Node) -> bool:
+    """Whether it raises on an index that is out of range, an integer divisor of zero or an unfit matrix."""
+    name = aten_name(node.target)
+    if name in DIVISIONS:
+        return not node.meta[VALUE].is_floating_point()
+    return name in CHECKED_OPERATORS or "linalg" in name or "cholesky" in name
 
 
 def symbol_names(graph: Graph) -> dict[str, str]:
@@ -57,7 +76,10 @@ def add_node(graph: fx.Graph, target: Any, args: Any, kwargs: Any, sizes: Mappin
             return argument.meta[VALUE]
         return list(map(example, argument)) if isinstance(argument, list | tuple) else argument
 
-    value = target(*example(args), **{name: example(argument) for name, argument in kwargs.items()})
+    if target in RECURRENT_LAYERS:  # torch's operator would unroll them, and fail on a packed sequence
+        value = Layers.of(example(args)).empty_results()
+    else:
+        value = target(*example(args), **{name: example(argument) for name, argument in kwargs.items()})
     node = graph.create_node("call_function", target, tuple(args), kwargs, name="value")
     node.meta[VALUE], node.meta[IS_SIZED_BY_CALL] = value, is_sized
     return node

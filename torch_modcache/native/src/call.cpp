@@ -103,8 +103,11 @@ void Call::finish_stage() {
     const Dims shape = values_of(result.shape, frame_.symbols.data());
     require(std::equal(shape.numbers, shape.numbers + shape.rank, tensor.sizes, tensor.sizes + tensor.rank),
             "a result has another shape than was planned");
-    values_[value - sequence_.given_count] =
-        sequence_.is_result[value] ? fit_to_leave(tensor, values_of(result.strides, frame_.symbols.data())) : tensor;
+    Tensor& kept = values_[value - sequence_.given_count] = tensor;
+    if (sequence_.is_result[value]) {
+      kept = fit_to_leave(tensor, values_of(result.strides, frame_.symbols.data()));
+      kept.memory->holds_a_result = true;
+    }
     ++value;
   }
   for (Slot slot = 0; slot < done.program->value_count; ++slot) frame_.values[slot].memory.reset();
@@ -127,7 +130,7 @@ void Call::ask_host(const TorchOperator& needed, ModcacheStop& stop) {
   waits_for_operator_ = true;
 }
 
-// With the planned strides, in memory of torch's that no input shares.
+// With the planned strides, in memory of torch's that no input and no other result shares.
 Tensor Call::fit_to_leave(const Tensor& tensor, const Dims& strides) const {
   require(strides.rank == tensor.rank, "a result has another number of dimensions than was planned");
   if (!bytes_of(tensor.dtype)) {  // which only torch can copy, and the program has asked it to

@@ -137,7 +137,8 @@ OwnedHandle for_torch(const Tensor& tensor) {
 
 bool can_be_handed_over(const Tensor& tensor) {
   const Memory& memory = *tensor.memory;
-  return memory.owns_handle && !memory.lender && tensor.count() && bytes_in(tensor) == memory.bytes;
+  const bool is_free = memory.owns_handle && !memory.lender && !memory.holds_a_result;
+  return is_free && tensor.count() && bytes_in(tensor) == memory.bytes;
 }
 
 }  // namespace modcache::native

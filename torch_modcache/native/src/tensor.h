@@ -34,6 +34,7 @@ struct Memory {
   Arena* arena = nullptr;   // if it came from there
   Handle handle = nullptr;  // else torch's tensor, whose first element is at `start`
   bool owns_handle = false;
+  bool holds_a_result = false;     // so another result, which the caller may change by itself, needs a copy
   std::shared_ptr<Memory> lender;  // if an operator of torch's has returned a view of its operand
 };
 
@@ -59,7 +60,7 @@ Tensor borrowed_from_torch(Handle handle);
 Tensor taken_from_torch(OwnedHandle handle);
 // It must not outlive the tensor, unless that `can_be_handed_over`.
 OwnedHandle for_torch(const Tensor& tensor);
-// Whether torch owns its memory, and that holds nothing else.
+// Whether torch owns its memory, and that holds nothing else, not even an earlier result.
 bool can_be_handed_over(const Tensor& tensor);
 
 }  // namespace modcache::native

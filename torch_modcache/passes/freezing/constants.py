@@ -49,8 +49,9 @@ def separated(graph: fx.Graph, frozen: Collection[int]) -> Separation:
     for node in reversed(graph.nodes):  # a view costs nothing to take again
         if node in constant and node.op != "placeholder" and is_view(node) and not constant.issuperset(node.users):
             constant.remove(node)
-    body = [node for node in graph.nodes if node in constant and node.op != "placeholder"]
-    prepared = [node for node in body if not constant.issuperset(node.users)]
+    once = [node for node in graph.nodes if node in constant and node.op != "placeholder"]
+    prepared = [node for node in once if not constant.issuperset(node.users)]
+    body = _nodes_between(graph, sources, prepared)  # which may have some of those views too
     reads = [position for position, node in enumerate(sources) if not set(body).isdisjoint(node.users)]
     keeps = [
         position
@@ -74,7 +75,11 @@ def separated(graph: fx.Graph, frozen: Collection[int]) -> Separation:
 
 def needed_nodes(graph: fx.Graph, inputs: Collection[fx.Node]) -> list[fx.Node]:
     """In order, all that lies between the `inputs` and the graph's results."""
-    needed, given = set(graph.output_node().all_input_nodes), set(inputs)
+    return _nodes_between(graph, inputs, graph.output_node().all_input_nodes)
+
+
+def _nodes_between(graph: fx.Graph, inputs: Collection[fx.Node], ends: Collection[fx.Node]) -> list[fx.Node]:
+    needed, given = set(ends), set(inputs)
     for node in reversed(graph.nodes):
         if node in needed and node not in given:
             needed.update(node.all_input_nodes)

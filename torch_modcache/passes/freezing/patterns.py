@@ -36,6 +36,7 @@ _ACTIVATIONS = {
 # These only move or choose values, so they take bfloat16 as well as float32.
 _PASS_VALUES_ON = (*RESHAPES, operator.getitem, aten.clone.default, aten.max_pool2d_with_indices.default)
 _FEWEST_DEPTHWISE_CHANNELS = 16
+_LARGEST_EXTENT = 2**15  # of a window, a stride or a padding. The runtime takes the sum of two.
 _KERNELS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NORM, _RESIDUAL = 3, 4  # positions among a Convolution's arguments
 
@@ -143,6 +144,8 @@ def _has_a_convolution_kernel(node: Any, stored: _Stored, is_live: bool) -> bool
     is_plain = weight.ndim in (3, 4) and all(step == 1 for step in dilation) and node.meta[VALUE].numel() > 0
     if not (is_fixed and is_plain and _has_a_kernel(weight, stored) and x.meta[VALUE].ndim == weight.ndim):
         return False
+    if max(*weight.shape[2:], *stride, *padding) > _LARGEST_EXTENT:
+        return False
     if groups > 1:
         return bool(weight.shape[:2] == (groups, 1) and groups >= _FEWEST_DEPTHWISE_CHANNELS)
     if is_live:
@@ -168,7 +171,7 @@ def _take_in_padding(node: Any, layer: Convolution, _: Freezing) -> None:
     source = node.args[0]
     if source.target is aten.constant_pad_nd.default and not any(source.args[2:]):
         amounts, rank = source.args[1], source.meta[VALUE].ndim - 2
-        if len(amounts) <= 2 * rank and all(type(amount) is int and amount >= 0 for amount in amounts):
+        if len(amounts) <= 2 * rank and all(type(one) is int and 0 <= one <= _LARGEST_EXTENT for one in amounts):
             layer.added_padding = (*amounts, 0, 0, 0, 0)[:4]
             node.update_arg(0, source.args[0])
             if not source.users:

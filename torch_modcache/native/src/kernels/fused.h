@@ -13,9 +13,8 @@ constexpr Index kTileElements = 512, kShortestOwnRow = 128;
 
 INLINE Vector truth_of(Integers holds) { return (Vector)(holds & (Integers)all_of(1)); }
 
-template <class Number>
-INLINE Vector rounded_to(Vector x) {
-  Number narrow[kLanes];
+INLINE Vector rounded_to_fp16(Vector x) {
+  Fp16 narrow[kLanes];
   store(narrow, x);
   return load(narrow);
 }
@@ -112,8 +111,8 @@ struct Computation {
       case Operation::kGeluByTanh: return floats([](V x) { return activated<Activation::kGeluByTanh>(x); }, a);
       case Operation::kGeluSlope:
         return floats([](V x) { return normal_share_below(x) + x * exp_of(x * x * -0.5f) * 0.398942280f; }, a);
-      case Operation::kToBfloat16: return floats([](V x) { return rounded_to<Bf16>(x); }, a);
-      case Operation::kToFloat16: return floats([](V x) { return rounded_to<Fp16>(x); }, a);
+      case Operation::kToBfloat16: return floats([](V x) { return rounded_to_bf16(x); }, a);
+      case Operation::kToFloat16: return floats([](V x) { return rounded_to_fp16(x); }, a);
       case Operation::kToFloat: return one_by_one<float>([&](Index n) { return a.integer(n); }, a);
       case Operation::kTruthToInteger: return one_by_one<Index>([&](Index n) { return a.number(n) != 0; }, a);
       case Operation::kIntegerAdd: return of_integers<Index>([](Wrapping x, Wrapping y) { return x + y; }, a, b);

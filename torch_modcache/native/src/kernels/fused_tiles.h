@@ -30,6 +30,21 @@ INLINE Vector load(const Truth* address) {
 }
 INLINE void store(Truth* address, Vector x) { *reinterpret_cast<Bytes*>(address) = lowest_bytes((Words)(x != 0) & 1); }
 
+// The processor's own conversion would make zero of a subnormal number, which torch keeps.
+INLINE Vector rounded_to_bf16(Vector x) {
+  const Words bits = (Words)x;
+  return (Vector)(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : 0x7fc00000);
+}
+
+template <class Number>
+INLINE void store_exactly(Number* address, Vector x) {
+  if constexpr (std::is_same_v<Number, Bf16>) {
+    *reinterpret_cast<Halves*>(address) = __builtin_convertvector((Words)rounded_to_bf16(x) >> 16, Halves);
+  } else {
+    store(address, x);
+  }
+}
+
 template <class Number>
 INLINE Vector load_some(const Number* address, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(address);
@@ -118,10 +133,10 @@ void store_tile(Held value, const View& tensor, Index offset, Index count) {
     if constexpr (std::is_integral_v<Element>) {
       for (Index n = 0; n < count; ++n) to[n] = static_cast<Element>(value.integer(n));
     } else if (to != value.data) {
-      for (Index n = 0; n < count / kLanes; ++n) store(to + n * kLanes, value.vector(n));
+      for (Index n = 0; n < count / kLanes; ++n) store_exactly(to + n * kLanes, value.vector(n));
       if (count % kLanes == 0) return;
       Element last[kLanes];
-      store(last, value.vector(count / kLanes));
+      store_exactly(last, value.vector(count / kLanes));
       std::memcpy(to + count / kLanes * kLanes, last, count % kLanes * sizeof(Element));
     }
   });
