@@ -24,7 +24,7 @@ from torch_modcache.errors import summarize
 from torch_modcache.guards.structure import tensors_in
 from torch_modcache.spans import exact_copy
 
-NAMES_TO_A_LIBRARY = 12
+NAMES_IN_A_BATCH = 12
 
 
 class Outcome(enum.Enum):
@@ -71,10 +71,10 @@ def observe_each(module, cases):
     return [[*outputs, *(leaf.grad for leaf in leaves)] for outputs, leaves in zip(results, inputs, strict=True)]
 
 
-def try_extremes(cases):
+def try_extremes(cases, backend):
     """On code that was built and checked with the ordinary inputs."""
     together = Together([copy.deepcopy(case.sample) for case in cases])
-    fast = modcache.wrap(together, backend="inductor", cache=False, background=False)
+    fast = modcache.wrap(together, backend=backend, cache=False, background=False)
     for _ in range(4):
         observe_each(fast, cases)
     results = []
@@ -89,7 +89,7 @@ def try_extremes(cases):
             if known:
                 wrong = [n for n, runs in enumerate(zip(compiled, *known, strict=True)) if is_less_accurate(*runs)]
                 outcome, reason = (Outcome.WRONG, f"{description}: results {wrong}") if wrong else (ran, "")
-                results.append(Result("inductor, extreme values", case.name, case.number, outcome, reason))
+                results.append(Result(f"{backend}, extreme values", case.name, case.number, outcome, reason))
     return results
 
 
@@ -130,15 +130,16 @@ def try_together(cases, backend, gradients):
     return (Outcome.REBUILT, reasons["rebuilt"][0]) if reasons["rebuilt"] else (Outcome.COMPILED, "")
 
 
-def try_natively(cases, gradients, narrows):
+def try_on_inductor(cases, narrows):
     """In one library. If that does not go smoothly, each half gets its own, until the cause stands alone."""
-    outcome, reason = try_together(cases, "inductor", gradients) if cases else (Outcome.COMPILED, "")
+    outcome, reason = try_together(cases, "inductor", True) if cases else (Outcome.COMPILED, "")
     names = list(dict.fromkeys(case.name for case in cases))
     if outcome is Outcome.COMPILED or len(names) == 1 or not narrows:
         results = [Result("inductor", case.name, case.number, outcome, reason) for case in cases]
-        return results + (try_extremes(cases) if cases and outcome in (Outcome.COMPILED, Outcome.REBUILT) else [])
+        has_code = cases and outcome in (Outcome.COMPILED, Outcome.REBUILT)
+        return results + (try_extremes(cases, "inductor") if has_code else [])
     halves = names[: len(names) // 2], names[len(names) // 2 :]
-    return [one for half in halves for one in try_natively([c for c in cases if c.name in half], gradients, narrows)]
+    return [one for half in halves for one in try_on_inductor([c for c in cases if c.name in half], narrows)]
 
 
 def _works_in_eager(case, gradients):
@@ -152,19 +153,24 @@ def _works_in_eager(case, gradients):
 def run_names(options, names):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    results, native = [], []
+    # A library for each sample would take days, so Inductor gets only some of those that capture has taken whole.
+    backend = "eager" if options.backend == "inductor" else options.backend
+    results, chosen = [], []
     for name in names:
         compiled = []
         for case in cases_of(name, options.samples, options.seed):
             outcome = None
             for gradients in (False, True) if case.has_gradients else (False,):
                 if _works_in_eager(case, gradients):
-                    outcome, reason = try_together([case], "eager", gradients)
-                    run = "eager, with gradients" if gradients else "eager"
+                    outcome, reason = try_together([case], backend, gradients)
+                    run = f"{backend}, with gradients" if gradients else backend
                     results.append(Result(run, name, case.number, outcome, reason))
             compiled += [case] if outcome is Outcome.COMPILED and _works_in_eager(case, case.has_gradients) else []
-        native += compiled[: options.native_samples]
-    results += try_natively(native, True, not options.whole_libraries)
+        chosen += compiled[: options.extreme_samples]
+    if options.backend == "inductor":
+        results += try_on_inductor(chosen, not options.whole_libraries)
+    elif chosen:
+        results += try_extremes(chosen, backend)
     for result in results:
         if result.outcome in (Outcome.RAISES, Outcome.WRONG) or (options.verbose and result.reason):
             print(f"{result.outcome.value}: {result.name} #{result.number} ({result.run}): {result.reason}", flush=True)
@@ -176,14 +182,15 @@ def main():
     parser.add_argument("names", nargs="*", help="of operators or modules, such as expm1 or 'module nn.Linear'")
     parser.add_argument("--pick", type=int, help="run only this many names, drawn with the seed")
     parser.add_argument("--samples", type=int, default=8, help="the most for each name")
-    parser.add_argument("--native-samples", type=int, default=2, help="how many of those are also compiled natively")
+    parser.add_argument("--extreme-samples", type=int, default=2, help="how many of those also get extreme values")
+    parser.add_argument("--backend", default="native", choices=("native", "inductor", "eager"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    parser.add_argument("--whole-libraries", action="store_true", help="do not look for the cause within a library")
+    parser.add_argument("--whole-libraries", action="store_true", help="seek no cause within one of Inductor's")
     parser.add_argument("--verbose", action="store_true", help="also list what ran eagerly or was rebuilt")
     options = parser.parse_args()
     names = random.Random(options.seed).sample(NAMES, options.pick) if options.pick else options.names or NAMES
-    batches = [names[start : start + NAMES_TO_A_LIBRARY] for start in range(0, len(names), NAMES_TO_A_LIBRARY)]
+    batches = [names[start : start + NAMES_IN_A_BATCH] for start in range(0, len(names), NAMES_IN_A_BATCH)]
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         results = list(chain.from_iterable(pool.map(partial(run_names, options), batches)))
     counts = Counter((result.run, result.outcome) for result in results)

@@ -23,7 +23,7 @@ import torch_modcache as modcache
 REQUIRED_FRACTION = 0.95
 
 
-def prepare_for_forking(runs):
+def prepare_for_forking(runs, backend):
     """Imports once what each worker would otherwise import for itself."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -31,7 +31,7 @@ def prepare_for_forking(runs):
     diffusers.logging.set_verbosity_error()
     for name in dict.fromkeys(run.name for run in runs):
         ARCHITECTURES[name].build()
-    fast = modcache.wrap(torch.nn.Linear(2, 2), backend="eager", cache=False)
+    fast = modcache.wrap(torch.nn.Linear(2, 2), backend=backend, cache=False)
     for batch in (2, 3):
         modcache.warmup(fast, torch.ones(batch, 2))
 
@@ -39,15 +39,15 @@ def prepare_for_forking(runs):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of architectures, such as BERT or 'Gemma 3'")
-    parser.add_argument("--backend", default="eager", help="eager compiles nothing natively; inductor does, slowly")
+    parser.add_argument("--backend", default="native", help="eager tests only capture, and inductor takes hours")
     parser.add_argument("--modes", nargs="+", type=Mode, choices=list(Mode), default=list(Mode))
     parser.add_argument("--processes", type=int, default=os.cpu_count())
-    parser.add_argument("--time-limit", type=int, help="seconds for one run: 300 with eager, and else 1800")
+    parser.add_argument("--time-limit", type=int, help="seconds for one run: 1800 with inductor, and else 300")
     parser.add_argument("--page", type=Path, help="write the page of supported models to this file")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in ARCHITECTURES]:
         parser.error(f"{unknown[0]} is none of: {', '.join(ARCHITECTURES)}")
-    options.time_limit = options.time_limit or (300 if options.backend == "eager" else 1800)
+    options.time_limit = options.time_limit or (1800 if options.backend == "inductor" else 300)
     return options
 
 
@@ -57,7 +57,7 @@ def main():
     runs = [Run(name, mode) for name in names for mode in modes_of(ARCHITECTURES[name]) if mode in options.modes]
     if not runs:
         sys.exit("none of these architectures has any of these modes")
-    prepare_for_forking(runs)
+    prepare_for_forking(runs, "native" if options.backend == "native" else "eager")
     results = {}
     for run, result, seconds in results_of(runs, options.backend, options.processes, options.time_limit):
         results[run] = result

@@ -64,7 +64,8 @@ def _attempt(architecture, mode, backend):
     worst = min(reports, key=_share)
     traces_last_size = reports[-1].traces > reports[-2].traces
     if _share(worst) >= GOOD_SHARE:
-        return Result(Outcome.COMPILED, "", _share(worst), traces_last_size)
+        rebuilt = next((f"rebuilt: {event.reason}" for event in reports[-1].events if event.kind == "rebuilt"), "")
+        return Result(Outcome.COMPILED, _brief(rebuilt), _share(worst), traces_last_size)
     return Result(Outcome.SHORT, _brief(_main_reason(worst.events)), _share(worst), traces_last_size)
 
 

@@ -7,13 +7,13 @@ import pytest
 from helpers import TESTS
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_few_of_torchs_own_samples():
-    options = ["--pick", "12", "--samples", "3", "--native-samples", "1", "--processes", "1"]
+    options = ["--pick", "12", "--samples", "3", "--extreme-samples", "1", "--processes", "1"]
     done = subprocess.run(
         [sys.executable, TESTS.parent / "conformance/run.py", *options], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in done.stdout.splitlines()[-4:]]
-    runs = ["eager", "eager, with gradients", "inductor", "inductor, extreme values"]
+    rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in done.stdout.splitlines()[-3:]]
+    runs = ["native", "native, extreme values", "native, with gradients"]
     assert [run for run, compiled in rows if int(compiled) >= 7] == runs
