@@ -29,6 +29,7 @@ VARIANTS = {
     "avx512": _AVX512,
     "avx512_vnni": [*_AVX512, "-DHAS_VNNI"],
     "avx512_bf16": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16"],
+    "amx": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16", "-DHAS_TILE_UNIT"],
 }
 VARIANTS_VARIABLE = "TORCH_MODCACHE_VARIANTS"
 _LINK_FLAGS = ["-shared", "-fPIC", "-ldl", f"-Wl,-soname,{LIBRARY.name}"]

@@ -1,6 +1,8 @@
 #include "variants.h"
 
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -14,6 +16,7 @@ extern const Kernels kKernels_avx2_vnni __attribute__((weak));
 extern const Kernels kKernels_avx512 __attribute__((weak));
 extern const Kernels kKernels_avx512_vnni __attribute__((weak));
 extern const Kernels kKernels_avx512_bf16 __attribute__((weak));
+extern const Kernels kKernels_amx __attribute__((weak));
 
 namespace {
 
@@ -27,6 +30,14 @@ Registers cpuid(unsigned leaf, unsigned subleaf) {
   Registers registers;
   __get_cpuid_count(leaf, subleaf, &registers.a, &registers.b, &registers.c, &registers.d);
   return registers;
+}
+
+// Linux keeps the unit's registers only for a process that has asked for them.
+bool may_use_tile_unit() {
+  constexpr unsigned kBf16TilesAndInt8 = 1u << 22 | 1u << 24 | 1u << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return (cpuid(7, 0).d & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 }  // namespace
@@ -48,6 +59,7 @@ std::vector<const Kernels*> runnable_variants() {
   add(&kKernels_avx512, has_avx512);
   add(&kKernels_avx512_vnni, has_vnni);
   add(&kKernels_avx512_bf16, has_vnni && has_bf16);
+  add(&kKernels_amx, has_vnni && has_bf16 && may_use_tile_unit());
   return variants;
 }
 

@@ -3,6 +3,7 @@
 
 #include "kernels/layer.h"
 #include "kernels/staging.h"
+#include "kernels/unit_tiles.h"
 
 namespace modcache::native {
 namespace {
@@ -14,7 +15,7 @@ constexpr Index kMostInBlock = 16 * kRows;
 template <class ProductFormat>
 struct Panels {
   using Format = ProductFormat;
-  static constexpr bool kHasScales = std::is_same_v<Format, Int8>, kIsExpanded = false;
+  static constexpr bool kHasScales = std::is_same_v<typename Format::Number, std::uint8_t>, kIsExpanded = false;
 
   static Index run_words(const Layer& layer) { return layer.stored_words; }
   static const void* panel(const Layer& layer, Index number, Word*) {
@@ -26,7 +27,7 @@ template <class Weights>
 class Convolution {
   using Format = typename Weights::Format;
   using Number = typename Format::Number;
-  static constexpr bool kIsInt8 = std::is_same_v<Format, Int8>;
+  static constexpr bool kIsInt8 = std::is_same_v<Number, std::uint8_t>, kUsesUnit = kIsOnTileUnit<Format>;
 
  public:
   explicit Convolution(const Layer& layer) : layer_(layer) {}
@@ -36,11 +37,12 @@ class Convolution {
     const Tasks tasks(blocks * panels, threads_);
     in_parallel(threads_, [&] {
       if (stages_images_) layer_.x.with_numbers([&](auto x) { stage_images(x); });
+      [[maybe_unused]] const typename Format::ThreadSetup setup;
       Block block;
       tasks.share_out([&](Index task) {
-        const Index number = task / panels, start = layer_.pixels * number / blocks;
+        const Index number = task / panels, start = start_of_block(number, blocks);
         if (start != block.start) {
-          block.start = start, block.count = layer_.pixels * (number + 1) / blocks - start;
+          block.start = start, block.count = start_of_block(number + 1, blocks) - start;
           layer_.x.with_numbers([&](auto x) { find_rows(x, block); });
         }
         compute(block, task % panels);
@@ -59,8 +61,14 @@ class Convolution {
   Index count_blocks(Index panels) const {
     const Index blocks = pieces(layer_.pixels, kMostInBlock);
     const bool has_few_pixels =
-        layer_.pixels < kRows * threads_ || (panels >= 4 * threads_ && layer_.pixels < run_ / 2);
+        layer_.pixels < Format::kHeight * threads_ || (panels >= 4 * threads_ && layer_.pixels < run_ / 2);
     return has_few_pixels ? blocks : rounded_up(blocks, threads_);
+  }
+
+  // A tile unit takes as long for one row as for a whole block of them.
+  Index start_of_block(Index number, Index blocks) const {
+    constexpr Index kStep = kUsesUnit ? kUnitSide : 1;
+    return std::min(pieces(layer_.pixels, kStep) * number / blocks * kStep, layer_.pixels);
   }
 
   // With their padding, and with one range for each image.
@@ -107,23 +115,32 @@ class Convolution {
       }
       if (++column == l.out_width && (column = 0, ++row == l.out_height)) row = 0, ++image;
     }
-    if (!stages_rows_) return;
+    if (!stages_rows_) return kUsesUnit ? gather_rows(block) : void();
     for (Index n = 0; kIsInt8 && n < block.count; ++n)
       block.steps[n] = Steps(range_of(static_cast<const From*>(block.rows[n]), l.channels));
     for (Index n = 0; n < block.count; ++n) {
       Number* const to = rows_.part(this_thread()) + n * row_stride_;
       stage(static_cast<const From*>(block.rows[n]), to, l.channels, block.steps[n]);
-      stage_zeros(to + l.channels, run_ - l.channels, {});
+      stage_zeros(to + l.channels, padded_row_ - l.channels, {});
       block.rows[n] = to;
+    }
+  }
+
+  // For the tile unit, each window becomes one row.
+  void gather_rows(const Block& block) const {
+    const Index line = layer_.padded_width * layer_.channels, height = layer_.window_height;
+    Number* to = rows_.part(this_thread());
+    for (Index n = 0; n < block.count; ++n, to += row_stride_) {
+      store(reinterpret_cast<float*>(to + padded_row_) - kLanes, Vector{});
+      for (Index run = 0; run < height; ++run)
+        std::memcpy(to + run * run_, static_cast<const Number*>(block.rows[n]) + run * line, run_ * sizeof(Number));
     }
   }
 
   void compute(const Block& block, Index panel) const {
     const Layer& l = layer_;
     const Index feature = panel * kWidth, columns = std::min<Index>(kWidth, l.features - feature);
-    const Index line_bytes = l.padded_width * l.channels * sizeof(Number);
-    const Tile tile{
-        {}, Weights::panel(l, panel, expanded_.part(this_thread())), run_words_, l.window_height, line_bytes};
+    const void* const weights = Weights::panel(l, panel, expanded_.part(this_thread()));
     // What the next task will write and add is fetched during this one, and so is the next block's input.
     const bool is_last = feature + kWidth >= l.features;
     const Index next = is_last ? (block.start + block.count) * l.features : block.start * l.features + feature + kWidth;
@@ -136,10 +153,17 @@ class Convolution {
         l.y.prefetch(next + r * l.features, columns), l.residual.prefetch(next + r * l.features, columns);
       l.x.prefetch(next_input + first * input_share, height * input_share);
     };
-    multiply_rows<Format>(tile, block.rows, block.count, columns, start,
-                          [&](Index first, Index height, const float* sums) {
-                            finish(sums, block.start + first, height, feature, columns, block.steps + first);
-                          });
+    const auto finish_tile = [&](Index first, Index height, const float* sums) {
+      finish(sums, block.start + first, height, feature, columns, block.steps + first);
+    };
+    if constexpr (kUsesUnit) {
+      const UnitTile tile{rows_.part(this_thread()), Index(row_stride_ * sizeof(Number)), block.count,
+                          static_cast<const Word*>(weights), row_words_};
+      multiply_rows_on_unit<Format>(tile, columns, start, finish_tile);
+    } else {
+      const Tile tile{{}, weights, run_words_, l.window_height, Index(l.padded_width * l.channels * sizeof(Number))};
+      multiply_rows<Format>(tile, block.rows, block.count, columns, start, finish_tile);
+    }
   }
 
   __attribute__((noinline)) void finish(const float* sums, Index pixel, Index height, Index feature, Index columns,
@@ -172,8 +196,11 @@ class Convolution {
   const bool is_ready_ = !kIsInt8 && layer_.x.is_bf16 == std::is_same_v<Number, Bf16> && !layer_.is_padded() &&
                          run_ == layer_.window_width * layer_.channels;
   const bool stages_rows_ = !is_ready_ && layer_.is_pointwise(), stages_images_ = !is_ready_ && !stages_rows_;
-  const Index row_stride_ = (pieces(run_words_, 16) | 1) * 16 * kPerWord<Format>;  // an odd number of cache lines
-  const Scratch<Number> rows_{stages_rows_ ? std::min(kMostInBlock, layer_.pixels) * row_stride_ : 0, threads_};
+  const Index row_words_ = layer_.window_height * run_words_;
+  const Index padded_row_ = rounded_up(row_words_, Format::kWordStep) * kPerWord<Format>;
+  const Index row_stride_ = (pieces(row_words_, 16) | 1) * 16 * kPerWord<Format>;  // an odd number of cache lines
+  const Index most_rows_ = rounded_up(std::min(kMostInBlock, layer_.pixels), Format::kHeight);
+  const Scratch<Number> rows_{stages_rows_ || kUsesUnit ? most_rows_ * row_stride_ : 0, threads_};
   const Scratch<Number> images_{
       stages_images_ ? layer_.batch * (layer_.padded_height * layer_.padded_width * layer_.channels + kGap) : 0};
   const Scratch<Steps> image_steps_{layer_.batch};

@@ -8,12 +8,15 @@ namespace modcache::native {
 namespace {
 
 // What is beyond the rows and columns becomes zero.
-INLINE void load_transposed(const float* from, Index stride, Index rows, Index columns, Vector (&block)[kLanes]) {
+INLINE void load_transposed(const float* from, Index row_bytes, Index rows, Index columns, Vector (&block)[kLanes]) {
+  const auto start_of = [&](Index row) {
+    return reinterpret_cast<const float*>(reinterpret_cast<const char*>(from) + row * row_bytes);
+  };
   if (rows >= kLanes && columns >= kLanes) {
-    UNROLLED for (int row = 0; row < kLanes; ++row) block[row] = load(from + row * stride);
+    UNROLLED for (int row = 0; row < kLanes; ++row) block[row] = load(start_of(row));
   } else {
     Vector partial[kLanes] = {};
-    for (Index row = 0; row < std::min<Index>(rows, kLanes); ++row) partial[row] = load(from + row * stride, columns);
+    for (Index row = 0; row < std::min<Index>(rows, kLanes); ++row) partial[row] = load(start_of(row), columns);
     UNROLLED for (int row = 0; row < kLanes; ++row) block[row] = partial[row];
   }
   transpose(block);
@@ -25,7 +28,8 @@ void transpose_words(const void* source, Index from_stride, void* target, Index 
   for (Index column = 0; column < columns; column += kLanes) {
     for (Index row = 0; row < rows; row += kLanes) {
       Vector block[kLanes];
-      load_transposed(from + row * from_stride + column, from_stride, rows - row, columns - column, block);
+      load_transposed(from + row * from_stride + column, from_stride * sizeof(Word), rows - row, columns - column,
+                      block);
       for (Index n = 0; n < std::min<Index>(kLanes, columns - column); ++n)
         store(to + (column + n) * to_stride + row, block[n], rows - row);
     }
@@ -50,7 +54,7 @@ void pack_features(const View& weights, const float* factors, Index first, float
     const Index interleaved = taps > 1 && weights.strides[1] == 1 ? taps : 1;
     for (Index start = 0, tap = 0, word = 0; start < lines; start += kLanes) {
       Vector block[kLanes];
-      load_transposed(from + start, weights.strides[0], count, lines - start, block);
+      load_transposed(from + start, weights.strides[0] * sizeof(Word), count, lines - start, block);
       for (Index n = 0; n < std::min<Index>(kLanes, lines - start); ++n) {
         put(tap * words + word, block[n]);
         if (++tap == interleaved) tap = 0, ++word;

@@ -39,6 +39,7 @@ struct AttentionCall {
 
 struct Kernels {
   const char* name;
+  bool has_tile_unit;
   void (*fused)(const FusedCall&);
   // Of elements with four bytes. `from` has `rows` rows of `columns`.
   void (*transpose)(const void* from, Index from_stride, void* to, Index to_stride, Index rows, Index columns);

@@ -9,14 +9,19 @@ namespace {
 // A tile of kRows x kWidth sums fills the vector registers, but for those that hold its operands.
 constexpr int kWidth = kLanes == 16 ? 64 : 16, kVectors = kWidth / kLanes, kRows = 6;
 
+struct OnVectors {
+  struct ThreadSetup {};
+  static constexpr Index kHeight = kRows, kWordStep = 1;
+};
+
 // A format says how to add the products of the numbers in two words to a sum.
-struct Float32 {
+struct Float32 : OnVectors {
   using Number = float;
   static INLINE Vector add(Vector sum, Words row, Words line) { return sum + (Vector)row * (Vector)line; }
 };
 
 #ifdef HAS_BF16
-struct Bfloat16 {
+struct Bfloat16 : OnVectors {
   using Number = Bf16;
   static INLINE Vector add(Vector sum, Words row, Words line) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(row), "v"(line));
@@ -29,7 +34,7 @@ using FastestFloat = Float32;
 #endif
 
 // The rows are unsigned and the panels signed. The sums are integers, in the bits of a Vector.
-struct Int8 {
+struct Int8 : OnVectors {
   using Number = std::uint8_t;
 #ifdef HAS_VNNI
   static constexpr float kLargest = 255;

@@ -22,6 +22,20 @@ bool suits_winograd(const LayerCall& call) {
   return call.x->dtype == Dtype::kFloat32 && call.extra->as<float>()[call.extra->count() - 1] == 0;
 }
 
+template <class Format>
+void convolve_in(const Layer& layer) {
+#ifdef HAS_TILE_UNIT
+  if (layer.pixels >= kFewestRowsForTileUnit) return Convolution<Panels<OnTileUnit<Format>>>(layer).run();
+#endif
+  Convolution<Panels<Format>>(layer).run();
+}
+
+#ifdef HAS_TILE_UNIT
+constexpr bool kHasTileUnit = true;
+#else
+constexpr bool kHasTileUnit = false;
+#endif
+
 void run_layer(const LayerCall& call) {
   const Layer layer(call);
   switch (call.kind) {
@@ -32,12 +46,12 @@ void run_layer(const LayerCall& call) {
       return Convolution<Panels<Float32>>(layer).run();
     case LayerKind::kBfloat16:
 #ifdef HAS_BF16
-      return Convolution<Panels<Bfloat16>>(layer).run();
+      return convolve_in<Bfloat16>(layer);
 #else
       return convolve_narrow<16>(layer);
 #endif
     case LayerKind::kInt8:
-      return Convolution<Panels<Int8>>(layer).run();
+      return convolve_in<Int8>(layer);
     case LayerKind::kInt8Weights:
       return GroupedBytes<8>::suits(layer) ? GroupedBytes<8>::run(layer) : convolve_narrow<8>(layer);
     case LayerKind::kInt4:
@@ -50,7 +64,8 @@ void run_layer(const LayerCall& call) {
 }  // namespace
 
 extern const Kernels TABLE_OF(VARIANT);
-const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT), fused,  transpose_words, make_panels, make_winograd_panels,
-                                   run_layer,        linear, max_pool,        attention,   decoding_attention};
+const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT),     kHasTileUnit, fused,  transpose_words, make_panels,
+                                   make_winograd_panels, run_layer,    linear, max_pool,        attention,
+                                   decoding_attention};
 
 }  // namespace modcache::native

@@ -157,7 +157,7 @@ Tensor as_words(Tensor matrix) {
 }
 
 // Packing the right side pays only if many rows use it.
-constexpr Index kRowsThatPayForPacking = 128, kFewestFeaturesToPack = 32;
+constexpr Index kRowsThatPayForPacking = 128, kRowsThatPayOnTileUnit = 16, kFewestFeaturesToPack = 32;
 
 Tensor multiply(Frame& frame, Slot result, const Tensor& left, const Tensor& right, const Tensor* bias) {
   require(left.rank == 2 && right.rank == 2 && left.sizes[1] == right.sizes[0], "the matrices do not fit each other");
@@ -166,7 +166,9 @@ Tensor multiply(Frame& frame, Slot result, const Tensor& left, const Tensor& rig
   require(is_float(dtype) && right.dtype == dtype, "the matrices are not of one float dtype");
   require(!bias || (bias->dtype == dtype && bias->rank == 1 && bias->sizes[0] == features), "the bias does not fit");
   const Tensor weight = permuted(right, {1, 0});
-  const bool has_work = rows && depth && features, has_many_rows = rows > kRowsThatPayForPacking;
+  const bool has_work = rows && depth && features,
+             is_for_unit = frame.kernels->has_tile_unit && dtype == Dtype::kBfloat16;
+  const bool has_many_rows = rows > (is_for_unit ? kRowsThatPayOnTileUnit : kRowsThatPayForPacking);
   const bool has_whole_words = dtype == Dtype::kFloat32 || (dtype == Dtype::kBfloat16 && depth % 2 == 0);
   if (has_work && has_many_rows && features >= kFewestFeaturesToPack && has_whole_words) {
     const bool is_float32 = dtype == Dtype::kFloat32;
