@@ -68,7 +68,13 @@ def test_the_wheel_runs_programs_with_no_compiler(source, tmp_path):
     assert warnings == []
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"], ids=["no compiler", "a failing compiler"])
-def test_it_installs_without_the_library(source, tmp_path, compiler):
-    names = zipfile.ZipFile(install(source, tmp_path, CXX=compiler)).namelist()
+def test_it_installs_without_the_library_if_the_compiler_fails(source, tmp_path):
+    names = zipfile.ZipFile(install(source, tmp_path, CXX="false")).namelist()
     assert "torch_modcache/api.py" in names and not [name for name in names if name.endswith(".so")]
+
+
+def test_without_the_library_a_slower_back_end_takes_over_with_one_warning(source, tmp_path):
+    install(source, tmp_path, CXX="no-such-compiler")
+    report, (warning,) = run_readme_example(tmp_path, ', precision="int8"')
+    assert {part["backend"] for part in report["subgraphs"]} == {"torchscript"}
+    assert "precision is not lowered" in warning and "installed without its native library" in warning

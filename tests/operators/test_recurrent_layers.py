@@ -1,11 +1,15 @@
 """LSTM, GRU and RNN, for which one plan serves every length."""
 
+import re
+
 import pytest
 import torch
-from every_size import modes, sequences, serves_every_size
+from every_size import SIZES, modes, sequences, serves_every_size
 from helpers import ALL_BUT_DRAWS, Forward, check, compiled_call, counts, wrap
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+
+from torch_modcache.native import running
 
 
 def packed(batch, length, in_order=False):
@@ -85,5 +89,24 @@ class AllCells(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("make", "trains"), [(sequences, False), (packed, True)])
-def test_every_cell_in_one_model(make, trains):
+def test_every_cell_in_one_model(make, trains, monkeypatch):
+    programs, load = [], running.LoadedProgram
+    monkeypatch.setattr(running, "LoadedProgram", lambda program: programs.append(program) or load(program))
     serves_every_size(AllCells(), make, trains, atol=1e-4, rtol=1e-4)
+    steps = "\n".join(program.text for program in programs)
+    assert steps.count("= recurrence ") >= 4 and steps.count("= recurrence_backward ") >= 5 * trains
+    assert not re.search(r"= torch (modcache|aten\.(gru|lstm|rnn))", steps)
+
+
+@pytest.mark.slow
+def test_frozen_weights():
+    fast = wrap(model := AllCells().eval(), freeze=True)
+    for size in SIZES:
+        check(fast, model, *packed(*size))
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize(("make", "trains"), [(packed, False), (sequences, True)])
+def test_inductor_leaves_the_steps_to_torch(make, trains):
+    model = nn.GRU(8, 5, bidirectional=True)
+    serves_every_size(model, make, trains, backend="inductor", dynamic=True, atol=1e-4, rtol=1e-4)

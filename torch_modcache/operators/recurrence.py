@@ -1,7 +1,7 @@
 """The part of a recurrent layer that goes step by step, as one operator for each direction of autograd.
 
 Torch has no operator for this gradient, and unrolling would fix the length. These are the plain versions, which the
-interpreter runs. Native code calls kernels/recurrence.cpp, which is checked against them.
+interpreter and Inductor's code call. Programs have native/src/steps/recurrence.cpp, which is checked against them.
 
 A sequence is a matrix with the rows of one step after those of the step before. `batch_sizes` has the number of rows in
 each step, if that varies. A state is [parts, batch, width], where an LSTM has two parts and the others one.

@@ -34,7 +34,8 @@ class Layers(NamedTuple):
         is_packed = isinstance(args[3], list | tuple)
         in_order: list[Any] = [*args, False] if is_packed else [args[0], None, *args[1:]]
         sequence, batch_sizes, states, weights, *rest = in_order
-        return cls(sequence, batch_sizes, [states] if isinstance(states, Tensor) else [*states], [*weights], *rest)
+        states = [*states] if isinstance(states, list | tuple) else [states]
+        return cls(sequence, batch_sizes, states, [*weights], *rest)
 
     def arguments(self) -> list[Any]:
         shared = [self.states if self.states[1:] else self.states[0], *self[3:-1]]

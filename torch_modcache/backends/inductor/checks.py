@@ -14,6 +14,7 @@ from torch import fx
 
 from torch_modcache.backends.fx_module import traced_module
 from torch_modcache.backends.inductor.accumulation import with_eagers_accumulation
+from torch_modcache.backends.inductor.recurrent_layers import with_whole_layers
 from torch_modcache.passes.operands import CHECKED_OPERATORS, OperandChecks
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter, call_operator
@@ -31,7 +32,7 @@ def checked_module(
     interpreter = Interpreter(graph)
 
     def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        checks = OperandChecks(partial(with_eagers_accumulation, call))
+        checks = OperandChecks(partial(with_eagers_accumulation, partial(with_whole_layers, call)))
         outputs = interpreter(arguments, checks.call)
         return [*outputs, torch.stack(checks.valid).all()] if checks.valid else outputs
 

@@ -8,6 +8,7 @@ import torch
 from torch_modcache.native.lowering.decompositions import decompose
 from torch_modcache.native.lowering.layers import lower_layers
 from torch_modcache.native.lowering.layouts import depends_on_layouts
+from torch_modcache.native.lowering.recurrence import lower_recurrences
 from torch_modcache.native.lowering.steps import write_program
 from torch_modcache.native.lowering.typed_graph import typed_graph
 from torch_modcache.native.program import Program
@@ -38,6 +39,7 @@ def lower(graph: Graph, examples: Mapping[str, int], frozen: Collection[int] = (
                 return lower(graph, examples, plainly=True)
             preparation, inputs = None, typed.find_nodes(op="placeholder")
             if not plainly:
+                lower_recurrences(typed)
                 patterns.rewrite(typed, patterns.Freezing(constants_first(typed, frozen), has_own_kernels=True))
                 lower_layers(typed)
                 decompose(typed)

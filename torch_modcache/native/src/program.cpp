@@ -42,6 +42,9 @@ constexpr StepKind kStepKinds[] = {
     {"product", read_product},
     {"max_pool", read_max_pool},
     {"attention", read_attention},
+    {"recurrence", read_recurrence},
+    {"recurrence_backward", read_recurrence_backward},
+    {"unflatten_as", read_unflatten_as, Effect::kViewsAll},
 };
 
 class Reader {

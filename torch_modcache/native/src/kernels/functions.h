@@ -42,7 +42,7 @@ INLINE Vector log_of(Vector x) {
   const Vector s = (m - 1.f) / (m + 1.f);
   const Vector result = n * 0.693147181f + s * polynomial(s * s, {2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f});
   const Vector of_others = x == 0 ? all_of(-kInfinity) : x < 0 ? all_of(std::numeric_limits<float>::quiet_NaN()) : x;
-  return (x > 0) & (x < kInfinity) ? result : of_others;
+  return ((x > 0) & (x < kInfinity)) ? result : of_others;
 }
 
 // Near zero it is a series, which keeps a tiny x.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formula.h"
+#include "kernels/cell_calls.h"
 
 namespace modcache::native {
 
@@ -54,6 +55,8 @@ struct Kernels {
   void (*attention)(const AttentionCall&);
   // For a few queries, and not causal. The mask is float32, and the rest have one float dtype.
   void (*decoding_attention)(const AttentionCall&);
+  void (*advance_cells)(const CellsCall&);
+  void (*retreat_cells)(const CellGradientsCall&);
 };
 
 }  // namespace modcache::native

@@ -1,5 +1,6 @@
 // All kernels, for the instructions that this file is compiled with. VARIANT is the name of that set.
 #include "kernels/attention.h"
+#include "kernels/cells.h"
 #include "kernels/decoding_attention.h"
 #include "kernels/depthwise.h"
 #include "kernels/fused.h"
@@ -64,8 +65,8 @@ void run_layer(const LayerCall& call) {
 }  // namespace
 
 extern const Kernels TABLE_OF(VARIANT);
-const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT),     kHasTileUnit, fused,  transpose_words, make_panels,
-                                   make_winograd_panels, run_layer,    linear, max_pool,        attention,
-                                   decoding_attention};
+const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT),     kHasTileUnit,  fused,        transpose_words, make_panels,
+                                   make_winograd_panels, run_layer,     linear,       max_pool,        attention,
+                                   decoding_attention,   advance_cells, retreat_cells};
 
 }  // namespace modcache::native

@@ -41,6 +41,11 @@ Action read_max_pool(Line& line);
 // attention.cpp
 Action read_attention(Line& line);
 
+// recurrence.cpp
+Action read_recurrence(Line& line);
+Action read_recurrence_backward(Line& line);
+Action read_unflatten_as(Line& line);
+
 // For steps that join tensors on the way.
 Tensor joined(const Frame& frame, const std::vector<Tensor>& parts, int dim, Slot result = kNoSlot);
 Tensor reshaped(const Frame& frame, const Tensor& tensor, Dims shape, Slot result = kNoSlot);
