@@ -2,16 +2,12 @@
 
 import pytest
 import torch
-from cpp_driver import Driver
-from fuzzing import FORMATS, KEY
 from helpers import compiled_call, run_script
 from torch import nn
 
 import torch_modcache as modcache
 
 X = torch.arange(4 * 150 * 64.0).cos().view(4, 150, 64)
-# The release that packed it left out a guard against other threads. It holds `Residual`, for AVX2 and torch 2.13.
-FAULTY_FILE = FORMATS / "2-model-built-on-one-thread.enc"
 
 
 class Residual(nn.Module):
@@ -47,20 +43,3 @@ def test_code_that_was_built_on_one_thread(tmp_path, backend):
     finally:
         torch.set_num_threads(usual)
     assert [(part.backend, part.origin) for part in modcache.report(fast).subgraphs] == [(backend, "disk")]
-
-
-def test_faulty_packed_code_is_not_run():
-    with pytest.warns(modcache.ModcacheWarning, match="pack the model again"):
-        run = modcache.load(FAULTY_FILE, KEY)
-        results = [run(X), run(X)]
-    torch.testing.assert_close(results, [Residual()(X)] * 2)
-    assert "packed" not in {part.origin for part in modcache.report(run).subgraphs}
-
-
-@pytest.mark.cpp
-def test_faulty_packed_code_is_not_run_in_cpp():
-    with Driver() as driver:
-        driver.load(FAULTY_FILE, KEY)
-        reply = driver.run(X)
-    torch.testing.assert_close(list(reply["outputs"].values()), [Residual()(X)])
-    assert [backend for _, backend, _ in reply["subgraphs"]] == ["eager"]

@@ -94,7 +94,7 @@ def test_manifests_that_do_not_add_up(tmp_path):
         ("manifest", *plan, "updates", [[0, 99]]),
         ("graphs", graph, "outputs", [99]),
         ("graphs", graph, "nodes", 0, 1, 0, {"value": 99}),
-        ("manifest", "version", 4),
+        ("manifest", "version", 5),
     ]
 
     def setting(*path):

@@ -9,6 +9,7 @@ from helpers import TESTS, reasons, run_script, wrap
 from language_models import GREEDY, NAMES, language_model, prompt
 
 import torch_modcache as modcache
+from tests.packing.test_formats import sources
 
 FORMATS = TESTS / "formats"
 KEY = FORMATS / "not-secret.key"
@@ -19,7 +20,7 @@ def packed(model, path, inputs=None, **options):
     fast = wrap(model, strict=True, **options)
     fast.generate(**inputs, **GREEDY) if inputs else modcache.warmup(fast.generate, **prompt(1, 9), **GREEDY)
     modcache.pack(fast, path, KEY)
-    return fast, modcache.load(path, KEY, backend="eager")
+    return fast, modcache.load(path, KEY)
 
 
 @pytest.mark.cpp
@@ -40,16 +41,16 @@ def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
                 assert results[0].tolist() == results[1].tolist() == reply["tokens"].tolist()
                 assert torch.equal(torch.stack(reply["streamed"], 1), results[0][:, -len(reply["streamed"]) :])
         assert driver.ask(generate=inputs["input_ids"], **GREEDY, stop_after=3)["streamed"][3:] == []
+    assert set(reply["backends"]) == {"native"} and sources(run) == {("native", "packed")}
     assert modcache.report(run).eager_calls == 0 < modcache.report(run).compiled_calls
     assert len(set(run.signatures())) == len(run.signatures())
 
 
 @pytest.mark.cpp
-@pytest.mark.native
-def test_native_code_in_int8(tmp_path):
+def test_programs_in_int8(tmp_path):
     path, inputs, many = tmp_path / "model.enc", prompt(1, 9), {"max_new_tokens": 80, "min_new_tokens": 80}
     (model := language_model("llama")).generation_config.update(repetition_penalty=1.3, no_repeat_ngram_size=3)
-    fast, run = packed(model, path, inputs, backend="inductor", precision="int8")
+    fast, run = packed(model, path, inputs, precision="int8")
     with Driver() as driver:
         driver.load(path, KEY)
         reply = driver.ask(generate=inputs["input_ids"], **many)
@@ -60,7 +61,7 @@ def test_native_code_in_int8(tmp_path):
     )
     assert not reasons(run, "rebuilt") and set(reply["backends"]) == {
         part.backend for part in modcache.report(run).subgraphs
-    } == {"inductor"}
+    } == {"native"}
 
 
 @pytest.mark.cpp
@@ -114,10 +115,12 @@ def test_a_file_of_version_2_generates_without_transformers(tmp_path):
     source = f"""
         run = modcache.load("{FORMATS / "2-generator.enc"}", "{KEY}")
         tokens = run.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=5).tolist()
-        print(json.dumps(dict(tokens=tokens, imported="transformers" in sys.modules)))
+        backends = [part.backend for part in modcache.report(run).subgraphs]
+        print(json.dumps(dict(tokens=tokens, backends=backends, imported="transformers" in sys.modules)))
     """
     reply = run_script(tmp_path / "script.py", source)
     assert (reply["tokens"], reply["imported"]) == ([[5, 6, 7, 4, 11, 9, 10, 9]], False)
+    assert set(reply["backends"]) == {"native"}
 
 
 @pytest.mark.cpp

@@ -2,24 +2,38 @@
 
 import collections
 import copy
+import dataclasses
 import inspect
+import json
 import pickle
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
-from helpers import Forward, check, compiled_call, forget_process_state, mlp, placed, reasons, run_script, stack, wrap
+from fuzzing import FORMATS, KEY
+from helpers import (
+    Forward,
+    check,
+    compiled_call,
+    forget_process_state,
+    members_of,
+    mlp,
+    placed,
+    run_script,
+    stack,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.backends import host
+from torch_modcache.backends import find_backend, host
 from torch_modcache.backends import openvino as adapter
-from torch_modcache.backends.inductor import AVX2_FLAGS
-from torch_modcache.encryption import container
+from torch_modcache.backends.inductor import InductorBackend
+from torch_modcache.backends.native import NativeBackend
+from torch_modcache.compiler.packed_code import _differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
@@ -155,7 +169,7 @@ def test_openvino_takes_a_packed_model_without_any_file(packed, monkeypatch):
     run(ids)
     modcache.wait(run)
     check(run, model, ids)
-    assert [part.backend for part in modcache.report(run).subgraphs] == ["eager", *["openvino"] * 5]
+    assert [part.backend for part in modcache.report(run).subgraphs] == ["native", *["openvino"] * 5]
 
 
 @pytest.mark.slow
@@ -178,41 +192,60 @@ def test_engines_are_cached_encrypted_when_a_key_is_given(cache, monkeypatch):
     assert engines_built(key) == 1
 
 
-@pytest.mark.native
-def test_native_code_for_avx2_and_for_another_host(tmp_path, cache, monkeypatch):
-    path = tmp_path / "model.enc"
-    key = modcache.pack(warmed(model := nn.Sequential(nn.LayerNorm(8), nn.GELU()), X), path, isa="avx2")
-    if shutil.which("objdump"):
-        with container.opening(path, key) as opened:
-            (tmp_path / "library").write_bytes(bytes(opened.decrypt()[2]).partition(b"\n")[2])
-        listing = subprocess.check_output(["objdump", "-d", tmp_path / "library"], text=True)
-        assert "%ymm" in listing and not re.search(r"%zmm|%k[0-7]", listing)
-    shutil.rmtree(cache)
+@pytest.mark.parametrize("backend", ["eager", "torchscript", pytest.param("inductor", marks=pytest.mark.inductor)])
+def test_the_cpu_gets_programs_whatever_the_wrapper_used(tmp_path, monkeypatch, backend):
+    if obstacle := find_backend(backend).unavailable("cpu"):
+        pytest.skip(obstacle)
+    fast = warmed(model := mlp(), X, backend=backend)
+    monkeypatch.setattr(type(find_backend(backend)), "compile", lambda *_: pytest.fail("pack has compiled"))
+    for isa in ("native", "avx2"):
+        modcache.pack(fast, tmp_path / isa, KEY, isa=isa)
+    manifest, _, code, _ = members_of(tmp_path / "native", KEY)
+    assert json.loads(manifest)["code"] == [] and code == members_of(tmp_path / "avx2", KEY)[2]
+    forget_process_state()
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    check(run := modcache.load(tmp_path / "native", KEY), model, X)
+    assert [(part.backend, part.origin) for part in modcache.report(run).subgraphs] == [("native", "packed")]
 
-    def backend_on(flags, **options):
+
+def test_only_a_program_that_has_agreed_with_torch_is_written(tmp_path, monkeypatch):
+    def with_a_fault(self, *arguments):
+        code = compile_frozen(self, *arguments)
+        return dataclasses.replace(code, data=code.data.replace(b" relu ", b" silu "))
+
+    def texts():
+        modcache.pack(warmed(model, x, backend="eager", cache=False), tmp_path / "model.enc", KEY)
         forget_process_state()
-        monkeypatch.setattr(host, "cpu_flags", lambda: flags)
-        run = modcache.load(path, key, **options)
-        torch.testing.assert_close(run(X), model(X))
-        return modcache.report(run).subgraphs[0].backend, run
+        return members_of(tmp_path / "model.enc", KEY)[2]
 
-    assert backend_on(AVX2_FLAGS)[0] == "inductor-avx2"
-    with pytest.warns(modcache.ModcacheWarning, match="does not fit|runs eagerly"):
-        backend, run = backend_on(["x86_64", "sse4_2"])
-        assert backend in ("torchscript", "eager") and "CPU features" in reasons(run, "miss")[0]
-        monkeypatch.setattr(torch, "__version__", "9.9")
-        assert backend_on(AVX2_FLAGS)[0] in ("torchscript", "eager") and not cache.exists()
-        assert backend_on(AVX2_FLAGS, allow_compile=True, backend="eager")[0] == "eager" and list(cache.glob("code-*"))
+    # Large enough for a wrapper to leave the comparison to its first call.
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()), torch.randn(1, 8, 100, 100)
+    compile_frozen = NativeBackend.compile_frozen
+    assert b" relu " in texts()
+    monkeypatch.setattr(NativeBackend, "compile_frozen", with_a_fault)
+    assert b"= torch aten.relu" in (plain := texts()) and b"silu" not in plain
+    monkeypatch.setattr("torch_modcache.checking.code.MOST_SAMPLE_BYTES", 0)
+    with pytest.warns(modcache.ModcacheWarning, match="packed without code: no input could be generated"):
+        assert texts() == b""
+
+
+def test_code_for_a_gpu_must_fit_the_host():
+    parts = InductorBackend().target("cpu") | {"torch version": "2.13.0"}
+    item = {"header": {"parts": parts}, "platform": sys.platform, "cpu": host.cpu_flags()}
+    assert _differences(item, {**parts, "CPU features": "more", "C++ library": "newer"}) == []
+    assert _differences(item, {**parts, "torch version": "2.13.1"}) == ["torch version"]
+    assert _differences({**item, "cpu": ["avx9000"]}, parts) == ["CPU features"]
 
 
 VENDOR = """
 model, x = nn.Sequential(nn.Linear(8, 64), nn.GELU()), torch.ones(3, 8)
-fast = modcache.wrap(model, ["openvino:CPU", "cpu"], freeze=True, strict=True, weights="weights.enc", key="key")
+fast = modcache.wrap(model, ["openvino:CPU", "cpu"], backend="native", freeze=True,
+                     strict=True, weights="weights.enc", key="key")
 modcache.warmup(fast, x)
 fast(x)
 modcache.disable("openvino:CPU")
 fast(x), modcache.wait(fast), fast(x)
-assert modcache.report(fast).subgraphs[0].backend == "inductor"
+assert modcache.report(fast).subgraphs[0].backend == "native"
 modcache.pack(fast, "model.enc", "key")
 finish(fast, model, x)
 sys.stdout.flush()
@@ -224,11 +257,17 @@ result = run(torch.ones(3, 8))
 loaded = [name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules]
 print(json.dumps({**modcache.report(run).to_dict(), "result": result.tolist(), "loaded": loaded}))
 """
+CUSTOMER_OF_AN_EARLIER_FILE = f"""
+run = modcache.load("{FORMATS / "2-model-built-on-one-thread.enc"}", "{KEY}")
+run(torch.ones(4, 150, 64))
+print(json.dumps(modcache.report(run).to_dict()))
+"""
+WRITING = rb".*(O_CREAT|O_WRONLY|O_TMPFILE|mkdir\().*"
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cache):
-    """strace sees every write of the process and of its children, the C++ compiler included."""
+    """strace sees every write of the process and of its children."""
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     model = nn.Sequential(nn.Linear(8, 64), nn.GELU())
@@ -244,7 +283,7 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
         return report, (tmp_path / "trace").read_bytes()
 
     report, trace = traced(VENDOR, "write,pwrite64,writev,pwritev,pwritev2,sendto,sendmsg,execve")
-    assert report["compiled_calls"] == 4 and b"cc1plus" in trace and b"modcache entry" in trace
+    assert report["compiled_calls"] == 4 and b"cc1plus" not in trace and b"modcache entry" in trace
     digits = repr(model[0].bias[0].item())[:9].encode()
     assert b"MAR?MAR?" not in trace and digits not in trace and (tmp_path / "key").read_bytes().strip() not in trace
     # Writes through a mapping are no system calls, so look at what is left as well.
@@ -252,10 +291,14 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
 
     report, trace = traced(CUSTOMER, "open,openat,openat2,creat,mkdir,execve", PATH="")
     torch.testing.assert_close(torch.tensor(report["result"]), model(torch.ones(3, 8)))
-    assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("inductor", "packed")]
+    assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("native", "packed")]
     started = re.findall(rb'execve\("(?!/sbin/ldconfig")(.*?)"', trace)  # importing a CUDA build runs ldconfig
     assert report["loaded"] == [] and started == [sys.executable.encode()]
-    assert not re.search(rb"O_CREAT|O_WRONLY|O_TMPFILE|mkdir\(", trace)
+    assert not re.search(WRITING, trace)
+
+    report, trace = traced(CUSTOMER_OF_AN_EARLIER_FILE, "open,openat,openat2,creat,mkdir,execve", PATH="")
+    assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("native", "compiled")]
+    assert not re.search(WRITING, trace) and "Warning" not in report["stderr"]
 
 
 def test_packing_without_a_batch_of_one(tmp_path):

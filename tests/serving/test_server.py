@@ -188,7 +188,7 @@ class Scaled(nn.Module):
 def test_a_parameter_that_is_left_out_means_forwards_default(tmp_path, given):
     modcache.warmup(fast := wrap(model := Scaled()), X, 2, **given)
     modcache.pack(fast, path := tmp_path / "model.enc", KEY)
-    service = Service(modcache.load(path, KEY, backend="eager"), "model", 8, 8)
+    service = Service(modcache.load(path, KEY), "model", 8, 8)
     with pytest.raises(modcache.InputMismatchError, match=f"{next(iter(given))}: expected .*; got nothing"):
         service.call(Message({"parameters": {"power": 2}}, {"x": X}))
     reply = service.call(Message({"parameters": given}, {"x": X}))  # `power` has no default, and only one value
@@ -281,7 +281,7 @@ def test_with_two_real_users():
     server_user, customer = 61001, 61002
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        modcache.warmup(fast := wrap(mlp(), backend="torchscript"), X)
+        modcache.warmup(fast := wrap(mlp()), X)
         modcache.pack(fast, folder / "model.enc", KEY)
         Path(shutil.copy(KEY, folder / "key")).chmod(0o600)
         for path in (folder, folder / "key"):
@@ -327,11 +327,10 @@ def is_dumped(address):
     )
 
 
-@pytest.mark.native
 def test_prepared_weights_stay_out_of_core_dumps(tmp_path):
     from torch_modcache.executor.prepared import PreparedWeights
 
-    modcache.warmup(fast := wrap(model := mlp(), backend="inductor", freeze=True), X)
+    modcache.warmup(fast := wrap(model := mlp()), X)
     modcache.pack(fast, tmp_path / "model.enc", KEY)
     before = list(PreparedWeights._shared.values())
     torch.testing.assert_close((run := modcache.load(tmp_path / "model.enc", KEY))(X), model(X))

@@ -24,6 +24,14 @@ def programs():
     return folder
 
 
+@functools.cache
+def sanitized_runtime():
+    folder = programs()
+    with filelock.FileLock(folder / "lock"):
+        subprocess.run(["cmake", "--build", folder, "--target", "sanitized_runtime", "--parallel", "2"], check=True)
+    return folder / "sanitized_runtime"
+
+
 class CppError(Exception):
     """Its text starts with the name of the C++ class."""
 

@@ -21,6 +21,7 @@ from torch_modcache.packing.reader import unpack
 
 FORMATS = Path(__file__).parents[1] / "formats"
 KEY = FORMATS / "not-secret.key"
+MODELS = [FORMATS / "1-model.enc", FORMATS / "4-model.enc"]
 ODD_VALUES = [
     None,
     True,
@@ -94,7 +95,7 @@ def with_mutated_member(rng, members):
 def fuzz(seed, rounds):
     """Returns how many inputs were refused. Anything but one of our errors escapes."""
     rng, refused = random.Random(seed), 0
-    file, members = (FORMATS / "1-weights.enc").read_bytes(), members_of(FORMATS / "1-model.enc", KEY)
+    file, members = (FORMATS / "1-weights.enc").read_bytes(), [members_of(path, KEY) for path in MODELS]
 
     def header():
         data = with_mutated_header(rng, file)
@@ -102,7 +103,7 @@ def fuzz(seed, rounds):
         assert data == file
 
     def member():
-        changed = [memoryview(bytearray(one)) for one in with_mutated_member(rng, members)]
+        changed = [memoryview(bytearray(one)) for one in with_mutated_member(rng, rng.choice(members))]
         unpack(changed, Options(cache=False), False, b"")
 
     for _ in range(rounds):
@@ -116,10 +117,10 @@ def fuzz(seed, rounds):
 def fuzz_cpp(seed, rounds):
     """The same for the C++ reader, which dies of anything but one of our errors."""
     rng, lines = random.Random(seed), []
-    file, members = (FORMATS / "1-model.enc").read_bytes(), members_of(FORMATS / "1-model.enc", KEY)
+    file, members = (FORMATS / "1-model.enc").read_bytes(), [members_of(path, KEY) for path in MODELS]
     with tempfile.TemporaryDirectory() as folder:
         for number in range(rounds):
-            parts = with_mutated_member(rng, members) if number % 4 else [with_mutated_header(rng, file)]
+            parts = with_mutated_member(rng, rng.choice(members)) if number % 4 else [with_mutated_header(rng, file)]
             lines.append([Path(folder, f"{number}-{position}") for position in range(len(parts))])
             for path, data in zip(lines[-1], parts, strict=True):
                 path.write_bytes(data)

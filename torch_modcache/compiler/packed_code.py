@@ -1,17 +1,16 @@
-"""The code inside a packed model, and which of it fits this host."""
+"""The programs and code inside a packed model, and which of them fit this host."""
 
-import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_modcache.backends import BaseBackend, host, resolve_backend
 from torch_modcache.backends.inductor.backend import REVISION_PART
+from torch_modcache.backends.native import NativeBackend
 from torch_modcache.cache.disk import Entry
-from torch_modcache.cache.verdict import Verdict
 from torch_modcache.compiler.request import CodeRequest
-from torch_modcache.digests import changed_parts
+from torch_modcache.digests import changed_parts, digest_json
 
 # A host may have more CPU features, newer system libraries, and its own name for a device. If a library is too old,
 # loading fails. Code from an earlier release is compared with torch on its first call, like any other.
@@ -24,7 +23,6 @@ _LOOSE_PARTS = (
     "frozen weights",
     "graph",
 )
-_OF_TORCH = ("torch version", "torch build")
 
 
 class Candidate(NamedTuple):
@@ -35,43 +33,56 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedCode:
-    index: list[dict[str, Any]]
+    programs: list[dict[str, Any]]
+    code: list[dict[str, Any]]  # only that for other devices is used, though earlier versions have some for the CPU
     data: memoryview
     may_write_files: bool
 
     def candidates(self, request: CodeRequest) -> Iterator[Candidate]:
-        for item in self.index:
+        return self._programs_for(request) if request.device.target == "cpu" else self._code_for(request)
+
+    def _programs_for(self, request: CodeRequest) -> Iterator[Candidate]:
+        """They come with no verdict, so the first call compares each with this torch, on this processor."""
+        backend = resolve_backend(NativeBackend.name)
+        for item in self.programs:
+            if item["graph"] == request.subgraph.graph and _has_frozen_weights(request, item["preparation"]):
+                parts = {
+                    "graph": item["graph"],
+                    "back end": backend.name,
+                    "preparation": digest_json(item["preparation"]),
+                }
+                header = {"parts": parts, "conditions": [], "preparation": item["preparation"]}
+                yield Candidate(backend, Entry(header, self._bytes_of(item)), backend.unavailable("cpu") or "")
+
+    def _code_for(self, request: CodeRequest) -> Iterator[Candidate]:
+        for item in self.code:
             if _is_for(item, request):
-                entry = Entry(item["header"], bytes(self.data[item["start"] : item["stop"]]))
+                entry = Entry(item["header"], self._bytes_of(item))
                 name = entry.header["parts"]["back end"]
                 try:
                     backend = resolve_backend(name)
                 except ValueError:
                     yield Candidate(None, entry, f"the back end {name}")
                 else:
-                    ours = request.key_for(backend).parts
-                    if any(entry.header["parts"].get(name) != ours.get(name) for name in _OF_TORCH):
-                        # On another build of torch, its first call is compared again.
-                        entry = replace(Verdict.of(entry), agreed_in_a_call=False).attached_to(entry)
-                    yield Candidate(backend, entry, ", ".join(_differences(item, ours)))
+                    yield Candidate(backend, entry, ", ".join(_differences(item, request.key_for(backend).parts)))
+
+    def _bytes_of(self, item: dict[str, Any]) -> bytes:
+        return bytes(self.data[item["start"] : item["stop"]])
+
+
+def _has_frozen_weights(request: CodeRequest, preparation: dict[str, Any] | None) -> bool:
+    """Another subgraph may have the same graph, with other arguments as its weights."""
+    return preparation is None or set(request.frozen).issuperset(preparation["reads"])
 
 
 def _is_for(item: dict[str, Any], request: CodeRequest) -> bool:
     parts = item["header"]["parts"]
-    # Another subgraph may have the same graph, with other arguments as its weights.
-    prepared = item["header"].get("preparation", {}).get("reads", ())
     return (
         parts["graph"] == request.subgraph.graph
         and item["target"] == request.device.target
         and parts["range of sizes"] == request.size_range
-        and set(request.frozen).issuperset(prepared)
+        and _has_frozen_weights(request, item["header"].get("preparation"))
     )
-
-
-def _release(version: str) -> str:
-    """Such as 2.13 for 2.13.1+cpu. A nightly build is a release of its own."""
-    found = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", version)
-    return found[1] if found else version
 
 
 def _differences(item: dict[str, Any], ours: dict[str, str]) -> list[str]:
@@ -79,10 +90,7 @@ def _differences(item: dict[str, Any], ours: dict[str, str]) -> list[str]:
     if parts.get(REVISION_PART) != ours.get(REVISION_PART):
         return ["another release of torch-modcache made it, so the vendor should pack the model again"]
     differences = [name for name in changed_parts(parts, ours) if name not in _LOOSE_PARTS]
-    # Code for the CPU calls torch only through its C interface, which patch releases and builds of one release share.
-    if item["target"] == "cpu" and _release(parts["torch version"]) == _release(ours["torch version"]):
-        differences = [name for name in differences if name not in _OF_TORCH]
-    if "CPU features" in parts:
+    if "CPU features" in parts:  # a GPU's code has a part that runs on the host
         # Elsewhere a library cannot be loaded without writing it to a file.
         if item["platform"] != sys.platform or sys.platform != "linux":
             differences.append("operating system")

@@ -14,7 +14,7 @@ from torch_modcache.demo.examples import load_example
 @torch.no_grad()
 def run_demo(folder: Path) -> None:
     model, inputs = load_example(None)
-    print("Compiling and packing a transformer", flush=True)
+    print("Packing a transformer", flush=True)
     modcache.warmup(fast := modcache.wrap(model, strict=True), **inputs)
     modcache.pack(fast, folder / "model.enc", modcache.generate_key()).save(folder / "key")
 

@@ -8,15 +8,16 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.dispatch.runner import PlanRunner
-from torch_modcache.errors import DamagedFileError, ModcacheError
+from torch_modcache.errors import DamagedFileError
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
+from torch_modcache.packing.programs import require_operator
 from torch_modcache.packing.trees import builder_of
 from torch_modcache.passes.operators import is_dense
-from torch_modcache.plan.graph import TensorSpec, find_operator
+from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.precision.monitor import PrecisionMonitor
 from torch_modcache.reporting.journal import Answer
@@ -36,10 +37,7 @@ class PackedPlan:
         if not plan.is_consistent() or len(data["state"]) != plan.source_count - len(plan.inputs):
             raise DamagedFileError("the file's plan is malformed")
         for name in {node.operator for graph in plan.graphs.values() for node in graph.nodes}:
-            try:
-                find_operator(name)
-            except AttributeError:
-                raise ModcacheError(f"the model needs the operator {name}; import what registers it first") from None
+            require_operator(name)
         self.state = [weights[name] for name in data["state"]]
         self._storages = {tensor.untyped_storage() for tensor in self.state}
         self.result_tree = data["result"]

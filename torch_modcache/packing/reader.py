@@ -20,13 +20,15 @@ from torch_modcache.generation.config import GenerationConfig
 from torch_modcache.generation.generator import Generator, PackedStep
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
+from torch_modcache.native.library import why_missing
 from torch_modcache.options import Cache, Devices, Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
 from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
+from torch_modcache.packing.programs import require_valid_program
 from torch_modcache.packing.trees import by_name, decode_signature
-from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.session.session import Session
 
@@ -43,14 +45,14 @@ def load(
     cache: Cache = None,
     license: Readable | None = None,
 ) -> "PackedModel":
-    """Opens what `pack` wrote. A packed model is native code, so load only what you trust.
+    """Opens what `pack` wrote. A packed model can call any of torch's operators, so load only what you trust.
 
     Args:
         key: As for `load_encrypted`, and so are `trusted` and `license`.
         devices: In order of preference. None: those that it was packed with.
         memory: As for `wrap`, and so is `backend`, which serves the subgraphs that have no fitting code.
-        allow_compile: Compile such subgraphs on this machine, which writes their graphs and code to disk in the clear,
-            in `cache` too. Otherwise they run from their graphs, in memory.
+        allow_compile: Let a compiler build such subgraphs, which writes their graphs and code to disk in the clear,
+            in `cache` too. Otherwise they are lowered to programs, or run from their graphs, in memory.
     """
     options = Options(backend, cache if allow_compile else False, freeze=True, devices=devices, memory=memory)
     require_known_targets(options)  # before the file is opened
@@ -65,9 +67,7 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
         raise UnsupportedFileError("the packed model has a newer format than this torch-modcache reads; upgrade it")
     spans = views_of(members[3]).state
     try:
-        for item in manifest["code"]:
-            fields.as_integer(item["stop"], "end of code", item["start"], len(members[2]))
-        session = Session(options, secret, PackedCode(manifest["code"], members[2], allow_compile))
+        session = Session(options, secret, _checked_code(manifest, graphs, members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
         load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
         generator = generator_in(manifest, load_plan) if "generation" in manifest else None
@@ -77,6 +77,17 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
         raise DamagedFileError(f"the file's manifest is malformed ({type(error).__name__})") from None
+
+
+def _checked_code(manifest: dict[str, Any], graphs: Any, data: memoryview, allow_compile: bool) -> PackedCode:
+    programs = manifest["programs"] if manifest["version"] >= versions.WITH_PROGRAMS else []
+    for item in [*programs, *manifest["code"]]:
+        start = fields.as_integer(item["start"], "start of code", 0, len(data))
+        fields.as_integer(item["stop"], "end of code", start, len(data))
+    for item in () if why_missing() else programs:  # without the library, none of them runs
+        graph = Graph.from_json(graphs[item["graph"]])
+        require_valid_program(bytes(data[item["start"] : item["stop"]]), item["preparation"], graph)
+    return PackedCode(programs, manifest["code"], data, allow_compile)
 
 
 def generator_in(manifest: dict[str, Any], load_plan: Callable[[Any], PackedPlan]) -> Generator:

@@ -1,7 +1,5 @@
-"""The versions of a packed model's manifest."""
+"""The versions of a packed model's manifest. docs/format.md says how they differ."""
 
-# A model that does not generate keeps the first version, so that earlier loaders open it.
-WITHOUT_GENERATION = 1
-WITH_SAMPLING_ONLY = 2  # no longer written
-WITH_GENERATION = 3
-READABLE = (WITHOUT_GENERATION, WITH_SAMPLING_ONLY, WITH_GENERATION)
+WITH_SAMPLING_ONLY = 2
+WITH_PROGRAMS = 4  # the one that is written
+READABLE = (1, WITH_SAMPLING_ONLY, 3, WITH_PROGRAMS)

@@ -1,9 +1,7 @@
 """Packs a wrapper."""
 
-import dataclasses
 import inspect
 import json
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,15 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.backends import host
-from torch_modcache.backends.inductor import AVX2_FLAGS, InductorAvx2Backend
-from torch_modcache.compiler.finder import CodeFinder
 from torch_modcache.compiler.packed_code import PackedCode
-from torch_modcache.compiler.sources import CodeSources
-from torch_modcache.compiler.subgraph_code import SubgraphCode
-from torch_modcache.compiler.targets import backends_for
-from torch_modcache.devices import Device
-from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.encryption import container
 from torch_modcache.encryption.container import Member, Sealing
 from torch_modcache.encryption.files import PathLike
@@ -27,7 +17,7 @@ from torch_modcache.encryption.header import MODEL, to_json
 from torch_modcache.encryption.keys import KeyLike, Keys
 from torch_modcache.encryption.tensors import as_member
 from torch_modcache.encryption.times import Duration, End
-from torch_modcache.errors import CompileError, ModcacheError
+from torch_modcache.errors import ModcacheError
 from torch_modcache.generation.check import require_the_models_tokens
 from torch_modcache.generation.generator import Generator
 from torch_modcache.generation.held_steps import HeldStep, generation_of, is_for_generation
@@ -36,6 +26,7 @@ from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
 from torch_modcache.options import Options
 from torch_modcache.packing import versions
+from torch_modcache.packing.code import CodeMember, Need
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.reader import generator_in
 from torch_modcache.packing.returned_arguments import as_a_plain_result
@@ -45,12 +36,11 @@ from torch_modcache.partial.children import hooked_modules
 from torch_modcache.passes.channels import carry_layouts
 from torch_modcache.passes.specialize import with_fixed_numbers
 from torch_modcache.plan.graph import TensorSpec
-from torch_modcache.plan.plan import Plan, Subgraph
+from torch_modcache.plan.plan import Plan
 from torch_modcache.planning.learner import MOST_PLANS, HeldPlan
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.session.session import Session
-from torch_modcache.session.waiting import wait_for
 from torch_modcache.spans import span_of
 from torch_modcache.wrapper.module import dispatcher_of, dispatchers_of_parts
 
@@ -70,8 +60,8 @@ def pack(
 ) -> Any:
     """Writes every plan that the wrapper holds, with its code and weights, as one encrypted file. Returns the key.
 
-    `key`, `expires_in`, `expires` and `sign` are as for `save_encrypted`. `isa="avx2"` builds CPU code that runs on
-    any x86-64 processor with AVX2, in place of code for this one.
+    `key`, `expires_in`, `expires` and `sign` are as for `save_encrypted`. `isa` changes nothing, since the CPU's
+    programs serve every supported processor.
     """
     dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign, expires)
     sealing.require_writable(path)
@@ -99,14 +89,16 @@ def pack(
     entries = [_entry(signature, one, weights) for one in held]
     step_entries = [_stored_plan(packable, weights) | step.to_json() for packable, step in steps]
     graphs = {key: one for entry in (*entries, *step_entries) for key, one in entry["plan"].pop("graphs").items()}
-    index, code = _collect_code(dispatcher, [*held, *(packable for packable, _ in steps)], isa)
+    collected = CodeMember(dispatcher.session, list(_needs([*held, *(packable for packable, _ in steps)])))
+    code = bytes(collected.data)
     manifest: dict[str, Any] = {
-        "version": versions.WITH_GENERATION if generation else versions.WITHOUT_GENERATION,
+        "version": versions.WITH_PROGRAMS,
         "name": type(dispatcher.model).__name__,
         "signature": encode_signature(signature),
         "entries": entries,
         "layouts": {name: TensorSpec.of(tensor) for name, tensor in weights.values()},
-        "code": index,
+        "programs": collected.programs,
+        "code": collected.code,
     }
     if generation:
         manifest["generation"] = {**generation.config.to_json(), "entries": step_entries}
@@ -191,7 +183,7 @@ def _packable_step(step: HeldStep, small_weights: SmallWeights) -> _Packable:
 def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch.Tensor]) -> Generator:
     """The generator that `load` would make of the file, but on the model's own weights."""
     manifest, graphs = json.loads(to_json(manifest)), json.loads(to_json(graphs))
-    packed_code = PackedCode(manifest["code"], memoryview(code), may_write_files=False)
+    packed_code = PackedCode(manifest["programs"], manifest["code"], memoryview(code), may_write_files=False)
     session = Session(Options("eager", cache=False, freeze=True), None, packed_code)
     weights = {name: tensor.detach() for name, tensor in weights.items()}
     load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
@@ -223,61 +215,11 @@ def _stored_plan(packable: _Packable, weights: dict[int, tuple[str, torch.Tensor
     }
 
 
-class _Need(NamedTuple):
-    plan: Plan
-    subgraph: Subgraph
-    device: Device
-    sizes: dict[str, int]
-
-
-def _collect_code(dispatcher: Dispatcher, held: list[_Packable], isa: str) -> tuple[list[dict[str, Any]], bytes]:
-    """Code for each subgraph on each of its devices that this machine has, so that failover finds code too."""
-    session = dispatcher.session
-    index, data, seen = [], b"", set()
-    for code in _compile_all(session, list(_needs(held)), isa):
-        label, target = code.request.subgraph.name, code.request.device.target
-        if code.failure and (session.options.strict or (isa == "avx2" and target == "cpu")):
-            raise CompileError(f"{label}: {code.failure}")
-        if code.failure:
-            session.journal.warn_once(("pack", code.failure), f"{label} is packed without code: {code.failure}")
-        if not (code.found and code.found.key.backend.stored):
-            continue
-        entry, key = code.found.code.entry, code.found.key
-        identity = (code.request.graph.digest, target, code.request.size_range, key.parts.get("frozen weights"))
-        if identity not in seen:
-            seen.add(identity)
-            flags = AVX2_FLAGS if key.backend.name == InductorAvx2Backend.name else host.cpu_flags()
-            place = {"start": len(data), "stop": len(data) + len(entry.payload)}
-            # In the cache, code for a GPU goes by a digest that leaves the GPU's number out.
-            header = {**entry.header, "parts": {**entry.header["parts"], "graph": code.request.subgraph.graph}}
-            index.append({"header": header, "target": target, "platform": sys.platform, "cpu": flags, **place})
-            data += entry.payload
-    return index, data
-
-
-def _compile_all(session: Session, needs: list[_Need], isa: str) -> list[SubgraphCode]:
-    options = dataclasses.replace(session.options, freeze=True)
-    if isa == "avx2":
-        backends = {need.device.name: backends_for(options, need.device)[0].name for need in needs}
-        backends |= {need.device.name: InductorAvx2Backend.name for need in needs if need.device.target == "cpu"}
-        options = dataclasses.replace(options, backend=backends)
-    finder = CodeFinder(CodeSources(options, session.store, session.journal))
-    codes: dict[SubgraphCode, None] = {}
-
-    def awaited() -> list[Any]:
-        for plan, subgraph, device, sizes in needs:
-            # The plan's own example comes first, since code for other ranges of sizes is found by way of it.
-            codes.update(dict.fromkeys(finder.find(plan, subgraph, device, one) for one in (plan.examples, sizes)))
-        return [task for code in codes if (task := code.awaited)]
-
-    wait_for(awaited)
-    return list(codes)
-
-
-def _needs(packables: list[_Packable]) -> Iterator[_Need]:
+def _needs(packables: list[_Packable]) -> Iterator[Need]:
+    """Each subgraph on each of its devices that this machine has, so that failover finds code too."""
     for held, plan, _, _, run_at, _ in packables:
         for subgraph, routes in zip(plan.subgraphs, held.binding.router.routes, strict=True):
             for route in routes:
                 if not route.device.health.absence:
                     for sizes in run_at or [plan.examples]:
-                        yield _Need(plan, subgraph, route.device, sizes)
+                        yield Need(plan, subgraph, route.device, sizes)

@@ -23,7 +23,7 @@ struct Options {
   std::vector<std::string> devices;
   // Where the packed code does not fit this machine, run the graphs on libtorch's kernels instead of throwing.
   bool allow_graphs = false;
-  // Where there are no memory files, load native code (never weights) from a temporary file that has no name.
+  // Where there are no memory files, load a GPU's code (never weights) from a temporary file that has no name.
   bool allow_temporary_file = false;
   // The path of a licence. The key is then the customer's private key.
   std::optional<std::filesystem::path> license = std::nullopt;
@@ -45,7 +45,7 @@ struct Outputs : std::vector<at::Tensor> {
 struct Subgraph {
   std::string name;
   std::string device;
-  std::string backend;      // "eager" where it runs from its graph
+  std::string backend;      // "native" for a program, and "eager" where it runs from its graph
   std::string loaded_from;  // "memory", "memory file" or "temporary file"
 };
 
@@ -77,7 +77,7 @@ struct GenerateOptions {
 // Any number of threads may call one model. Copies share it.
 class Model {
  public:
-  // A packed model is native code, so load only what you trust.
+  // A packed model can call any of libtorch's operators, so load only what you trust.
   static Model load(const std::filesystem::path& path, const Key& key, const Options& options = {});
   static Model load(const std::vector<std::uint8_t>& bytes, const Key& key, const Options& options = {});
   static Model load(const void* bytes, std::size_t size, const Key& key, const Options& options = {});
@@ -91,7 +91,7 @@ class Model {
 
   // The arguments that each plan takes, as text.
   std::vector<std::string> signatures() const;
-  // Those of the plan last used, each as it would run now.
+  // Those of the plan last used, each as it would run now. All are "eager" if the code refused the latest call.
   std::vector<Subgraph> subgraphs() const;
 
  private:

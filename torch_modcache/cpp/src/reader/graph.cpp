@@ -68,20 +68,23 @@ Argument Argument::parse(const Json& data, std::size_t value_count, int depth) {
   return argument;
 }
 
+Node Node::parse(const Json& data, std::size_t value_count) {
+  as_list(data, "a node's parts", 3, 3);
+  require(data[1].is_array() && data[2].is_object(), "node");
+  Node node{as_text(data[0], "operator"), Argument::parse(data[1], value_count).items, {}};
+  for (const auto& keyword : data[2].items())
+    node.kwargs[keyword.key()] = Argument::parse(keyword.value(), value_count);
+  return node;
+}
+
 Graph Graph::parse(const Json& data) {
   Graph graph;
   graph.symbols = parse_names(field(data, "symbols"));
   graph.empty_carrier = field(data, "empty_carrier") == true;
   graph.inputs = each(field(data, "inputs"), "inputs", TensorSpec::parse);
   graph.output_specs = each(field(data, "output_specs"), "outputs", TensorSpec::parse);
-  for (const Json& node : as_list(field(data, "nodes"), "nodes")) {
-    const std::size_t known = graph.inputs.size() + graph.nodes.size();
-    as_list(node, "a node's parts", 3, 3);
-    require(node[1].is_array() && node[2].is_object(), "node");
-    Node parsed{as_text(node[0], "operator"), Argument::parse(node[1], known).items, {}};
-    for (const auto& keyword : node[2].items()) parsed.kwargs[keyword.key()] = Argument::parse(keyword.value(), known);
-    graph.nodes.push_back(std::move(parsed));
-  }
+  for (const Json& node : as_list(field(data, "nodes"), "nodes"))
+    graph.nodes.push_back(Node::parse(node, graph.inputs.size() + graph.nodes.size()));
   graph.outputs = parse_values(field(data, "outputs"), graph.inputs.size() + graph.nodes.size());
   require(graph.outputs.size() == graph.output_specs.size(), "graph");
   return graph;

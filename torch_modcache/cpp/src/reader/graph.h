@@ -30,6 +30,8 @@ struct Argument {
 };
 
 struct Node {
+  static Node parse(const nlohmann::json& data, std::size_t value_count);
+
   std::string name;  // such as "aten.addmm.default"
   std::vector<Argument> args;
   std::map<std::string, Argument> kwargs;

@@ -1,5 +1,7 @@
 #include "reader/manifest.h"
 
+#include <algorithm>
+
 #include "reader/fields.h"
 #include "reader/safetensors.h"
 
@@ -116,7 +118,7 @@ Generation parse_generation(const Json& data, bool is_version_2) {
 }
 
 std::optional<Preparation> parse_preparation(const Json& header) {
-  if (!header.contains("preparation")) return std::nullopt;
+  if (field(header, "preparation").is_null()) return std::nullopt;
   const Json &data = header["preparation"], &graph = field(data, "graph");
   Preparation parsed{Graph::parse(graph), graph.dump(), parse_values(field(data, "reads"), SIZE_MAX),
                      parse_values(field(data, "keeps"), SIZE_MAX)};
@@ -124,10 +126,21 @@ std::optional<Preparation> parse_preparation(const Json& header) {
   return parsed;
 }
 
-Code parse_code(const Json& item, std::string_view member) {
-  const Json &header = field(item, "header"), &parts = field(header, "parts");
+std::string_view bytes_of(const Json& item, std::string_view member) {
   const std::size_t start = as_integer(field(item, "start"), "start of code", 0, member.size());
   const std::size_t stop = as_integer(field(item, "stop"), "end of code", start, member.size());
+  return member.substr(start, stop - start);
+}
+
+PackedProgram parse_program(const Json& item, std::string_view member) {
+  const Json data = parse_object(bytes_of(item, member), "program");
+  return {as_text(field(item, "graph"), "program's graph"), as_text(field(data, "text"), "program"),
+          each(field(data, "operators"), "operators", [](const Json& node) { return Node::parse(node, SIZE_MAX); }),
+          parse_preparation(item)};
+}
+
+Code parse_code(const Json& item, std::string_view member) {
+  const Json &header = field(item, "header"), &parts = field(header, "parts");
   return {as_text(field(parts, "graph"), "code's graph"),
           as_text(field(item, "target"), "code's device"),
           as_text(field(parts, "back end"), "back end"),
@@ -136,7 +149,7 @@ Code parse_code(const Json& item, std::string_view member) {
           as_text(field(item, "platform"), "platform"),
           parse_names(field(item, "cpu")),
           parse_expressions(field(header, "conditions")),
-          member.substr(start, stop - start),
+          bytes_of(item, member),
           parse_preparation(header)};
 }
 
@@ -170,13 +183,27 @@ void require_consistent(const Plan& plan, const Manifest& manifest) {
   }
 }
 
+// The size carrier, if there is one, is the first argument that a preparation keeps.
+void require_consistent(const PackedProgram& program, const Manifest& manifest) {
+  require(manifest.graphs.count(program.graph), "program's graph");
+  if (!program.preparation) return;
+  const Graph& graph = manifest.graphs.at(program.graph);
+  const std::size_t first = !graph.symbols.empty();
+  const auto &reads = program.preparation->reads, &keeps = program.preparation->keeps;
+  const auto is_an_input = [&](std::size_t position) { return position - first < graph.inputs.size(); };
+  require((!first || (!keeps.empty() && keeps[0] == 0)) &&
+              std::all_of(keeps.begin() + first, keeps.end(), is_an_input) &&
+              std::all_of(reads.begin(), reads.end(), is_an_input),
+          "preparation of weights");
+}
+
 }  // namespace
 
 Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std::string_view code,
                          std::string_view weights) {
   const Json data = parse_object(manifest, "manifest"), all_graphs = parse_object(graphs, "graphs");
   const Json& version = field(data, "version");
-  if (version != 1 && version != 2 && version != 3) {
+  if (version != 1 && version != 2 && version != 3 && version != 4) {
     throw UnsupportedFileError("the packed model has a newer format than this reader knows; upgrade it");
   }
   Manifest parsed;
@@ -194,6 +221,11 @@ Manifest Manifest::parse(std::string_view manifest, std::string_view graphs, std
     }
   }
   for (const auto& graph : all_graphs.items()) parsed.graphs.emplace(graph.key(), Graph::parse(graph.value()));
+  if (version == 4) {
+    parsed.programs =
+        each(field(data, "programs"), "programs", [&](const Json& item) { return parse_program(item, code); });
+  }
+  for (const PackedProgram& program : parsed.programs) require_consistent(program, parsed);
   parsed.code = each(field(data, "code"), "code", [&](const Json& item) { return parse_code(item, code); });
   if (data.contains("generation")) parsed.generation = parse_generation(data["generation"], version == 2);
   parsed.plans = each(as_list(field(data, "entries"), "plans", parsed.generation.plans.empty()), "plans", parse_plan);

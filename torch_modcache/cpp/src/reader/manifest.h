@@ -62,6 +62,13 @@ struct Preparation {
   std::vector<std::size_t> reads, keeps;
 };
 
+struct PackedProgram {
+  std::string graph, text;
+  std::vector<Node> operators;  // those of its `torch` steps. A value in one is a position among that step's operands.
+  std::optional<Preparation> preparation;
+};
+
+// For another device than the CPU. What earlier versions hold for the CPU is never run.
 struct Code {
   std::string graph, target, backend, torch_version, revision, platform;
   std::vector<std::string> cpu_flags;
@@ -90,6 +97,7 @@ struct Manifest {
   std::vector<Plan> plans;
   Generation generation;
   std::map<std::string, Graph> graphs;
+  std::vector<PackedProgram> programs;
   std::vector<Code> code;
   std::map<std::string, Weight> weights;
 };

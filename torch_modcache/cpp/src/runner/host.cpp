@@ -39,14 +39,9 @@ void require_fit(const Code& code) {
   for (const std::string& flag : code.cpu_flags) missing += flags.count(flag) ? "" : " " + flag;
   if (!missing.empty()) {
     throw CpuFeatureError("the packed code needs what this machine lacks:" + missing +
-                          "; pack with isa=\"avx2\", or set allow_graphs");
+                          "; pack it on such a machine, or set allow_graphs");
   }
-  // Code for the CPU calls libtorch only through its C interface, which the patch releases of one release share.
-  const auto compared = [&](const std::string& version) {
-    const std::string numbers = version.substr(0, version.find_first_not_of("0123456789."));
-    return code.target == "cpu" ? numbers.substr(0, numbers.find('.', numbers.find('.') + 1)) : numbers;
-  };
-  if (compared(code.torch_version) != compared(libtorch_version())) {
+  if (code.torch_version.substr(0, code.torch_version.find_first_not_of("0123456789.")) != libtorch_version()) {
     throw TorchVersionError("the packed code was built with torch " + code.torch_version + ", and libtorch is " +
                             libtorch_version() + "; pack it again, or set allow_graphs");
   }

@@ -1,4 +1,4 @@
-// Whether packed native code can run on this machine.
+// Whether a GPU's packed code, of which a part runs on the host, can run on this machine.
 #pragma once
 
 #include "reader/manifest.h"

@@ -6,6 +6,7 @@
 namespace modcache::detail {
 
 // What the graph makes on `home`, it makes on `device` instead. The graph must outlive the function.
-Function interpreter_for(const Graph& graph, const std::string& home, c10::Device device);
+// Each tensor that a node returns is added to `made`, if that is given.
+Function interpreter_for(const Graph& graph, const std::string& home, c10::Device device, Tensors* made = nullptr);
 
 }  // namespace modcache::detail

@@ -30,6 +30,7 @@ struct Model::State {
       : manifest(Manifest::parse(members.manifest.view(), members.graphs.view(), members.code.view(),
                                  members.weights.view())),
         routes(manifest, options) {
+    open_native_library();
     const c10::InferenceMode ordinary_tensors(false);  // which can be changed in any mode
     std::map<std::string, at::Tensor> weights;
     for (const auto& [name, weight] : manifest.weights) {

@@ -20,20 +20,6 @@ at::Tensor size_carrier(const PlannedSubgraph& subgraph, const Graph& graph, con
   return at::empty_strided(shape, std::vector<std::int64_t>(shape.size()), at::kByte);
 }
 
-Tensors picked(const Tensors& tensors, const std::vector<std::size_t>& positions) {
-  Tensors chosen;
-  for (const std::size_t position : positions) chosen.push_back(tensors.at(position));
-  return chosen;
-}
-
-// Compiled code trusts the layout of its inputs, so what a subgraph returns must be exactly as planned.
-at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes) {
-  if (tensor.sizes() != integers(spec.shape, sizes) || tensor.scalar_type() != dtype_named(spec.dtype)) {
-    throw Error("a subgraph returned another shape or dtype than was planned");
-  }
-  return with_strides(tensor, integers(spec.strides, sizes));
-}
-
 }  // namespace
 
 Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Routes& routes)
@@ -57,11 +43,33 @@ Program::Program(const Manifest& manifest, const Plan& plan, Tensors state, Rout
     for (std::size_t n = 0; n < subgraph.reads.size(); ++n) {
       if (unchanging_.count(subgraph.reads[n])) frozen.insert(n + !subgraph.symbols.empty());
     }
-    stages_.push_back({&subgraph, &graph, routes.of(subgraph), {}, frozen});
+    stages_.push_back({&subgraph, &graph, routes.of(subgraph), {}, frozen, nullptr});
   }
   for (const auto& [value, position] : last_use) {
     if (!kept.count(value)) stages_[position].dead.push_back(value);
   }
+  for (std::size_t start = 0; start < stages_.size();) {
+    std::vector<Stretch::Part> parts;
+    std::size_t stop = start;
+    for (; stop < stages_.size() && program_at_home(stages_[stop]); ++stop)
+      parts.push_back({stages_[stop].subgraph, stages_[stop].graph, program_at_home(stages_[stop])});
+    if (stop > start) {
+      std::set<std::size_t> needed_later = kept;
+      for (const auto& [value, position] : last_use) {
+        if (position >= stop) needed_later.insert(value);
+      }
+      stages_[start].stretch = std::make_shared<Stretch>(parts, needed_later, *stages_[start].routes[0]->place);
+    }
+    start = stop + 1;
+  }
+}
+
+// Null unless it is the stage's first choice. The CPU never rests, and a program serves all sizes, so that holds.
+const LoadedCode* Program::program_at_home(const Stage& stage) {
+  const Route& route = *stage.routes[0];
+  if (stage.subgraph->home != "cpu" || !route.place->device.is_cpu()) return nullptr;
+  const LoadedCode& code = route.code_for({}, stage.frozen);
+  return code.program ? &code : nullptr;
 }
 
 bool Program::changes_state() const { return unchanging_.size() < state_.size(); }
@@ -109,6 +117,7 @@ Tensors Program::compute_somehow(const Tensors& inputs, const Sizes& sizes) cons
     try {
       Tensors values = compute(inputs, sizes, attempt);
       for (DeviceState* device : attempt.failed) device->rest();
+      *needed_eager_kernels_ = attempt.on_eager_kernels;
       return values;
     } catch (const std::exception&) {
       if (attempt.suspect && attempt.failed.insert(attempt.suspect).second) continue;
@@ -122,7 +131,13 @@ Tensors Program::compute(const Tensors& inputs, const Sizes& sizes, Attempt& att
   Tensors values = inputs;
   values.insert(values.end(), state_.begin(), state_.end());
   values.resize(plan_.value_count);
-  for (const Stage& stage : stages_) run_stage(stage, sizes, values, attempt);
+  for (auto stage = stages_.begin(); stage != stages_.end();) {
+    const Stretch* const stretch = attempt.on_eager_kernels ? nullptr : stage->stretch.get();
+    stretch ? stretch->run(values, sizes) : run_stage(*stage, sizes, values, attempt);
+    for (const auto stop = stage + (stretch ? stretch->length() : 1); stage != stop; ++stage) {
+      for (const std::size_t value : stage->dead) values[value].reset();
+    }
+  }
   std::set<const c10::StorageImpl*> taken;
   for (const auto& [value, home] : results_) {
     values[value] = moved_to(values[value], home);
@@ -166,15 +181,14 @@ void Program::run_stage(const Stage& stage, const Sizes& sizes, Tensors& values,
   for (std::size_t n = 0; n < subgraph.writes.size(); ++n) {
     values[subgraph.writes[n]] = conform(results.at(n), stage.graph->output_specs[n], own);
   }
-  for (const std::size_t value : stage.dead) values[value].reset();
 }
 
 std::vector<Subgraph> Program::subgraphs() const {
   std::vector<Subgraph> subgraphs;
   for (const Stage& stage : stages_) {
     const Route& route = route_for(stage, {});
-    const LoadedCode& code =
-        route.code_for(sizes_of_graph(*stage.subgraph, *stage.graph, plan_.examples), stage.frozen);
+    const Sizes sizes = sizes_of_graph(*stage.subgraph, *stage.graph, plan_.examples);
+    const LoadedCode& code = *needed_eager_kernels_ ? route.graph : route.code_for(sizes, stage.frozen);
     subgraphs.push_back({stage.subgraph->name, route.place->device.str(), code.backend, code.loaded_from});
   }
   return subgraphs;

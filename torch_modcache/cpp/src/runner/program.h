@@ -1,7 +1,7 @@
 // Runs a plan.
 #pragma once
 
-#include "runner/routes.h"
+#include "runner/stretch.h"
 
 namespace modcache::detail {
 
@@ -18,8 +18,9 @@ class Program {
     const PlannedSubgraph* subgraph;
     const Graph* graph;
     std::vector<const Route*> routes;
-    std::vector<std::size_t> dead;  // the values that nothing needs once it has run
-    std::set<std::size_t> frozen;   // positions among the arguments
+    std::vector<std::size_t> dead;           // the values that nothing needs once it has run
+    std::set<std::size_t> frozen;            // positions among the arguments
+    std::shared_ptr<const Stretch> stretch;  // if one starts here
   };
 
   // How one try at a call goes.
@@ -29,6 +30,7 @@ class Program {
     DeviceState* suspect = nullptr;  // the accelerator last used, which may report an error late
   };
 
+  static const LoadedCode* program_at_home(const Stage& stage);
   static const Route& route_for(const Stage& stage, const Attempt& attempt);
   Tensors compute_somehow(const Tensors& inputs, const Sizes& sizes) const;
   Tensors compute(const Tensors& inputs, const Sizes& sizes, Attempt& attempt) const;
@@ -40,6 +42,8 @@ class Program {
   std::vector<Stage> stages_;
   std::set<std::size_t> unchanging_;
   std::map<std::size_t, c10::Device> results_;  // and where the plain model has them
+  // Whether the code refused the latest call that had an answer. By pointer, so that a program can be moved.
+  std::unique_ptr<std::atomic<bool>> needed_eager_kernels_ = std::make_unique<std::atomic<bool>>(false);
 };
 
 }  // namespace modcache::detail

@@ -1,26 +1,11 @@
 #include "runner/routes.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "reader/container.h"
 #include "runner/interpreter.h"
+#include "runner/preparation.h"
 
 namespace modcache::detail {
-
-namespace {
-
-// All views of the tensor move with it.
-void keep_out_of_core_dumps(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  auto* const memory = new Member(private_memory(storage.nbytes()));
-  std::memcpy(memory->data.get(), storage.data(), storage.nbytes());
-  explicit_bzero(storage.mutable_data(), storage.nbytes());
-  storage.set_data_ptr_noswap(
-      {memory->data.get(), memory, [](void* one) { delete static_cast<Member*>(one); }, c10::kCPU});
-}
-
-}  // namespace
 
 void DeviceState::rest() {
   rests_until_ = Clock::now() + std::chrono::seconds(5);
@@ -41,16 +26,7 @@ Tensors DeviceState::prepared(const Preparation& preparation, const Tensors& wei
   for (const at::Tensor& weight : weights) identities.push_back(weight.unsafeGetTensorImpl());
   const std::lock_guard lock(mutex_);
   Tensors& known = prepared_[{identities, preparation.identity}];
-  if (known.empty() && !preparation.graph.outputs.empty()) {
-    Tensors made = interpreter_for(preparation.graph, device.str(), device)(weights);
-    for (std::size_t n = 0; n < made.size(); ++n) {
-      made[n] = with_strides(made[n], integers(preparation.graph.output_specs[n].strides, {}));
-      const auto is_its_source = [&](const at::Tensor& weight) { return weight.is_alias_of(made[n]); };
-      if (made[n].is_cpu() && std::none_of(weights.begin(), weights.end(), is_its_source))
-        keep_out_of_core_dumps(made[n]);
-    }
-    known = std::move(made);
-  }
+  if (known.empty() && !preparation.graph.outputs.empty()) known = prepare_weights(preparation, weights, device);
   return known;
 }
 
@@ -77,6 +53,8 @@ std::vector<const Route*> Routes::of(const PlannedSubgraph& subgraph) {
   for (const c10::Device& device : devices) {
     try {
       routes.push_back(&on_device(subgraph, device));
+    } catch (const DamagedFileError&) {
+      throw;
     } catch (const std::exception&) {
       if (routes.empty() && &device == &devices.back()) throw;
     }
@@ -91,8 +69,25 @@ const Route& Routes::on_device(const PlannedSubgraph& subgraph, c10::Device devi
   Route route{&devices_.try_emplace(device.str(), device).first->second,
               {},
               {interpreter_for(graph, subgraph.home, device), "eager", "memory", {}}};
+  device.is_cpu() ? add_programs(route, subgraph) : add_code(route, subgraph);
+  return routes_.emplace(key, std::move(route)).first->second;
+}
+
+void Routes::add_programs(Route& route, const PlannedSubgraph& subgraph) const {
+  for (const PackedProgram& program : manifest_.programs) {
+    if (program.graph != subgraph.graph) continue;
+    if (modcache_variant(0)) {
+      route.code.push_back(load_program(program, manifest_.graphs.at(subgraph.graph)));
+    } else if (!options_.allow_graphs) {
+      throw CpuFeatureError("the packed programs need a processor with AVX2; set allow_graphs");
+    }
+  }
+}
+
+void Routes::add_code(Route& route, const PlannedSubgraph& subgraph) const {
+  const Graph& graph = manifest_.graphs.at(subgraph.graph);
   for (const Code& code : manifest_.code) {
-    if (code.graph != subgraph.graph || code.target != device.str()) continue;
+    if (code.graph != subgraph.graph || code.target != route.place->device.str()) continue;
     try {
       if (auto loaded = load_code(code, graph, options_)) route.code.push_back(std::move(*loaded));
     } catch (const UnfitCodeError&) {
@@ -103,7 +98,6 @@ const Route& Routes::on_device(const PlannedSubgraph& subgraph, c10::Device devi
         throw UnfitCodeError("the packed code does not load: " + cause.substr(0, cause.find('\n')));
     }
   }
-  return routes_.emplace(key, std::move(route)).first->second;
 }
 
 }  // namespace modcache::detail

@@ -50,6 +50,8 @@ class Routes {
 
  private:
   const Route& on_device(const PlannedSubgraph& subgraph, c10::Device device);
+  void add_programs(Route& route, const PlannedSubgraph& subgraph) const;
+  void add_code(Route& route, const PlannedSubgraph& subgraph) const;
 
   const Manifest& manifest_;
   Options options_;

@@ -6,15 +6,8 @@
 
 #include "reader/bytes.h"
 #include "runner/host.h"
+#include "runner/interpreter.h"
 #include "runner/library_file.h"
-
-#if __has_include(<torch/csrc/jit/frontend/resolver.h>)
-#include <torch/csrc/jit/api/compilation_unit.h>
-#include <torch/csrc/jit/frontend/resolver.h>
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
-#include <torch/csrc/jit/runtime/graph_executor.h>
-#define MODCACHE_HAS_TORCHSCRIPT
-#endif
 
 namespace modcache::detail {
 namespace {
@@ -38,34 +31,30 @@ Function load_inductor(const std::string& path, const std::string& device, std::
   };
 }
 
-#ifdef MODCACHE_HAS_TORCHSCRIPT
-struct OperatorResolver : torch::jit::NativeResolver {
-  std::shared_ptr<torch::jit::SugaredValue> resolveValue(const std::string& name, torch::jit::GraphFunction& function,
-                                                         const torch::jit::SourceRange& place) override {
-    if (name == "aten" || name == "prims") return std::make_shared<torch::jit::BuiltinModule>(name);
-    return NativeResolver::resolveValue(name, function, place);
-  }
-};
-
-Function load_torchscript(std::string_view source) {
-  const auto unit = std::make_shared<torch::jit::CompilationUnit>();
-  unit->define(std::nullopt, std::string(source), std::make_shared<OperatorResolver>(), nullptr);
-  return [unit](Tensors arguments) {
-    // The optimizer merges equal tensors and keeps constant ones, so a caller's output could change later.
-    const torch::jit::GraphOptimizerEnabledGuard unoptimized(false);
-    return unit->get_function("run")({std::move(arguments)}).toTensorVector();
-  };
-}
-#endif
-
 }  // namespace
 
+LoadedCode load_program(const PackedProgram& packed, const Graph& graph) {
+  const auto program = std::make_shared<const NativeProgram>(packed.text, packed.operators);
+  const std::size_t carriers = !graph.symbols.empty();
+  const auto& preparation = packed.preparation;
+  const std::size_t inputs =
+      preparation ? preparation->keeps.size() - carriers + preparation->graph.outputs.size() : graph.inputs.size();
+  const ModcacheCounts& counts = program->counts();
+  if (std::size_t(counts.symbols) != graph.symbols.size() || std::size_t(counts.inputs) != inputs ||
+      std::size_t(counts.results) != graph.outputs.size()) {
+    throw DamagedFileError("the file has a malformed program (it does not fit its graph)");
+  }
+  // The interpreter throws if this libtorch lacks one of the operators.
+  if (preparation) interpreter_for(preparation->graph, "cpu", c10::kCPU);
+  const auto run = [sequence = ProgramSequence(program), carriers, &graph](Tensors arguments) {
+    const c10::IntArrayRef sizes = carriers ? arguments[0].sizes().slice(graph.empty_carrier) : c10::IntArrayRef();
+    return sequence.run({arguments.begin() + carriers, arguments.end()}, sizes);
+  };
+  return {run, "native", "memory", {}, preparation, program};
+}
+
 std::optional<LoadedCode> load_code(const Code& code, const Graph& graph, const Options& options) {
-#ifdef MODCACHE_HAS_TORCHSCRIPT
-  if (code.backend == "torchscript") return {{load_torchscript(code.bytes), code.backend, "memory", code.conditions}};
-#endif
-  const bool is_inductor = code.backend == "inductor" || code.backend == "inductor-avx2";
-  if (!is_inductor || code.revision != kRevision || !starts_with(code.bytes, kNoDispatchedOperators))
+  if (code.backend != "inductor" || code.revision != kRevision || !starts_with(code.bytes, kNoDispatchedOperators))
     return std::nullopt;
   require_fit(code);
   const LibraryFile file = library_file(code.bytes.substr(kNoDispatchedOperators.size()), options.allow_temporary_file);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "modcache/model.h"
-#include "reader/manifest.h"
-#include "runner/values.h"
+#include "runner/native.h"
 
 namespace modcache::detail {
 
@@ -12,9 +11,12 @@ struct LoadedCode {
   std::string backend, loaded_from;
   std::vector<Expression> conditions;
   std::optional<Preparation> preparation = std::nullopt;
+  std::shared_ptr<const NativeProgram> program = nullptr;  // if that is what the function runs
 };
 
-// Nothing if C++ has no runtime for it. Throws UnfitCodeError before any native code is loaded.
+// Throws DamagedFileError unless it is valid, and fits the graph.
+LoadedCode load_program(const PackedProgram& packed, const Graph& graph);
+// For an accelerator. Nothing if C++ has no runtime for it. Throws UnfitCodeError before any machine code is loaded.
 std::optional<LoadedCode> load_code(const Code& code, const Graph& graph, const Options& options);
 
 }  // namespace modcache::detail

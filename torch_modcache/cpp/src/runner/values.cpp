@@ -73,4 +73,17 @@ at::Tensor with_strides(const at::Tensor& tensor, c10::IntArrayRef strides) {
   return at::empty_strided(tensor.sizes(), strides, tensor.options()).copy_(tensor);
 }
 
+at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes) {
+  if (tensor.sizes() != integers(spec.shape, sizes) || tensor.scalar_type() != dtype_named(spec.dtype)) {
+    throw Error("a subgraph returned another shape or dtype than was planned");
+  }
+  return with_strides(tensor, integers(spec.strides, sizes));
+}
+
+Tensors picked(const Tensors& tensors, const std::vector<std::size_t>& positions) {
+  Tensors chosen;
+  for (const std::size_t position : positions) chosen.push_back(tensors.at(position));
+  return chosen;
+}
+
 }  // namespace modcache::detail

@@ -31,5 +31,9 @@ at::Tensor moved_to(const at::Tensor& tensor, c10::Device device);
 bool has_strides(const at::Tensor& tensor, c10::IntArrayRef strides);
 // The tensor itself, or a copy.
 at::Tensor with_strides(const at::Tensor& tensor, c10::IntArrayRef strides);
+// Compiled code trusts the layout of its inputs, so what a subgraph returns must be exactly as planned.
+at::Tensor conform(const at::Tensor& tensor, const TensorSpec& spec, const Sizes& sizes);
+
+Tensors picked(const Tensors& tensors, const std::vector<std::size_t>& positions);
 
 }  // namespace modcache::detail
