@@ -91,6 +91,16 @@ def test_an_operator_that_reads_memory_sees_the_plain_models_layout(read):
     check(wrap(model), model, torch.randint(-3, 4, (2, 3, 5, 6)).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn], ids=str)
+def test_a_result_of_a_dtype_that_only_torch_knows(dtype):
+    """Neighbours in memory must not be taken for views of each other."""
+    left = ["aten._to_copy.default", "aten.empty_strided.default", "aten.copy.default"]
+    for length in range(8, 200, 16):
+        x = torch.randn(length)
+        (actual,), (expected,) = Lowered(lambda x: x.to(dtype), x, left_to_torch=left).both(x)
+        assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 def test_the_default_dtype_holds(dtype):
     model = Forward(lambda self, n: (n / 3 + torch.ones(3), (n * 0.1).float()))

@@ -9,8 +9,10 @@ namespace {
 
 constexpr char kTooManyDims[] = "a tensor has too many dimensions";
 
-// Of a dtype that only torch knows, this is too much. It is used only to tell whether two tensors may overlap.
-Index bytes_in(const View& view) { return span_of(view) * (bytes_of(view.dtype) ? bytes_of(view.dtype) : 16); }
+// A dtype that is not listed has come from torch.
+Index bytes_in(const View& view) {
+  return span_of(view) * (bytes_of(view.dtype) ? bytes_of(view.dtype) : Index(torch_api.element_size(view.dtype)));
+}
 
 }  // namespace
 

@@ -50,6 +50,7 @@ void find_torch() {
   require_function(library, "aoti_torch_get_sizes", api.get_sizes);
   require_function(library, "aoti_torch_get_strides", api.get_strides);
   require_function(library, "aoti_torch_get_dtype", api.get_dtype);
+  require_function(library, "aoti_torch_dtype_element_size", api.element_size);
   require_function(library, "aoti_torch_get_device_type", api.get_device_type);
   require_function(library, "torch_get_const_data_ptr", api.get_data);
   require_function(library, "aoti_torch_is_defined", api.is_defined);

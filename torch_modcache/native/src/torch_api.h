@@ -17,6 +17,7 @@ struct TorchApi {
   int (*get_sizes)(Handle, Index**);
   int (*get_strides)(Handle, Index**);
   int (*get_dtype)(Handle, Dtype*);
+  std::size_t (*element_size)(Dtype);
   int (*get_device_type)(Handle, std::int32_t*);
   int (*get_data)(Handle, char**);  // as a constant pointer, since torch takes any other request for a write
   int (*is_defined)(Handle, bool*);
