@@ -34,7 +34,7 @@ def assert_same_logits(fast, twin, length, tolerance=1e-4):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_generation_past_the_original_length_is_one_graph():
     twin = copy.deepcopy(model := llama())
     fast, options = modcache.wrap(model), {**GREEDY, "return_dict_in_generate": True, "output_logits": True}

@@ -7,7 +7,7 @@ from helpers import ALL_BUT_DECODING, assert_compiled, counts, fail_after, forge
 from language_models import GREEDY, NAMES, language_model, prompt
 
 import torch_modcache as modcache
-from torch_modcache.executor import growing
+from torch_modcache.executor import growing, sized_plan
 
 
 def assert_same(fast, model, *args, **options):
@@ -23,14 +23,15 @@ def assert_same(fast, model, *args, **options):
 
 @pytest.fixture
 def copies(monkeypatch):
-    """The lengths at which a cache has been copied into a new buffer."""
-    lengths, start = [], growing._Buffer.__init__
+    """The lengths with which a cache has first been seen in a new buffer."""
+    lengths, take_views = [], growing._Buffer._take_views
 
-    def noting(self, tensors, dim, *rest):
-        lengths.append(tensors[0].shape[dim])
-        start(self, tensors, dim, *rest)
+    def noting(self):
+        storage = self._storage
+        take_views(self)
+        lengths.extend([self.tensors[0].shape[2]] * (self._storage != storage))
 
-    monkeypatch.setattr(growing._Buffer, "__init__", noting)
+    monkeypatch.setattr(growing._Buffer, "_take_views", noting)
     return lengths
 
 
@@ -48,7 +49,7 @@ def test_each_architecture(name, copies):
 def test_a_cache_is_copied_ever_more_rarely(copies):
     fast = wrap(model := language_model("llama"), strict=True)
     assert_same(fast, model, **prompt(1, 5), max_new_tokens=200, min_new_tokens=200)
-    assert copies == [6, 70, 134, 201]
+    assert copies == [6, 71, 135, 202]
 
 
 @pytest.mark.slow
@@ -195,9 +196,39 @@ def test_a_device_fails_between_two_layers_of_a_token(npu):
     assert {part.device for part in modcache.report(fast).subgraphs} == {"cpu"}
 
 
-@pytest.mark.native
-def test_native_code_for_a_padded_batch_with_shared_heads():
-    fast = wrap(model := language_model("llama"), backend="inductor", strict=True)
+@pytest.mark.slow
+def test_a_padded_batch_with_shared_heads_and_default_options():
+    fast = modcache.wrap(model := language_model("llama"))
+    fast.generate(**prompt(3, 5, 2), **GREEDY)
+    modcache.wait(fast)
     for length in (7, 140):
         assert_same(fast, model, **prompt(3, length, 2))
-    assert {part.backend for part in modcache.report(fast).subgraphs} == {"inductor"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, cache: setattr(cache.layers[0].keys, "data", -cache.layers[0].keys),
+        lambda model, cache: setattr(cache.layers[0], "values", -cache.layers[0].values),
+        lambda model, cache: model.lm_head.weight.data.neg_(),
+    ],
+    ids=["data", "tensor", "weight"],
+)
+def test_a_change_between_two_tokens(change):
+    def generate(one):
+        cache = transformers.DynamicCache(config=model.config)
+        with one.register_forward_hook(lambda *_: change(model, cache) if cache.get_seq_length() in (9, 12) else None):
+            return one.generate(**inputs, **GREEDY, cache=cache), cache.layers[0].keys
+
+    fast, inputs = wrap(model := language_model("llama", num_hidden_layers=1), freeze=True, strict=True), prompt(1, 5)
+    torch.testing.assert_close(generate(fast), generate(model), rtol=1e-4, atol=1e-4)
+    assert modcache.report(fast).compiled_calls == 10
+
+
+@pytest.mark.slow
+def test_without_the_library_a_cache_is_copied(monkeypatch, copies):
+    monkeypatch.setattr(sized_plan, "why_missing", lambda: "it is not built")
+    fast = wrap(model := language_model("sliding window", num_hidden_layers=1), backend="eager", strict=True)
+    assert_same(fast, model, **prompt(1, 9))
+    assert not copies

@@ -46,8 +46,8 @@ def packed(driver, tmp_path):
     def pack(fast, model):
         modcache.pack(fast, path := tmp_path / "model.enc", KEY)
         driver.load(path, KEY)
-        run = modcache.load(path, KEY, backend="eager")
-        service = Service(modcache.load(path, KEY, backend="eager"), "model", 8, 100)
+        run = modcache.load(path, KEY)
+        service = Service(modcache.load(path, KEY), "model", 8, 100)
 
         def agreed_tokens(given, attention_mask=None, **settings):
             mask = {} if attention_mask is None else {"attention_mask": attention_mask}
@@ -59,6 +59,7 @@ def packed(driver, tmp_path):
             if None not in settings.values():
                 assert driver.ask(generate=given, **mask, **settings, seed=5)["tokens"].tolist() == expected
             assert modcache.report(run).eager_calls == 0 < modcache.report(run).compiled_calls
+            assert {part.backend for part in modcache.report(run).subgraphs} == {"native"}
             return expected
 
         agreed_tokens.run = run
@@ -296,4 +297,4 @@ def test_pack_warns_of_prompts_that_only_beams_have_taken(tmp_path):
     fast = generated(model, {"input_ids": single, "num_beams": 2}, {"input_ids": batch})
     with pytest.warns(modcache.ModcacheWarning, match=r"refuses a prompt of the shape \[1, 5\]"):
         modcache.pack(fast, path := tmp_path / "model.enc", KEY)
-    assert modcache.load(path, KEY, backend="eager").generate(batch, **SHORT).equal(model.generate(batch, **SHORT))
+    assert modcache.load(path, KEY).generate(batch, **SHORT).equal(model.generate(batch, **SHORT))

@@ -10,14 +10,8 @@ from cpp_driver import Driver
 from fuzzing import KEY
 from helpers import Forward, compiled_call, counts, forget_process_state, members_of, reasons, wrap
 from torch import nn
-from torch_modcache.kernels.calling import call_directly
 
 import torch_modcache as modcache
-from torch_modcache.backends import host
-from torch_modcache.backends.inductor import timings
-from torch_modcache.cache import measurements
-from torch_modcache.cache.disk import DiskStore
-from torch_modcache.compiler import process
 from torch_modcache.operators.quantizing import Weight
 
 # The errors that each precision must lie between. The lower one shows that it was used.
@@ -68,7 +62,7 @@ class Convolutional(nn.Module):
 # Only native code rounds the inputs, which is most of int8's error where they have 7 bits.
 @pytest.mark.parametrize(
     ("precision", "backend"),
-    [("bf16", "eager"), pytest.param("int8", "inductor", marks=pytest.mark.native), ("int4", "eager")],
+    [("bf16", "eager"), ("int4", "eager"), *((precision, "auto") for precision in ERRORS)],
 )
 def test_the_error_is_small_and_is_the_one_reported(precision, backend):
     before = copy.deepcopy(model := perceptron())
@@ -180,10 +174,10 @@ def test_int4_keeps_each_groups_extreme_and_zeros(depth):
 
 
 def assert_native(fast):
-    assert {part.backend for part in modcache.report(fast).subgraphs} == {"inductor"} and not reasons(fast, "rebuilt")
+    assert {part.backend for part in modcache.report(fast).subgraphs} == {"native"} and not reasons(fast, "rebuilt")
 
 
-@pytest.mark.native
+@pytest.mark.slow
 @precisions
 def test_a_transformer_in_native_code_at_dynamic_sizes(precision):
     fast = modcache.wrap(model := bert(), precision=precision, dynamic=True, background=False, strict=True)
@@ -193,13 +187,12 @@ def test_a_transformer_in_native_code_at_dynamic_sizes(precision):
     assert_native(fast)
 
 
-@pytest.mark.native
 @pytest.mark.parametrize(
     ("precision", "bounds"), [(None, (0, 1e-5)), ("bf16", ERRORS["bf16"]), ("int8", ERRORS["int8"])]
 )
 def test_convolutions_in_native_code(precision, bounds):
     model, x = Convolutional().eval(), torch.randn(2, 3, 32, 32)
-    modcache.warmup(fast := wrap(model, backend="inductor", freeze=True, precision=precision, strict=True), x)
+    modcache.warmup(fast := wrap(model, freeze=True, precision=precision, strict=True), x)
     assert bounds[0] < error(compiled_call(fast, x), model(x)) < bounds[1]
     assert_native(fast)
     model.load_state_dict(Convolutional().state_dict())
@@ -208,7 +201,6 @@ def test_convolutions_in_native_code(precision, bounds):
     assert result[0].isnan().any() and error(result[1], model(x)[1]) < bounds[1]
 
 
-@pytest.mark.native
 def test_channels_last_pooling_and_a_product_of_two_inputs():
     def forward(self, image, x):
         return nn.functional.adaptive_avg_pool2d(self.convolution(image), 1), x @ x.T
@@ -218,67 +210,19 @@ def test_channels_last_pooling_and_a_product_of_two_inputs():
         torch.randn(2, 1, 1, 4).permute(0, 3, 1, 2).expand(2, 4, 5, 5).contiguous(memory_format=torch.channels_last),
         torch.randn(200, 8),
     )
-    modcache.warmup(fast := wrap(model, backend="inductor", precision="int8", strict=True), *inputs)
+    modcache.warmup(fast := wrap(model, precision="int8", strict=True), *inputs)
     ours, theirs = compiled_call(fast, *inputs), model(*inputs)
     assert ERRORS["int8"][0] < error(ours[0], theirs[0]) < ERRORS["int8"][1] and error(ours[1], theirs[1]) < 1e-6
     assert_native(fast)
 
 
-@pytest.mark.native
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_models_on_live_weights(dtype):
     model, x = perceptron().to(dtype), X.to(dtype)
-    modcache.warmup(fast := wrap(model, backend="inductor", strict=True), x[:3])
+    modcache.warmup(fast := wrap(model, strict=True), x[:3])
     model[0].weight.data.mul_(2)
     assert error(compiled_call(fast, x[:3]), model(x[:3])) < 0.01
     assert_native(fast)
-
-
-@pytest.mark.native
-@pytest.mark.parametrize("reason", ["torch is faster", "another processor"])
-def test_every_precision_on_torchs_own_operators(monkeypatch, reason):
-    monkeypatch.setattr(process, "can_isolate", lambda backend: False)
-    if reason == "another processor":
-        monkeypatch.setattr(host, "best_instructions", lambda: None)
-    monkeypatch.setattr(timings, "is_ours_faster", lambda *_: False)
-    members = {name: nn.Linear(64, 64) for name in ("half_width", "bytes", "nibbles", "few")}
-    members |= {"image": nn.Conv2d(3, 8, 3), "bytes_image": nn.Conv2d(3, 8, 3)}
-
-    def forward(self, x, image):
-        return (
-            self.half_width(x),
-            self.bytes(x),
-            self.nibbles(x),
-            self.few(x[:2]),
-            self.image(image),
-            self.bytes_image(image),
-        )
-
-    model, inputs = Forward(forward, **members), (torch.randn(40, 64), torch.randn(1, 3, 9, 9))
-    asked = {"half_width": "bf16", "bytes*": "int8", "nibbles": "int4", "few": "int8", "image": "bf16"}
-    modcache.warmup(fast := wrap(model, backend="inductor", precision=asked, strict=True), *inputs)
-    expected = ("bf16", "int8", "int4", "int8", "bf16", "int8")
-    for precision, ours, theirs in zip(expected, compiled_call(fast, *inputs), model(*inputs), strict=True):
-        assert ERRORS[precision][0] < error(ours, theirs) < ERRORS[precision][1]
-    assert_native(fast)
-
-
-@pytest.mark.native
-@pytest.mark.skipif(not host.best_instructions(), reason="our kernels are for x86-64")
-def test_a_timing_is_made_once_on_a_host(cache, monkeypatch):
-    instructions = host.best_instructions()
-
-    def slowly(*call):
-        return [call_directly(*call) for _ in range(200)].pop()
-
-    monkeypatch.setattr(timings, "call_directly", slowly)
-    monkeypatch.setattr(timings, "_RUNS", 2)
-    with measurements.kept_in(DiskStore(cache, 2**20)):
-        with pytest.raises(timings.Untimed):
-            timings.is_ours_faster("convolution", instructions)
-        timings.measure("convolution", instructions)
-        forget_process_state()
-        assert not timings.is_ours_faster("convolution", instructions)
 
 
 @pytest.mark.slow
@@ -292,19 +236,17 @@ def test_a_packed_model_holds_only_the_small_weights(tmp_path, precision, share)
         modcache.pack(fast, path := tmp_path / f"{asked}.enc", KEY)
         sizes.append(len(members_of(path, KEY)[3]))
     assert sizes[1] < share * sizes[0]
-    torch.testing.assert_close(
-        modcache.load(path, KEY, backend="eager")(**given)["last_hidden_state"], fast(**given)[0]
-    )
+    torch.testing.assert_close(modcache.load(path, KEY)(**given)["last_hidden_state"], fast(**given)[0])
 
 
 @pytest.mark.cpp
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.native)])
+@pytest.mark.parametrize("backend", ["eager", "native"])
 def test_python_and_cpp_run_a_packed_model(tmp_path, backend):
     model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 9)).eval()
     ids, asked = torch.randint(100, (7,)), {"0": "int8", "1": "int8", "2": "int4", "3": "bf16"}
     modcache.warmup(fast := wrap(model, backend=backend, precision=asked, strict=True), ids)
     modcache.pack(fast, path := tmp_path / "model.enc", KEY)
-    packed, expected = modcache.load(path, KEY, backend="eager"), compiled_call(fast, ids)
+    packed, expected = modcache.load(path, KEY, backend=backend), compiled_call(fast, ids)
     torch.testing.assert_close(packed(ids), expected)
     assert {part.origin for part in modcache.report(packed).subgraphs} == {"packed"}
     with Driver() as driver:

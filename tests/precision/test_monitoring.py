@@ -43,7 +43,7 @@ def measurements(monkeypatch):
     return made
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_a_warm_up_on_zeros_does_not_decide_for_real_rows(tmp_path):
     model, x = tabular(), rows()
     modcache.warmup(fast := modcache.wrap(model, precision="int8"), ZEROS)
@@ -206,7 +206,7 @@ def test_pack_warns_of_a_choice_that_no_real_input_has_tried(tmp_path):
             modcache.pack(fast, path, KEY)
     modcache.warmup(fast, x := rows())
     modcache.pack(fast, path, KEY)
-    assert error(modcache.load(path, KEY, backend="eager")(x), model(x)) < 0.12
+    assert error(modcache.load(path, KEY)(x), model(x)) < 0.12
 
 
 @pytest.mark.filterwarnings("ignore:most calls of the model run eagerly")

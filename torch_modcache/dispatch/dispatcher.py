@@ -13,7 +13,6 @@ from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards import watcher
 from torch_modcache.guards.call import Call
-from torch_modcache.guards.changes import apply_changes
 from torch_modcache.planning.binding import Live
 from torch_modcache.planning.bindings import Bindings, BoundPlan, Refused
 from torch_modcache.planning.divider import Divider
@@ -43,6 +42,7 @@ class Dispatcher:
         self.learner = Learner(model, session, name, label, divider, dynamo_graph)
         self._bindings, self._numbers = self.learner.bindings, self.learner.numbers
         self._runner = PlanRunner(session, label, model)
+        self._latest: tuple[Any, Bindings | None] = None, None
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], caches: GrowingCaches | None) -> Answer:
         """`caches` are those of the `generate` that makes this call."""
@@ -50,7 +50,10 @@ class Dispatcher:
             return self._plain(args, kwargs)
         self.learner.watch.calls += 1
         try:
-            call = Call(args, kwargs, self.model.training, caches is not None)
+            if caches:
+                call = caches.earlier_calls.call_of(self, args, kwargs, self.model.training)
+            else:
+                call = Call(args, kwargs, self.model.training, in_generate=False)
         except CaptureError as error:
             reason, children_may_be_graphs = str(error), isinstance(error, NeedsInterpreter)
         else:
@@ -58,7 +61,11 @@ class Dispatcher:
                 call.treat_as_sizes(list(self._dynamo_graph.sizes))
             elif self._numbers.any_known:
                 self._numbers.mark(call, self._bindings)
-            bindings = self._bindings.get(call.signature)
+            signature, bindings = self._latest
+            if signature is not call.signature:  # that of a repeat is the same object, which spares comparing it
+                bindings = self._bindings.get(call.signature)
+                if bindings and call.is_repeat:
+                    self._latest = call.signature, bindings
             bound = bindings and bindings.sized_plans.get(call.layouts)
             if bound and (live := bound.binding.live) and live.guards.hold():
                 return self._run(bound, call, live, caches)
@@ -119,7 +126,7 @@ class Dispatcher:
         except InputRefused as error:
             reason, failure = None, summarize(error.__cause__) if error.__cause__ and not error.args else str(error)
         else:
-            result = apply_changes(binding.outcome(sized, run.values, call.parts.containers, caches))
+            result = binding.answer(sized, run.values, call.parts.containers, caches)
             for weight in live.derived_weights:
                 weight.refresh()
             return Answer(result, run.ran_code, sized)

@@ -4,51 +4,43 @@ Rows go only where no tensor looks yet, and only after every subgraph has succee
 """
 
 import weakref
+from array import array
 from collections.abc import Mapping, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from torch_modcache import internals
+from torch_modcache.guards.call import EarlierCalls
+from torch_modcache.native.growing_cache import GrowingCache
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Append, Plan
 
-_FEWEST_SPARE_ROWS = 64
+# For each of a plan's appends, group after group: a tensor, or the library's handle on one.
+Rows: TypeAlias = "list[torch.Tensor] | array[int]"
 
 
 class _Buffer:
-    """Holds several tensors that are alike, each with its growing dimension outermost."""
+    """The library's buffer, with the tensors that Python has of it."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], dim: int, spare: int = 0) -> None:
-        first = tensors[0]
-        self._dim, self._start, self._stop = dim + 1, 0, first.shape[dim]
-        capacity = self._stop + max(self._stop // 2, spare, _FEWEST_SPARE_ROWS)
-        memory = first.new_empty(len(tensors), capacity, *first.shape[:dim], *first.shape[dim + 1 :])
-        self._memory = memory.movedim(1, self._dim)
-        self.tensors = self._views()
-        self._own_users = self._users() - len(self.tensors)
-        self._earlier: list[weakref.ref[torch.Tensor]] = []
-        for view, tensor in zip(self.tensors, tensors, strict=True):
-            view.copy_(tensor)
+    def __init__(self, tensors: Sequence[torch.Tensor], dim: int) -> None:
+        self._cache, self._storage = GrowingCache(tensors, dim), 0
+        self.tensors: Sequence[torch.Tensor] = ()
+        self._take_views()
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return len(tensors) == len(self.tensors) and all(map(is_, tensors, self.tensors))
+        """One that has been given other `data` no longer uses the storage."""
+        return len(tensors) == len(self.tensors) and all(map(is_, tensors, self.tensors)) and self._other_users() >= 0
 
-    def has_room(self, count: int) -> bool:
-        return self._stop + count <= self._memory.shape[self._dim]
-
-    def append(self, rows: list[torch.Tensor], length: int) -> None:
-        count = rows[0].shape[self._dim - 1]
-        self._memory.narrow(self._dim, self._stop, count).copy_(torch.stack(rows))
-        self._stop += count
-        self._start = self._stop - length
-        self._earlier, self.tensors = list(map(weakref.ref, self.tensors)), self._views()
+    def append(self, rows: Rows, length: int) -> None:
+        self._cache.append(rows, length)
+        self._take_views()
 
     def release_earlier(self) -> bool:
         """Those from before the latest rows. False: somebody holds further views, which cannot be found."""
         earlier, self._earlier = self._earlier, []
-        if not earlier or not (others := self._users() - self._own_users - len(self.tensors)):
+        if not earlier or (others := self._other_users()) <= 0:
             return True
         if others > sum(reference() is not None for reference in earlier):
             return False
@@ -59,12 +51,16 @@ class _Buffer:
         references, self.tensors = list(map(weakref.ref, self.tensors)), ()
         _give_own_memory(references)
 
-    def _users(self) -> int:
-        return int(internals.storage_use_count(internals.storage_address(self._memory)))
+    def _other_users(self) -> int:
+        return int(internals.storage_use_count(self._storage)) - self._own_users
 
-    def _views(self) -> Sequence[torch.Tensor]:
+    def _take_views(self) -> None:
+        self._stacked, earlier = self._cache.stacked(), list(map(weakref.ref, self.tensors))
         with internals.BelowAutogradViews():  # or autograd would keep the buffer alive for a released tensor
-            return self._memory.narrow(self._dim, self._start, self._stop - self._start).unbind()
+            self.tensors = self._stacked.unbind()
+        if (storage := internals.storage_address(self._stacked)) != self._storage:  # it is new, or has moved
+            self._storage, self._own_users, earlier = storage, internals.storage_use_count(storage), []
+        self._earlier = earlier
 
 
 def _give_own_memory(references: list[weakref.ref[torch.Tensor]]) -> None:
@@ -81,6 +77,7 @@ class GrowingCaches:
         """`is_exposed`: the user's code works on the cache between tokens, so it must be as in eager then."""
         self._buffers: dict[int, _Buffer] = {}  # by the position of the first of its tensors among a call's
         self._is_exposed = is_exposed
+        self.earlier_calls = EarlierCalls()
 
     def laid_out(self, plan: Plan, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """The inputs, with those that grow in buffers. One that is new, or has been reordered or cropped, is copied."""
@@ -93,12 +90,14 @@ class GrowingCaches:
                     inputs[append.input] = view
         return inputs
 
-    def append(self, group: list[Append], rows: list[torch.Tensor], length: int) -> Sequence[torch.Tensor]:
-        buffer, count = self._buffers[group[0].input], rows[0].shape[group[0].dim]
-        if not buffer.has_room(count):
-            buffer = self._buffers[group[0].input] = _Buffer(buffer.tensors, group[0].dim, count)
-        buffer.append(rows, length)
-        return buffer.tensors
+    def append(self, plan: Plan, rows: Rows, sizes: Mapping[str, int]) -> None:
+        start = 0
+        for group in plan.appends_alike:
+            self._buffers[group[0].input].append(rows[start : start + len(group)], evaluate(group[0].length, sizes))
+            start += len(group)
+
+    def tensors_of(self, group: list[Append]) -> Sequence[torch.Tensor]:
+        return self._buffers[group[0].input].tensors
 
     def part_from_earlier_tokens(self) -> None:
         """After forward. As in eager, a write to the cache must not change what was kept of it, or the reverse."""
@@ -124,16 +123,16 @@ def laid_out_by_copying(plan: Plan, inputs: list[torch.Tensor], sizes: Mapping[s
     return [plan.inputs[n].laid_out(one, sizes) if n in plan.growing else one for n, one in enumerate(inputs)]
 
 
-def append_rows(
+def put_in_grown(
     plan: Plan, values: list[Any], results: list[torch.Tensor], sizes: Mapping[str, int], caches: GrowingCaches | None
 ) -> None:
     """Puts the grown tensors in place of the rows among the `results`. Without `caches` they are copies."""
     for group in plan.appends_alike:
-        rows, dim, length = [results[one.output] for one in group], group[0].dim, evaluate(group[0].length, sizes)
         if caches:
-            grown = caches.append(group, rows, length)
+            grown = caches.tensors_of(group)
         else:
-            joined = (torch.cat([values[one.input], new], dim) for one, new in zip(group, rows, strict=True))
+            dim, length = group[0].dim, evaluate(group[0].length, sizes)
+            joined = (torch.cat([values[one.input], results[one.output]], dim) for one in group)
             grown = [tensor.contiguous().narrow(dim, tensor.shape[dim] - length, length) for tensor in joined]
         for append, tensor in zip(group, grown, strict=True):
             results[append.output] = tensor

@@ -81,12 +81,12 @@ class JointWatch:
     def __init__(self, positions: list[int]) -> None:
         """`positions` are among the plan's weights and constants."""
         self.positions = positions
-        self._watch: Watch | None = None
+        self.latest: Watch | None = None
 
     def start_call(self, state: list[torch.Tensor]) -> None:
-        weights, watch = [state[position] for position in self.positions], self._watch
+        weights, watch = [state[position] for position in self.positions], self.latest
         if not (watch and watch.holds_for(weights)):
-            watch = self._watch = Watch(weights)
+            watch = self.latest = Watch(weights)
         _this_call.watch = watch
 
     @staticmethod

@@ -7,7 +7,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.errors import CaptureError
-from torch_modcache.executor.growing import GrowingCaches, append_rows
+from torch_modcache.executor.growing import GrowingCaches, put_in_grown
 from torch_modcache.executor.layouts import numbers
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Output, Plan
@@ -19,9 +19,8 @@ class _View(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, output: Output, sizes: Mapping[str, int]) -> "_View | None":
-        if not output.view:
-            return None
+    def of(cls, output: Output, sizes: Mapping[str, int]) -> "_View":
+        assert output.view
         shape, strides, offset = output.view
         return cls(numbers(shape, sizes), numbers(strides, sizes), evaluate(offset, sizes))
 
@@ -32,7 +31,7 @@ class _View(NamedTuple):
 class Results:
     def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
         self._plan, self._sizes = plan, sizes
-        self._outputs = [(output.value, output.view and _View.of(output, sizes)) for output in plan.outputs]
+        self._views = [(n, _View.of(plan.outputs[n], sizes)) for n in plan.outputs_that_are_views]
         self._fresh = plan.fresh_results
 
     def finish(self, values: list[Any], caches: GrowingCaches | None) -> list[torch.Tensor]:
@@ -44,10 +43,16 @@ class Results:
             (values[target].data if unseen else values[target].detach()).copy_(values[source].detach())
         if len(self._fresh) > 1:
             _keep_apart(self._fresh, values)
-        results = [view.onto(values[value]) if view else values[value] for value, view in self._outputs]
+        results = self.outputs_among(values)
         if self._plan.appends:
-            append_rows(self._plan, values, results, self._sizes, caches)
+            put_in_grown(self._plan, values, results, self._sizes, caches)
         return results
+
+    def outputs_among(self, values: list[Any]) -> list[torch.Tensor]:
+        outputs = list(map(values.__getitem__, self._plan.output_values))
+        for position, view in self._views:
+            outputs[position] = view.onto(outputs[position])
+        return outputs
 
 
 def _keep_apart(results: list[int], values: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """The values of one pass through a plan, and their copies on other devices."""
 
+from array import array
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch_modcache.executor.transfers import transfer
 
 
 class Run:
-    __slots__ = ("copies", "failures", "in_place", "is_profiled", "ran_code", "schedule", "state", "values")
+    __slots__ = ("copies", "failures", "in_place", "is_profiled", "ran_code", "rows", "schedule", "state", "values")
 
     def __init__(self, schedule: Schedule | None, values: Any, state: list[torch.Tensor]) -> None:
         """With no `schedule`, it runs on eager kernels where the plain model does, and their errors pass through.
@@ -25,6 +26,7 @@ class Run:
         self.failures = 0
         self.in_place: InPlaceWrites | None = None  # None: partial writes make copies too
         self.ran_code = False
+        self.rows: array[int] | None = None  # if it is not None, a stretch may leave its handles on new rows here
         self.is_profiled: bool = internals.is_profiling()
 
     def arguments_for(self, ready: ReadySubgraph) -> list[torch.Tensor]:

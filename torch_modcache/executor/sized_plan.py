@@ -1,6 +1,8 @@
 """Runs a plan at one set of sizes. Inference, training and packed models all go through its one loop."""
 
+from array import array
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import is_, itemgetter
 from time import perf_counter
 from typing import Any
@@ -18,6 +20,7 @@ from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.executor.stretches import Stretch
+from torch_modcache.native.library import free_tensors, why_missing
 from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
@@ -54,21 +57,30 @@ class SizedSubgraph:
 
 class SizedPlan:
     def __init__(self, router: Router, sizes: dict[str, int]) -> None:
-        """Generation makes one for each token, so it takes over what it can from the one before it."""
+        """Generation makes one for each token, so what only single subgraphs need is made when one runs."""
         self.router, self.plan, self.sizes = router, router.plan, sizes
         self.schedule = UNSETTLED
         plan = self.plan
         self.numbers = {int(position): evaluate(number, sizes) for position, number in plan.numbers.items()}
-        earlier_sizes, earlier = router.latest_sized
+        self._blanks = [None] * (plan.value_count - plan.source_count)
+        self._results = Results(plan, sizes)
+
+    @cached_property
+    def _subgraphs(self) -> list[SizedSubgraph]:
+        """It takes over what it can from the sized plan before it."""
+        plan, sizes, (earlier_sizes, earlier) = self.plan, self.sizes, self.router.latest_sized
         changed = {name for name, size in sizes.items() if earlier_sizes.get(name) != size}
-        self._subgraphs: list[SizedSubgraph] = [
+        subgraphs = [
             earlier[n] if earlier and changed.isdisjoint(plan.symbols_written[n]) else SizedSubgraph(plan, n, sizes)
             for n in range(len(plan.subgraphs))
         ]
-        router.latest_sized = sizes, self._subgraphs
-        self.carriers = _size_carriers(plan, sizes)  # for each subgraph. They tell its code the sizes.
-        self._blanks = [None] * (plan.value_count - plan.source_count)
-        self._results = Results(plan, sizes)
+        self.router.latest_sized = sizes, subgraphs
+        return subgraphs
+
+    @cached_property
+    def carriers(self) -> list[list[torch.Tensor]]:
+        """For each subgraph. They tell its code the sizes."""
+        return _size_carriers(self.plan, self.sizes)
 
     def settle(self, state: list[torch.Tensor], mid_call: bool = False) -> Schedule:
         self.schedule = schedule = self.router.settle(self.sizes, state, mid_call)
@@ -87,7 +99,7 @@ class SizedPlan:
         `in_place` allows partial writes into the caller's tensors. Then `finish` must follow, with the same `caches`.
         See `Run` for no `schedule`.
         """
-        plan = self.plan
+        plan, caches = self.plan, self._growing(caches)
         if plan.appends:
             inputs = caches.laid_out(plan, inputs) if caches else laid_out_by_copying(plan, inputs, self.sizes)
         if plan.updates:
@@ -96,12 +108,16 @@ class SizedPlan:
         run = Run(schedule, [*inputs, *state, *self._blanks], state)
         if in_place and plan.updates:
             run.in_place = InPlaceWrites()
+        if caches:
+            run.rows = array("Q")
         joint_watch = self.router.joint_watch if schedule else None
         while True:
             try:
                 if joint_watch:
                     joint_watch.start_call(state)
                 self._forward(run)
+                if caches:
+                    caches.append(plan, run.rows or self._rows_among(run.values), self.sizes)
                 return run
             except BaseException as error:
                 if random:
@@ -111,6 +127,9 @@ class SizedPlan:
                 if not isinstance(error, _StartAgain):
                     raise
             finally:
+                if run.rows:
+                    free_tensors(run.rows)
+                    run.rows = None
                 if joint_watch:
                     joint_watch.end_call()
             run.values, run.ran_code = [*inputs, *state, *self._blanks], False
@@ -129,7 +148,7 @@ class SizedPlan:
 
     def finish(self, values: list[Any], caches: GrowingCaches | None = None) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""
-        return self._results.finish(values, caches)
+        return self._results.finish(values, self._growing(caches))
 
     def run_subgraphs(self, run: Run, position: int, stop: int) -> None:
         """Runs those from the position up to `stop`, and tries one route after another for each.
@@ -137,7 +156,7 @@ class SizedPlan:
         A subgraph's weights push the interpreter out of the processor's caches, so every call and lookup between two
         subgraphs costs microseconds. That is why this is one long function.
         """
-        values, subgraphs, carriers = run.values, self._subgraphs, self.carriers
+        values = run.values
         results: Sequence[torch.Tensor]
         ready: ReadySubgraph | None = None
         while True:
@@ -148,11 +167,11 @@ class SizedPlan:
                     if stretch and self._ran_in_one_call(run, stretch):
                         position = stretch.stop
                         continue
-                    sized = subgraphs[position]
+                    sized, carriers = self._subgraphs[position], self.carriers[position]
                     if sized.writes_in_place and run.in_place:
                         results, ready = self._write_in_place(run, run.in_place, position), None
                     elif schedule is None:
-                        results = self.router.routes[position][0].at_home([*carriers[position], *sized.read(values)])
+                        results = self.router.routes[position][0].at_home([*carriers, *sized.read(values)])
                     else:
                         ready = schedule.subgraphs[position]
                         if not ready.health.available:
@@ -160,7 +179,7 @@ class SizedPlan:
                         reads = run.arguments_for(ready) if schedule.moves_tensors else sized.read(values)
                         function = _profiled(ready) if run.is_profiled else ready.function
                         start = perf_counter()
-                        results = function([*carriers[position], *reads])
+                        results = function([*carriers, *reads])
                         ready.route.seconds = perf_counter() - start
                         del reads
                     if sized.need_no_conforming and sized.need_no_conforming(*results):
@@ -181,19 +200,27 @@ class SizedPlan:
                 failure = Failure.of(error)
             self._recover(run, schedule, failure, position)
 
+    def _growing(self, caches: GrowingCaches | None) -> GrowingCaches | None:
+        """The buffers are the library's. Without it, a cache is copied as it is outside `generate`."""
+        return caches if self.plan.appends and not why_missing() else None
+
+    def _rows_among(self, values: list[Any]) -> list[torch.Tensor]:
+        outputs = self._results.outputs_among(values)
+        return [outputs[append.output] for group in self.plan.appends_alike for append in group]
+
     def _ran_in_one_call(self, run: Run, stretch: Stretch) -> bool:
         """If not, its subgraphs run one by one, which shows each to a profiler, and shows which one fails."""
         if run.failures or run.is_profiled or not stretch.health.available:
             return False
         try:
-            stretch.run(run.values, self.sizes)
+            stretch.run(run.values, self.sizes, run.rows)
         except RuntimeError:
             return False
         run.ran_code = True
         return True
 
     def _forward(self, run: Run) -> None:
-        self.run_subgraphs(run, 0, len(self._subgraphs))
+        self.run_subgraphs(run, 0, len(self.plan.subgraphs))
         results = self.plan.results
         while (schedule := run.schedule) and schedule.moves_tensors:
             try:

@@ -1,6 +1,7 @@
 """Neighbouring subgraphs whose programs run in one native call. On the CPU that is mostly the whole plan."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from torch_modcache.executor.prepared import Frozen, current_watch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.staleness import Watch
-from torch_modcache.native.library import tensor_array
+from torch_modcache.native.library import take_tensors, tensor_array
 from torch_modcache.native.running import ProgramFunction, ProgramSequence, Stage
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.plan import Plan
@@ -51,7 +52,8 @@ class Stretch:
         self.health = members[0].route.device.health
         written = [value for member in members for value in member.route.subgraph.writes]
         later = plan.results.union(*(subgraph.reads for subgraph in plan.subgraphs[self.stop :]))
-        self._results = [value for value in written if value in later]
+        self._rows = _rows_among(written, plan) if len(members) == len(plan.subgraphs) else []
+        self._results = [value for value in written if value in later and value not in self._rows] + self._rows
         self._given = sorted({value for member in members for value in member.reads()}.difference(written))
         self._dead = [value for dead in plan.dead_after[start : self.stop] for value in dead if value in self._given]
         self._symbols = list(dict.fromkeys(name for member in members for name in member.route.subgraph.symbols))
@@ -60,15 +62,21 @@ class Stretch:
         for position, member in enumerate(members):
             member.route.time_by(self._sequence, position)
 
-    def run(self, values: list[Any], sizes: Mapping[str, int]) -> None:
-        """If it raises, the values are as they were."""
+    def run(self, values: list[Any], sizes: Mapping[str, int], rows: "array[int] | None") -> None:
+        """If it raises, the values are as they were.
+
+        The new rows of a whole plan's caches need not become Python's tensors, so `rows` gets the handles on them.
+        """
         prepared, watch = self._prepared, current_watch()
         if prepared is None or prepared.watch is not watch:
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepare(values, watch)
         given = tensor_array(map(values.__getitem__, self._given)) + prepared.addresses
-        results = self._sequence.run(given, [sizes[name] for name in self._symbols])
-        for value, tensor in zip(self._results, results, strict=True):
+        handles = self._sequence.run_to_handles(given, [sizes[name] for name in self._symbols])
+        if self._rows and rows is not None:
+            rows += handles[-len(self._rows) :]
+            del handles[-len(self._rows) :]
+        for value, tensor in zip(self._results, take_tensors(handles), strict=False):
             values[value] = tensor
         for value in self._dead:
             values[value] = None
@@ -97,6 +105,14 @@ class Stretch:
             stages.append(Stage(member.program.loaded, reads, symbols))
             next_prepared += count
         return ProgramSequence(stages, given_count, len(self._symbols), [numbers[value] for value in self._results])
+
+
+def _rows_among(written: list[int], plan: Plan) -> list[int]:
+    """Those of the plan's appends, group after group, or none unless each is written here and has no other use."""
+    outputs = [plan.outputs[append.output] for group in plan.appends_alike for append in group]
+    uses = Counter([*plan.output_values, *(source for _, source in plan.updates)])
+    are_plain = all(value in written and uses[value] == 1 and not view for value, view in outputs)
+    return [output.value for output in outputs] if are_plain else []
 
 
 def stretches_of(plan: Plan, members: Sequence[Member], earlier: Mapping[int, Stretch]) -> dict[int, Stretch]:

@@ -31,6 +31,7 @@ def growing_caches(kwargs: dict[str, Any]) -> Iterator[None]:
             yield
     finally:
         generating.caches = outer
+        caches.earlier_calls.clear()  # first, since they hold the model's cache
         caches.release()
 
 

@@ -10,10 +10,9 @@ from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.router import Router
 from torch_modcache.generation.config import GenerationConfig
-from torch_modcache.generation.sampling import choose
+from torch_modcache.generation.sampling import TokenChoice
 from torch_modcache.generation.settings import Lengths, Settings
 from torch_modcache.generation.steps import ENCODE, PROMPT, TOKEN, UNCACHED, UNUSED
-from torch_modcache.generation.token_rules import TokenRules
 from torch_modcache.plan.graph import TensorSpec, size_carrier
 from torch_modcache.plan.plan import symbol_values
 
@@ -119,13 +118,12 @@ class Generator:
             steps.encode(request.given, mask)
             sequence = self._decoder_prompt(request, steps)
             mask = torch.ones_like(sequence)
-        rules, positions = TokenRules(settings, request.lengths, request.given, mask), _positions(mask)
-        generator = None if request.seed is None else torch.Generator(self._device).manual_seed(request.seed)
+        choice, positions = TokenChoice(settings, request.lengths, request.given, mask, request.seed), _positions(mask)
         has_ended, past = torch.zeros(len(sequence), dtype=torch.bool, device=self._device), 0
         while sequence.shape[1] < request.lengths.most:
-            scores = rules.apply(steps.logits(sequence, mask, positions, past), sequence)
-            chosen = choose(scores, settings, generator).masked_fill(has_ended, settings.filler)
-            has_ended = has_ended | rules.has_ended(chosen)
+            chosen = choice.next(steps.logits(sequence, mask, positions, past), sequence)
+            chosen = chosen.masked_fill(has_ended, settings.filler)
+            has_ended = has_ended | choice.is_an_end(chosen)
             past = sequence.shape[1] if self._has_cache and sequence.shape[1] != config.restart_length else 0
             sequence = torch.cat([sequence, chosen[:, None]], 1)
             positions = torch.cat([positions, positions[:, -1:] + 1], 1)

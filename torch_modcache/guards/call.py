@@ -1,6 +1,8 @@
 """One call's arguments and torch's ambient modes, as keys."""
 
+import contextlib
 from collections.abc import Sequence
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +13,15 @@ from torch_modcache.digests import digest
 from torch_modcache.errors import CaptureError, NeedsInterpreter
 from torch_modcache.guards.packed_sequences import batch_carrier, positions_of_batch_sizes
 from torch_modcache.guards.reads import Reads
+from torch_modcache.guards.repeats import Repeat, Unrepeatable
 from torch_modcache.guards.structure import PLAIN, Flattened, Unread, builder, describe, leaf_key
 from torch_modcache.plan.graph import size_carrier
 from torch_modcache.symbolic.symbols import SMALLEST_DYNAMIC_SIZE
 
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_MOST_MISSES_IN_A_ROW = 4
+_shape_of, _strides_of = attrgetter("shape"), torch.Tensor.stride
 
 
 class Modes(NamedTuple):
@@ -38,6 +43,7 @@ class Call:
         "attributes",
         "batch_carriers",
         "counters",
+        "is_repeat",
         "kinds",
         "kwargs",
         "layouts",
@@ -49,6 +55,7 @@ class Call:
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, in_generate: bool) -> None:
+        self.is_repeat = False
         self.args, self.kwargs, self.training = args, kwargs, training
         self.modes = current_modes(in_generate)
         self.parts = parts = Flattened((args, kwargs))
@@ -120,6 +127,52 @@ class Call:
     def require_attributes_unread(self, reads: Reads) -> None:
         if self.attributes and (reads.any_name or not set(self.attributes).isdisjoint(reads.attributes)):
             raise NeedsInterpreter("an input tensor carries attributes of its own, which forward can read")
+
+
+class _Earlier:
+    """A call that later ones may repeat, without its tensors."""
+
+    def __init__(self, call: Call) -> None:
+        self._repeat = Repeat(call.args, call.kwargs, call.parts)
+        self._leaves, self._kinds, self._signature = call.parts.leaves, call.kinds, call.signature
+        self._modes, self._training = call.modes, call.training
+
+    def repeated_by(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Call | None:
+        if current_modes(True) != self._modes or training != self._training:
+            return None
+        if not (parts := self._repeat.parts_of(args, kwargs)):
+            return None
+        call = Call.__new__(Call)
+        call.args, call.kwargs, call.training, call.modes, call.parts = args, kwargs, training, self._modes, parts
+        call.is_repeat, call.counters, call.attributes, call.batch_carriers = True, (), (), []
+        call.tensors, call.kinds, call.signature = parts.tensors, self._kinds, self._signature
+        call.layouts = tuple(zip(map(_shape_of, parts.tensors), map(_strides_of, parts.tensors), strict=True))
+        if not all(map(is_, parts.leaves, self._leaves)):
+            call.signature = (parts.outline, tuple(map(leaf_key, parts.leaves)), *self._signature[2:])
+        return call
+
+
+class EarlierCalls:
+    """The latest call of each module in one `generate`, by which the next is taken apart more quickly."""
+
+    def __init__(self) -> None:
+        self._latest: dict[object, _Earlier] = {}
+        self._misses: dict[object, int] = {}
+
+    def call_of(self, callee: object, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool) -> Call:
+        if (earlier := self._latest.get(callee)) and (call := earlier.repeated_by(args, kwargs, training)):
+            self._misses[callee] = 0
+            return call
+        self._latest.pop(callee, None)
+        call = Call(args, kwargs, training, in_generate=True)
+        self._misses[callee] = self._misses.get(callee, 0) + 1
+        if self._misses[callee] <= _MOST_MISSES_IN_A_ROW and not (call.attributes or call.batch_carriers):
+            with contextlib.suppress(Unrepeatable):
+                self._latest[callee] = _Earlier(call)
+        return call
+
+    def clear(self) -> None:
+        self._latest.clear()
 
 
 def _own_attributes(tensor: torch.Tensor) -> tuple[str, ...]:

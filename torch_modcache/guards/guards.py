@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, repeat
 from operator import attrgetter, is_
 from types import CellType, FunctionType, ModuleType
@@ -12,6 +12,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.guards import dict_stamps
+from torch_modcache.guards.object_words import ObjectWords, words_in
 from torch_modcache.guards.structure import PLAIN, leaf_key
 from torch_modcache.guards.tensor_guards import TensorGuards
 
@@ -128,7 +129,7 @@ class Guards:
         self._containers = [live for _, live, _ in self.sequences]
         self._lengths = list(map(len, self._containers))
         self._cells = [watched.cell for watched in self.cells]
-        self._contents = list(self._current_contents())
+        self._items, self._parts = list(chain.from_iterable(self._containers)), list(self._current_parts())
         self._types = list(map(type, self.instances))
         # `vars` is quicker, but would run the `__getattribute__` that a class may have.
         self._ordinary = [one for one in self.instances if type(one).__getattribute__ is object.__getattribute__]
@@ -137,19 +138,39 @@ class Guards:
         self._guarded_probes = [probe for probe in self.probes if probe.guarded]
         self._tensor_guards = TensorGuards(tensors)
         self._objects = [
-            *(*self._live, *self._versions, *self.empties, *self._containers, *self.functions, *self._cells),
-            *(*self._contents, *self.instances, *tensors),
+            *(*self._live, *self._versions, *self.empties, *self.functions, *self._cells),
+            *(*self._parts, *self.instances),
         ]
+        self._words_that_held: bytes | None = None
 
-    def _current_contents(self) -> Any:
-        functions = map(_FUNCTION_PARTS, self.functions)
-        return chain(chain.from_iterable(chain(self._containers, functions)), map(_CELL_CONTENTS, self._cells))
+    @cached_property
+    def _words(self) -> ObjectWords | None:
+        """While these stay as they are, so does the answer of `_objects_hold`."""
+        return words_in(self._live, self.empties, self.functions, self._cells, self.instances)
+
+    def _current_parts(self) -> Any:
+        return chain(chain.from_iterable(map(_FUNCTION_PARTS, self.functions)), map(_CELL_CONTENTS, self._cells))
 
     def _current_dicts(self) -> Any:
         """An assignment to `__dict__` leaves the watched dict as it was."""
         return chain(map(vars, self._ordinary), map(object.__getattribute__, self._special, repeat("__dict__")))
 
     def hold(self) -> bool:
+        words, earlier = self._words, self._words_that_held
+        if not (words and earlier and words.are(earlier)):
+            now = words.read() if words else b""
+            if not self._objects_hold():
+                return False
+            if words and words.are(now):  # or another thread has been at work meanwhile
+                self._words_that_held = now
+        return (
+            list(map(len, self._containers)) == self._lengths
+            and all(map(is_, chain.from_iterable(self._containers), self._items))
+            and self._tensor_guards.hold()
+            and all(map(Probe.holds, self._guarded_probes))
+        )
+
+    def _objects_hold(self) -> bool:
         # The model's last call has pushed all of these out of the processor's caches. A copy touches them in a loop
         # so tight that many fetches overlap, which halves the time of the checks below.
         self._objects.copy()
@@ -163,12 +184,9 @@ class Guards:
         try:
             return (
                 not any(self.empties)
-                and list(map(len, self._containers)) == self._lengths
-                and all(map(is_, self._current_contents(), self._contents))
+                and all(map(is_, self._current_parts(), self._parts))
                 and list(map(type, self.instances)) == self._types
                 and all(map(is_, self._current_dicts(), self._instance_dicts))
-                and self._tensor_guards.hold()
-                and all(map(Probe.holds, self._guarded_probes))
             )
         except ValueError:  # a cell was emptied
             return False

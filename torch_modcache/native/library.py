@@ -18,7 +18,7 @@ from torch_modcache.native import build
 
 FILE = build.LIBRARY
 VARIANT_VARIABLE = "TORCH_MODCACHE_KERNELS"
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _NOT_BUILT = (
     "torch-modcache was installed without its native library. Install its manylinux wheel, or install it again with "
     "GCC or clang on PATH; `pip install --verbose --no-cache-dir` shows why a build fails"
@@ -65,6 +65,14 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "run": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, POINTER(Stop)]),
     "resume": (c_int, [POINTER(Stop), c_void_p, c_int64]),
     "abandon": (None, [POINTER(Stop)]),
+    "free_tensors": (None, [c_void_p, c_int64]),
+    "new_cache": (c_void_p, [c_void_p, c_int64, c_int64]),
+    "append_rows": (c_int, [c_void_p, c_void_p, c_int64]),
+    "view_of_cache": (c_void_p, [c_void_p]),
+    "free_cache": (None, [c_void_p]),
+    "adjust_scores": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int64]),
+    "read_words": (None, [c_void_p, c_int64, c_void_p]),
+    "words_are": (c_int, [c_void_p, c_int64, c_char_p]),
 }
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 _address_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -147,6 +155,10 @@ def take_tensors(handles: Iterable[int]) -> list[torch.Tensor]:
     capsules = [_new_capsule(handle, None, None) for handle in handles]
     tensors: list[torch.Tensor] = internals.aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
     return tensors
+
+
+def free_tensors(handles: "array[int]") -> None:
+    library().c.modcache_free_tensors(*handles.buffer_info())
 
 
 def _tensors_are_single_pointers() -> bool:

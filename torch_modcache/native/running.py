@@ -75,6 +75,10 @@ class ProgramSequence:
 
     def run(self, given: "array[int]", sizes: Sequence[int]) -> list[torch.Tensor]:
         """`given` is from `tensor_array`. The GIL is free while steps run."""
+        return take_tensors(self.run_to_handles(given, sizes))
+
+    def run_to_handles(self, given: "array[int]", sizes: Sequence[int]) -> "array[int]":
+        """The caller must take or free each."""
         if (len(given), len(sizes)) != self._counts:
             raise ValueError("the program takes another number of tensors or sizes")
         c, stop, results, size_array = self._native.c, Stop(), self._no_results[:], array("q", sizes)
@@ -88,7 +92,7 @@ class ProgramSequence:
         finally:
             if stop.call:
                 c.modcache_abandon(stop)
-        return take_tensors(results)
+        return results
 
     def _resume(self, status: int, stop: Stop) -> int:
         if status == Status.FAILED:

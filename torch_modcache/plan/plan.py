@@ -112,6 +112,14 @@ class Plan:
         return {output.value for output in self.outputs} | {source for _, source in self.updates}
 
     @cached_property
+    def output_values(self) -> list[int]:
+        return [output.value for output in self.outputs]
+
+    @cached_property
+    def outputs_that_are_views(self) -> list[int]:
+        return [position for position, output in enumerate(self.outputs) if output.view]
+
+    @cached_property
     def fresh_results(self) -> list[int]:
         """The values that subgraphs make and the caller gets."""
         rows = {self.outputs[append.output].value for append in self.appends}
@@ -161,7 +169,10 @@ class Plan:
     def sizes_for(self, layouts: Layouts) -> dict[str, int] | None:
         """The value of each symbol for a call, or None if the plan does not cover the call."""
         # The many tensors of a key/value cache are alike, and are looked at once.
-        distinct = dict.fromkeys(zip(self._first_alike, layouts, strict=True))
+        if len(layouts) == len(self.inputs) and tuple(map(layouts.__getitem__, self._first_alike)) == layouts:
+            distinct = {(position, layouts[position]): None for position in self._firsts}
+        else:
+            distinct = dict.fromkeys(zip(self._first_alike, layouts, strict=True))
         sizes = symbol_values([self.inputs[position] for position, _ in distinct], [one for _, one in distinct])
         for position, (shape, strides) in distinct:
             spec = self.inputs[position]
@@ -178,6 +189,10 @@ class Plan:
     def _first_alike(self) -> list[int]:
         firsts: dict[Any, int] = {}
         return [firsts.setdefault((str(spec), n in self.growing), n) for n, spec in enumerate(self.inputs)]
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return sorted(set(self._first_alike))
 
     @cached_property
     def appends_alike(self) -> list[list[Append]]:

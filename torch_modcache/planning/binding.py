@@ -11,7 +11,7 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.executor.write_flags import note_modules
 from torch_modcache.guards.call import Call
-from torch_modcache.guards.changes import Outcome, changes_in
+from torch_modcache.guards.changes import Assignments, Outcome, apply_changes, changes_in
 from torch_modcache.guards.guards import Guards
 from torch_modcache.guards.snapshot import Snapshot
 from torch_modcache.guards.structure import Flattened, Unread, builder
@@ -59,6 +59,7 @@ class Binding:
         self.changes_arguments = result.changes_arguments
         self.outline = parts.outline if self.changes_arguments else parts.outline[2][0]
         self.leaves, self._build = parts.leaves, builder(self.outline)
+        self._assignments = Assignments.of(parts.outline, parts.leaves) if self.changes_arguments else None
         # A digest cannot tell these from their likes.
         self._pinned = [item for item in (*snapshot.opaque, *parts.leaves, *parts.classes) if id(item) in snapshot.seen]
         self._pinned += snapshot.library_callables
@@ -86,10 +87,18 @@ class Binding:
         self, sized: SizedPlan, values: list[Any], containers: list[Any], caches: GrowingCaches | None = None
     ) -> Outcome:
         """`containers` are those among the call's arguments."""
-        leaves = self.leaves
-        if sized.numbers:
-            leaves = [sized.numbers.get(position, leaf) for position, leaf in enumerate(leaves)]
-        return self.outcome_with(sized.finish(values, caches), leaves, containers)
+        return self.outcome_with(sized.finish(values, caches), self._leaves_at(sized), containers)
+
+    def answer(self, sized: SizedPlan, values: list[Any], containers: list[Any], caches: GrowingCaches | None) -> Any:
+        """Makes the outcome's changes, and returns its result."""
+        if self._assignments and self._assignments.fit(containers):
+            return self._assignments.apply(sized.finish(values, caches), self._leaves_at(sized), containers)
+        return apply_changes(self.outcome(sized, values, containers, caches))
+
+    def _leaves_at(self, sized: SizedPlan) -> list[Any]:
+        if not sized.numbers:
+            return self.leaves
+        return [sized.numbers.get(position, leaf) for position, leaf in enumerate(self.leaves)]
 
     def outcome_with(self, tensors: list[torch.Tensor], leaves: list[Any], containers: list[Any]) -> Outcome:
         built = self._build(tensors, leaves, containers)

@@ -47,6 +47,7 @@ class PrecisionMonitor:
         self._lock = new_lock()
         self._lowered_weights = [n for n, path in enumerate(choice.exact_plan.weights) if path in choice.site_of]
         self._watch: Watch | None = None
+        self._joint_watch: Watch | None = None  # the plan's, when that was last tested
         self._has_seen_varied_inputs = False
         self._trials_needed = 2  # it grows, for data that keeps coming back
         self._start_afresh()
@@ -77,11 +78,14 @@ class PrecisionMonitor:
         """Before each compiled call."""
         is_generating = call.modes.generating
         magnitudes = () if is_generating else _magnitudes(call)
-        weights = [state[position] for position in self._lowered_weights]
-        if not (self._watch and self._watch.holds_for(weights)):
-            with self._lock:
-                self._watch = Watch(weights)
-                self._start_afresh()
+        # Each token tests its frozen weights anyway, so a change within `generate` shows here one token later.
+        joint = sized.router.joint_watch and sized.router.joint_watch.latest
+        if not (call.is_repeat and joint and joint is self._joint_watch):
+            self._joint_watch, weights = joint, [state[position] for position in self._lowered_weights]
+            if not (self._watch and self._watch.holds_for(weights)):
+                with self._lock:
+                    self._watch = Watch(weights)
+                    self._start_afresh()
         if self._plain_calls > 0 and not is_warming_up:
             self._plain_calls -= 1
             return Verdict.TOO_INEXACT

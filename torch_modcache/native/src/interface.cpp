@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "call.h"
+#include "growing_cache.h"
+#include "token_scores.h"
 #include "variants.h"
 
 using namespace modcache::native;
@@ -15,6 +17,9 @@ struct ModcacheSequence : Sequence {
 };
 struct ModcacheCall : Call {
   using Call::Call;
+};
+struct ModcacheCache : GrowingCache {
+  using GrowingCache::GrowingCache;
 };
 
 namespace {
@@ -107,3 +112,36 @@ int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count) 
 }
 
 void modcache_abandon(ModcacheStop* stop) { delete std::exchange(stop->call, nullptr); }
+
+void modcache_free_tensors(const ModcacheOwnedTensor* tensors, int64_t count) {
+  for (Index n = 0; n < count; ++n) torch_api.delete_tensor(tensors[n]);
+}
+
+ModcacheCache* modcache_new_cache(void* const* tensors, int64_t count, int64_t dim) {
+  return or_else<ModcacheCache*>(nullptr, [&] { return new ModcacheCache(tensors, count, dim); });
+}
+
+int modcache_append_rows(ModcacheCache* cache, void* const* rows, int64_t length) {
+  return status_of([&] { cache->append(rows, length); });
+}
+
+ModcacheOwnedTensor modcache_view_of_cache(const ModcacheCache* cache) {
+  return or_else<ModcacheOwnedTensor>(nullptr, [&] { return cache->stacked().release(); });
+}
+
+void modcache_free_cache(ModcacheCache* cache) { delete cache; }
+
+int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
+                           int64_t vocabulary) {
+  return status_of([&] { adjust_scores(*rules, sequences, length, scores, vocabulary); });
+}
+
+void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words) {
+  for (Index n = 0; n < count; ++n) words[n] = *addresses[n];
+}
+
+int modcache_words_are(const uintptr_t* const* addresses, int64_t count, const uintptr_t* words) {
+  uintptr_t differences = 0;
+  for (Index n = 0; n < count; ++n) differences |= words[n] ^ *addresses[n];
+  return !differences;
+}

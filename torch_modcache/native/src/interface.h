@@ -12,11 +12,12 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Rises with each change of this file. */
-#define MODCACHE_INTERFACE_VERSION 1
+#define MODCACHE_INTERFACE_VERSION 2
 
 typedef struct ModcacheProgram ModcacheProgram;
 typedef struct ModcacheSequence ModcacheSequence;
 typedef struct ModcacheCall ModcacheCall;
+typedef struct ModcacheCache ModcacheCache;
 /* Points to an at::Tensor that was made with `new`. Whoever is given one must delete it. */
 typedef void* ModcacheOwnedTensor;
 /* Points to an array of at::Tensor, each the size of a pointer. The caller keeps them. */
@@ -74,6 +75,41 @@ int modcache_run(const ModcacheSequence* sequence, const int64_t* sizes, Modcach
 int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count);
 /* Ends a call that has stopped. */
 void modcache_abandon(ModcacheStop* stop);
+void modcache_free_tensors(const ModcacheOwnedTensor* tensors, int64_t count);
+
+/* Copies key/value tensors that are alike into one buffer on their device, with room to grow along `dim`, which it lays
+ * outermost. `tensors` and `rows` have a pointer to an at::Tensor for each. The caller keeps those. */
+ModcacheCache* modcache_new_cache(void* const* tensors, int64_t count, int64_t dim);
+/* Each tensor then keeps its last `length` rows. The new ones go where no earlier view looks, and if there is no room,
+ * all move to a buffer that is at least half as large again. After a failure the cache holds what it held. */
+int modcache_append_rows(ModcacheCache* cache, void* const* rows, int64_t length);
+/* Of all its tensors, stacked. */
+ModcacheOwnedTensor modcache_view_of_cache(const ModcacheCache* cache);
+void modcache_free_cache(ModcacheCache* cache);
+
+typedef struct {
+  const int64_t* tokens;
+  int64_t count;
+} ModcacheTokens;
+
+/* Those of one generation, with transformers' meanings. */
+typedef struct {
+  int64_t rows, prompt_length, least_length, most_length; /* a length counts the prompt */
+  ModcacheTokens prompt_mask, sources; /* row after row. The sources are what the encoder was given. */
+  ModcacheTokens bad_words;            /* each after its length */
+  ModcacheTokens ends, suppressed, suppressed_at_first, forced_first, forced_last;
+  int64_t no_repeat_ngram_size, encoder_no_repeat_ngram_size, do_sample, top_k;
+  double repetition_penalty, temperature, top_p, min_p;
+} ModcacheTokenRules;
+
+/* Turns logits, as [rows, vocabulary], into the scores of the token after `sequences`, as [rows, length]. The host
+ * takes the best of each row, or draws from its softmax with torch's generator. */
+int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
+                           int64_t vocabulary);
+
+/* For a host that watches many objects of its own for a change. */
+void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words);
+int modcache_words_are(const uintptr_t* const* addresses, int64_t count, const uintptr_t* words);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -52,6 +52,7 @@ void find_torch() {
   require_function(library, "aoti_torch_get_dtype", api.get_dtype);
   require_function(library, "aoti_torch_dtype_element_size", api.element_size);
   require_function(library, "aoti_torch_get_device_type", api.get_device_type);
+  require_function(library, "aoti_torch_get_device_index", api.get_device_index);
   require_function(library, "torch_get_const_data_ptr", api.get_data);
   require_function(library, "aoti_torch_is_defined", api.is_defined);
   require_function(library, "aoti_torch_delete_tensor_object", api.delete_tensor);
@@ -59,6 +60,7 @@ void find_torch() {
   require_function(library, "aoti_torch_create_tensor_from_blob", api.from_blob);
   require_function(library, "aoti_torch_new_tensor_handle", api.new_handle);
   require_function(library, "aoti_torch__reinterpret_tensor", api.reinterpret);
+  require_function(library, "aoti_torch_copy_", api.copy);
   require_function(library, "aoti_torch_cpu_mm_out", api.mm_out);
   require_function(library, "aoti_torch_cpu_addmm_out", api.addmm_out);
   require_function(library, "torch_call_dispatcher", api.call_dispatcher);

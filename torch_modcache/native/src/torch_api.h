@@ -19,6 +19,7 @@ struct TorchApi {
   int (*get_dtype)(Handle, Dtype*);
   std::size_t (*element_size)(Dtype);
   int (*get_device_type)(Handle, std::int32_t*);
+  int (*get_device_index)(Handle, std::int32_t*);
   int (*get_data)(Handle, char**);  // as a constant pointer, since torch takes any other request for a write
   int (*is_defined)(Handle, bool*);
   int (*delete_tensor)(Handle);
@@ -28,6 +29,7 @@ struct TorchApi {
                    std::int32_t device_type, std::int32_t device_index, Handle*);
   int (*new_handle)(Handle, Handle*);
   int (*reinterpret)(Handle, Index rank, const Index* sizes, const Index* strides, Index added_offset, Handle*);
+  int (*copy)(Handle to, Handle from, std::int32_t non_blocking);
   int (*mm_out)(Handle out, Handle left, Handle right);
   int (*addmm_out)(Handle out, Handle added, Handle left, Handle right, double beta, double alpha);
   int (*call_dispatcher)(const char* name, const char* overload, StackValue* stack, std::uint64_t version);

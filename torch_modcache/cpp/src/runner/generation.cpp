@@ -9,34 +9,38 @@
 
 #include <algorithm>
 
+#include "interface.h"
 #include "runner/token_choice.h"
 
 namespace modcache::detail {
 namespace {
 
-// A tensor of a key/value cache, with its growing dimension outermost and room for further rows.
+// The tensor of a key/value cache, in one of the native library's buffers.
 class GrowingTensor {
  public:
-  GrowingTensor(const at::Tensor& tensor, std::int64_t dim, std::int64_t spare = 0)
-      : dim_(dim), stop_(tensor.size(dim)) {
-    auto shape = tensor.movedim(dim, 0).sizes().vec();
-    shape[0] += std::max<std::int64_t>({stop_ / 2, spare, 64});
-    memory_ = tensor.new_empty(shape).movedim(0, dim);
-    view = memory_.narrow(dim, 0, stop_).copy_(tensor);
+  GrowingTensor(at::Tensor tensor, std::int64_t dim) : cache_(nullptr, modcache_free_cache) {
+    void* const handle = &tensor;
+    cache_.reset(modcache_new_cache(&handle, 1, dim));
+    if (!cache_) throw std::runtime_error(modcache_error());
+    take_view();
   }
 
-  void append(const at::Tensor& rows, std::int64_t length) {
-    if (stop_ + rows.size(dim_) > memory_.size(dim_)) *this = GrowingTensor(view, dim_, rows.size(dim_));
-    memory_.narrow(dim_, stop_, rows.size(dim_)).copy_(rows);
-    stop_ += rows.size(dim_);
-    view = memory_.narrow(dim_, stop_ - length, length);
+  void append(at::Tensor rows, std::int64_t length) {
+    void* const handle = &rows;
+    if (modcache_append_rows(cache_.get(), &handle, length)) throw std::runtime_error(modcache_error());
+    take_view();
   }
 
   at::Tensor view;
 
  private:
-  std::int64_t dim_, stop_;
-  at::Tensor memory_;
+  void take_view() {
+    const std::unique_ptr<at::Tensor> stacked(static_cast<at::Tensor*>(modcache_view_of_cache(cache_.get())));
+    if (!stacked) throw std::runtime_error(modcache_error());
+    view = stacked->select(0, 0);
+  }
+
+  std::unique_ptr<ModcacheCache, decltype(&modcache_free_cache)> cache_;
 };
 
 // Runs one plan after another on values that it keeps by name.

@@ -1,4 +1,4 @@
-// Chooses the next token of each row, as transformers does.
+// Chooses the next token of each row. The native library scores it, and torch draws as it does in transformers.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -16,15 +16,12 @@ class TokenChoice {
   at::Tensor is_an_end(const at::Tensor& tokens) const;
 
  private:
-  at::Tensor with_rules(at::Tensor scores, const at::Tensor& sequence) const;
-  at::Tensor penalized(const at::Tensor& scores, const at::Tensor& sequence) const;
-  at::Tensor drawn(at::Tensor scores) const;
-  at::Tensor tensor_of(const Tokens& tokens) const;
+  at::Tensor scores_for(const at::Tensor& logits, const at::Tensor& sequence) const;
 
   const Request& request_;
   const Settings& settings_;
-  at::Tensor padding_, ends_, suppressed_;
-  std::vector<at::Tensor> banned_runs_;  // runs of tokens that may not be completed, as [rows or 1, runs, length]
+  at::Tensor ends_;
+  Tokens mask_, sources_, bad_words_, forced_first_;  // as interface.h has them
   std::optional<at::Generator> generator_;
 };
 
