@@ -217,8 +217,12 @@ def test_a_padded_batch_with_shared_heads_and_default_options():
 )
 def test_a_change_between_two_tokens(change):
     def generate(one):
+        def hook(*_):
+            if cache.get_seq_length() in (9, 12):
+                change(model, cache)
+
         cache = transformers.DynamicCache(config=model.config)
-        with one.register_forward_hook(lambda *_: change(model, cache) if cache.get_seq_length() in (9, 12) else None):
+        with one.register_forward_hook(hook):
             return one.generate(**inputs, **GREEDY, cache=cache), cache.layers[0].keys
 
     fast, inputs = wrap(model := language_model("llama", num_hidden_layers=1), freeze=True, strict=True), prompt(1, 5)

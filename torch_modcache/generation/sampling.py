@@ -60,6 +60,7 @@ def _rules(settings: Settings, lengths: Lengths, given: torch.Tensor, mask: torc
         encoder_no_repeat_ngram_size=settings.encoder_no_repeat_ngram_size,
         do_sample=settings.do_sample,
         top_k=settings.top_k,
+        sorts_stably=not mask.is_cpu,
         repetition_penalty=settings.repetition_penalty,
         temperature=settings.temperature,
         top_p=settings.top_p,

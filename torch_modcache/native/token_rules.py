@@ -23,6 +23,7 @@ class TokenRules(ctypes.Structure):
         *((name, Tokens) for name in ("prompt_mask", "sources", "bad_words", "ends")),
         *((name, Tokens) for name in ("suppressed", "suppressed_at_first", "forced_first", "forced_last")),
         *((name, c_int64) for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "do_sample", "top_k")),
+        ("sorts_stably", c_int64),
         *((name, c_double) for name in ("repetition_penalty", "temperature", "top_p", "min_p")),
     )
 

@@ -99,6 +99,7 @@ typedef struct {
   ModcacheTokens bad_words;            /* each after its length */
   ModcacheTokens ends, suppressed, suppressed_at_first, forced_first, forced_last;
   int64_t no_repeat_ngram_size, encoder_no_repeat_ngram_size, do_sample, top_k;
+  int64_t sorts_stably; /* as torch does on an accelerator. It matters where top_p divides equal scores. */
   double repetition_penalty, temperature, top_p, min_p;
 } ModcacheTokenRules;
 

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <utility>
 #include <vector>
 
 #include "errors.h"
+#include "tensor.h"
 
 namespace modcache::native {
 namespace {
@@ -118,20 +118,36 @@ void keep_top_k(Scores scores, Index count) {
   for (float& score : scores) score = score < best.back() ? kNever : score;
 }
 
-void keep_top_p(Scores scores, double share) {
-  std::vector<std::pair<float, Index>> rising;  // of equal scores the earlier token goes first, as in torch's sort
+// Torch's sort for the CPU is not stable, and it decides which of some equal scores transformers keeps.
+std::vector<Index> sorted_by_torch(Scores scores) {
+  const Index stride = 1;
+  Handle given;
+  require_success(
+      torch_api.from_blob(scores.first, 1, &scores.size, &stride, 0, Dtype::kFloat32, torch_api.cpu, 0, &given));
+  StackValue stack[] = {reinterpret_cast<StackValue>(given), 0, false};  // with the dimension, and not descending
+  require_success(torch_api.call_dispatcher("aten::sort", "", stack, kEncodingVersion));
+  const OwnedHandle values(reinterpret_cast<Handle>(stack[0])), order(reinterpret_cast<Handle>(stack[1]));
+  const Index* const tokens = borrowed_from_torch(order.get()).as<Index>();
+  return {tokens, tokens + scores.size};
+}
+
+void keep_top_p(Scores scores, double share, bool sorts_stably) {
+  std::vector<Index> rising;
   for (Index token = 0; token < scores.size; ++token) {
-    if (scores[token] != kNever) rising.emplace_back(scores[token], token);
+    if (scores[token] != kNever) rising.push_back(token);
   }
-  std::sort(rising.begin(), rising.end());
-  rising.pop_back();  // the best always stays
+  std::stable_sort(rising.begin(), rising.end(), [&](Index one, Index other) { return scores[one] < scores[other]; });
   const Softmax softmax(scores);
-  double sum = 0;
-  for (const auto& [score, token] : rising) {
-    sum += softmax.chance_of(score);
+  std::size_t dropped = 0;
+  for (double sum = 0; dropped + 1 < rising.size(); ++dropped) {  // the best always stays
+    sum += softmax.chance_of(scores[rising[dropped]]);
     if (static_cast<float>(sum) > static_cast<float>(1 - share)) break;
-    scores[token] = kNever;
   }
+  if (dropped && !sorts_stably && scores[rising[dropped - 1]] == scores[rising[dropped]]) {
+    dropped += scores.size - rising.size();
+    rising = sorted_by_torch(scores);
+  }
+  ban(scores, {rising.data(), static_cast<Index>(dropped)});
 }
 
 void keep_min_p(Scores scores, float share) {
@@ -147,7 +163,7 @@ void narrow_for_sampling(const ModcacheTokenRules& rules, Scores scores) {
   if (!std::all_of(scores.begin(), scores.end(), [](float score) { return score < -kNever; })) return;
   if (std::all_of(scores.begin(), scores.end(), [](float score) { return score == kNever; })) return;
   if (rules.top_k > 0 && rules.top_k < scores.size) keep_top_k(scores, rules.top_k);
-  if (rules.top_p < 1) keep_top_p(scores, rules.top_p);
+  if (rules.top_p < 1) keep_top_p(scores, rules.top_p, rules.sorts_stably);
   if (rules.min_p > 0) keep_min_p(scores, rules.min_p);
 }
 

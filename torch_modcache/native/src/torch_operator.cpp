@@ -9,9 +9,6 @@ namespace {
 
 using Kind = BoundArgument::Kind;
 
-// The release of torch whose encoding of arguments this file follows: 2.11.
-constexpr std::uint64_t kEncodingVersion = (std::uint64_t{2} << 56) | (std::uint64_t{11} << 48);
-
 BoundArgument read_argument(Line& line, const std::vector<Slot>& operands) {
   BoundArgument argument;
   argument.kind = Kind(line.choice({"none", "some", "[", "tensor", "integer", "real", "text"}));

@@ -56,6 +56,7 @@ at::Tensor TokenChoice::scores_for(const at::Tensor& logits, const at::Tensor& s
   rules.repetition_penalty = settings_.repetition_penalty;
   rules.do_sample = settings_.do_sample, rules.temperature = settings_.temperature;
   rules.top_k = settings_.top_k, rules.top_p = settings_.top_p, rules.min_p = settings_.min_p;
+  rules.sorts_stably = !logits.is_cpu();
 
   const at::Tensor scores = logits.to(at::kCPU, at::kFloat, false, true).contiguous();
   if (modcache_adjust_scores(&rules, tokens_in(sequence).data(), sequence.size(1), scores.data_ptr<float>(),
