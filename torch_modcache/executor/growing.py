@@ -59,6 +59,8 @@ class _Buffer:
         with internals.BelowAutogradViews():  # or autograd would keep the buffer alive for a released tensor
             self.tensors = self._stacked.unbind()
         if (storage := internals.storage_address(self._stacked)) != self._storage:  # it is new, or has moved
+            # Python's object for a storage counts as a user, so it must exist before anyone else asks for it.
+            self._storage_object = self._stacked.untyped_storage()
             self._storage, self._own_users, earlier = storage, internals.storage_use_count(storage), []
         self._earlier = earlier
 

@@ -10,7 +10,7 @@ namespace modcache::native {
 
 using Handle = void*;  // points to an at::Tensor
 using StackValue = std::uint64_t;
-// The release of torch whose encoding of arguments this file follows: 2.11.
+// The release of torch whose encoding of arguments the runtime follows: 2.11.
 constexpr std::uint64_t kEncodingVersion = (std::uint64_t{2} << 56) | (std::uint64_t{11} << 48);
 
 // Those that return an int give zero for success.
