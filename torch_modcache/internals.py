@@ -65,6 +65,8 @@ NAMES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "no_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "NoPythonDispatcher": "torch:_C._DisablePythonDispatcher",
+    "in_meta_kernel": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
@@ -186,6 +188,7 @@ def version(tensor: Any) -> int:
 
 read_version = attrgetter(VERSION)  # the same, for `map`
 base = attrgetter(BASE)  # of a view
+has_symbolic_sizes = attrgetter("_has_symbolic_sizes_strides")
 storage_impl = tensor_impl = attrgetter("_cdata")  # the address of its C++ object
 is_autocast_enabled_by = attrgetter("_enabled")  # an instance of torch.autocast
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch_modcache.guards.code import is_library, with_nested
+from torch_modcache.guards.code import instructions, is_library, with_nested
 from torch_modcache.guards.watcher import Watcher
 
 # What may stand between the class and the call in `isinstance(x, (int, torch.Size))` or `isinstance(x, int | float)`.
@@ -53,7 +53,7 @@ def _wrapped_by(function: Any) -> Any:
 def _uses(code: CodeType, name: str) -> frozenset[str]:
     if name not in code.co_names:
         return frozenset()
-    ops = [op for op in dis.get_instructions(code) if op.opname != "PUSH_NULL"]
+    ops = [op for op in instructions(code) if op.opname != "PUSH_NULL"]
     loads = [n for n, op in enumerate(ops) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME") and op.argval == name]
     return frozenset(_use(ops, position) for position in loads)
 

@@ -5,7 +5,6 @@ size from an int, and `getattr` reads names that the code does not spell out. Ot
 other threads notice nothing.
 """
 
-import dis
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.capture.builtin_uses import spaces_that_only_call
 from torch_modcache.errors import CaptureError
-from torch_modcache.guards.code import is_library
+from torch_modcache.guards.code import instructions, is_library
 from torch_modcache.guards.guards import STAND_INS
 from torch_modcache.guards.watcher import Watcher, state
 from torch_modcache.plan.expressions import SYMBOLIC, example
@@ -98,7 +97,7 @@ def _may_ask_for_a_numbers_type(code: CodeType) -> bool:
     if "int" not in code.co_names and "float" not in code.co_names:
         return False
     lines: dict[Any, set[str]] = defaultdict(set)
-    for op in dis.get_instructions(code):
+    for op in instructions(code):
         # As attributes these words mean something else: `x.float().type(dtype)`.
         is_word = op.opname == "LOAD_GLOBAL" or op.argval == "__class__"
         lines[op.positions and op.positions.lineno].add(op.argval if is_word else op.opname)

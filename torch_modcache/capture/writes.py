@@ -3,7 +3,6 @@
 Python reports neither kind, so this goes by what the code that ran is able to change.
 """
 
-import dis
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import internals
-from torch_modcache.guards.code import is_library, operands, strings_in
+from torch_modcache.guards.code import instructions, is_library, operands, strings_in
 from torch_modcache.guards.guards import Change
 from torch_modcache.guards.structure import PLAIN, instance_dict
 from torch_modcache.plan.expressions import SYMBOLIC
@@ -106,7 +105,7 @@ def _targets_of_stores(code: CodeType) -> frozenset[str]:
     """The variable that each `a[i] = ...` or `a.b += ...` starts with, or "" where that is unknown."""
     targets = {""} if not _CHANGE_AN_ARGUMENT.isdisjoint(code.co_names) else set()
     variables: dict[Any, str] = {}  # by where they stand in the source
-    for op in dis.get_instructions(code):
+    for op in instructions(code):
         start = op.positions and op.positions.col_offset is not None and (op.positions.lineno, op.positions.col_offset)
         if start and op.opname.startswith("LOAD_FAST"):
             # From Python 3.13 on, one instruction can load two variables. It stands where the first does.

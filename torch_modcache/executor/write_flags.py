@@ -6,6 +6,7 @@ memory unshared, and takes it back without a copy.
 
 import time
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -101,10 +102,15 @@ class WriteFlag:
         return self._holders_when_exported is not None
 
 
+@cache
+def _cloning_graph() -> Any:
+    return internals.parse_graph(_CLONE_AND_DROP)
+
+
 def _clone_lazily(weight: torch.Tensor) -> bool:
     try:
         with internals.no_modes():
-            internals.interpret_graph(internals.parse_graph(_CLONE_AND_DROP), (weight.detach(),))
+            internals.interpret_graph(_cloning_graph(), (weight.detach(),))
     except RuntimeError:  # the storage does not own its memory
         return False
     return True

@@ -43,8 +43,15 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=4096)
 def operands(code: CodeType, *opcodes: str) -> frozenset[str]:
     """The names that the given instructions use, in the code and in the functions that it defines."""
-    found = (op.argval for nested in with_nested(code) for op in dis.get_instructions(nested) if op.opname in opcodes)
-    return frozenset(found)
+    # Taking code apart is slow, and most of it has none of these instructions.
+    numbers = {dis.opmap.get(name) for name in opcodes}
+    parts = (nested for nested in with_nested(code) if not numbers.isdisjoint(nested.co_code[::2]))
+    return frozenset(op.argval for nested in parts for op in instructions(nested) if op.opname in opcodes)
+
+
+@lru_cache(maxsize=256)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
 
 
 def strings_in(constants: tuple[Any, ...] | frozenset[Any]) -> Iterator[str]:

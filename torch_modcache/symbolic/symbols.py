@@ -23,10 +23,12 @@ tracing_lock = new_lock()
 
 class SymbolicWorld:
     def __init__(self, examples: Mapping[str, int]) -> None:
+        from torch_modcache.symbolic.fixed_sizes import FixedSizeMode  # a warm start needs no tensors without data
+
         if len(internals.FakeTensorMode.cache) > _MOST_CACHED_OPERATOR_CALLS:
             internals.FakeTensorMode.cache.clear()
         self._shapes = internals.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.mode = internals.FakeTensorMode(shape_env=self._shapes)
+        self.mode = internals.FakeTensorMode(shape_env=self._shapes) if examples else FixedSizeMode(self._shapes)
         self.examples = dict(examples)
         self.sizes: dict[str, Any] = {}
         self._names: dict[str, str] = {}

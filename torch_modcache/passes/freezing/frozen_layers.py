@@ -22,7 +22,7 @@ def widening() -> Any:
     """An operator that stands for the widening of a lowered weight, so that a layer can find what is behind it."""
     name = "modcache::modcache_widened"
     torch.library.define(name, "(str precision, Tensor numbers, Tensor? scales, ScalarType dtype) -> Tensor")
-    torch.library.register_fake(name, lambda *parts: Weight(*parts[:3]).widened(parts[3]))
+    torch.library.impl(name, "Meta", lambda *parts: Weight(*parts[:3]).widened(parts[3]))
     return torch.ops.modcache.modcache_widened.default
 
 
