@@ -1,5 +1,6 @@
 """Times the way from a plain model to its first fast result, in this new process once it has made its imports."""
 
+import gc
 import importlib
 import json
 import statistics
@@ -55,6 +56,7 @@ if peer == "OpenVINO":
     import_openvino()
 for library in ("torch._dynamo", "torch.export", *ONNX_LIBRARIES):  # every way's trace needs the first
     importlib.import_module(library)
+gc.collect()  # or the garbage of the imports would be charged to whoever sets off a collection
 
 with torch.no_grad():
     start = time.perf_counter()

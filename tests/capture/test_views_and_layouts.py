@@ -6,6 +6,8 @@ from helpers import Forward, check, compiled_call, wrap
 from torch import nn
 from torch.nn import functional
 
+from torch_modcache.capture import trace
+
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 
 
@@ -36,6 +38,23 @@ def test_a_long_chain_of_views():
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
+def changes_in_place(self, x, is_viewed):
+    hidden = self.convolution(x)
+    view = hidden[0] if is_viewed else x
+    hidden += x
+    return hidden.relu_(), view * 2
+
+
+@pytest.mark.parametrize("is_viewed", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_change_in_place_is_replayed_only_if_a_view_could_see_it(is_viewed, layout, monkeypatch):
+    replays, replay = [], trace.without_mutation
+    monkeypatch.setattr(trace, "without_mutation", lambda *args: replays.append(1) or replay(*args))
+    model = Forward(changes_in_place, convolution=torch.nn.Conv2d(3, 3, 1))
+    check(wrap(model, strict=True), model, torch.randn(2, 3, 4, 4).contiguous(memory_format=layout), is_viewed)
+    assert bool(replays) == is_viewed
+
+
 def test_complex32():
     model, x = Forward(lambda m, x: torch.cat([x, x])), torch.complex(X, X).to(torch.complex32)
     check(wrap(model, strict=True), model, x)

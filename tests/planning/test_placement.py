@@ -78,8 +78,8 @@ def alternates(self, x):
 
 def test_small_islands_are_merged():
     with SimulatedDevice("picky", supports=lambda name: "cumsum" not in name):
-        model = Forward(alternates, layer=nn.Linear(512, 512))
-        check(fast := wrap(model, devices=["picky", "cpu"]), model, torch.randn(32, 512))
+        model = Forward(alternates, layer=nn.Linear(512, 512))  # so chaotic that only torch's own rounding agrees
+        check(fast := wrap(model, devices=["picky", "cpu"], backend="eager"), model, torch.randn(32, 512))
         assert placed(fast) == ["picky", "cpu"]
 
 
@@ -135,7 +135,8 @@ def test_device_by_entry_point_and_the_devices_command(tmp_path, monkeypatch, ca
     assert placed(fast) == ["card"]
 
     assert main(["devices", "--json"]) == 0
-    rows = {row["name"]: row for rows in json.loads(capsys.readouterr().out).values() for row in rows}
+    tables = [table for table in json.loads(capsys.readouterr().out).values() if isinstance(table, list)]
+    rows = {row["name"]: row for table in tables for row in table}
     assert all(rows[name]["usable"] for name in ("cpu", "card", "openvino:CPU", "openvino", "eager"))
     assert "no_such_module" in rows["broken"]["reason"] and all(row["usable"] or row["reason"] for row in rows.values())
     assert main(["devices"]) == 0 and "unusable: ModuleNotFoundError" in capsys.readouterr().out

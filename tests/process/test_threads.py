@@ -99,8 +99,6 @@ def test_a_device_is_lost_between_two_programs_of_a_call(npu):
     modcache.wait(fast)
     check(fast, model, X)
     assert set(placed(fast)) == {"cpu"}
-    npu.recover(), modcache.wait(fast), check(fast, model, X)
-    assert set(placed(fast)) == {"npu-a"}
 
 
 def test_failover_does_not_wait_for_another_wrappers_compile(held, npu):

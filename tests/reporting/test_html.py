@@ -27,7 +27,7 @@ def test_the_page_has_a_strip_and_moves_and_names_stay_text(npu, tmp_path):
     model = stack()
     model.add_module(MARKUP, model.pop(-1))
     check(fast := wrap(model, devices=["npu-a", "cpu"]), model, X)
-    npu.fail()
+    npu.fail(), fast(X), modcache.wait(fast)
     check(fast, model, X)
     report = modcache.report(fast)
     report.save(tmp_path / "plan.html")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_modcache import internals
+from torch_modcache.executor.exports import note_own_view
 from torch_modcache.guards.call import ORDINARY_TENSORS
 from torch_modcache.guards.structure import has_plain_data
 from torch_modcache.tensor_bytes import bytes_of
@@ -27,9 +28,8 @@ class SavedTensors:
         for tensor in sorted(filter(_can_be_copied, tensors), key=torch.Tensor.numel):
             most_bytes -= tensor.numel() * tensor.element_size()
             values = tensor.detach().to("cpu", copy=True) if most_bytes >= 0 else None
-            self._saved.append(
-                _Saved(tensor, tensor.detach(), values, _version(tensor), tensor.requires_grad, _grad(tensor))
-            )
+            note_own_view(memory := tensor.detach())  # or frozen weights would seem to be open to another library
+            self._saved.append(_Saved(tensor, memory, values, _version(tensor), tensor.requires_grad, _grad(tensor)))
 
     def look_changed(self) -> bool:
         """Quick, but blind to a write through `.data`."""
