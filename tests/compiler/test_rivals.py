@@ -42,14 +42,14 @@ def backends_after_some_calls(fast, x=X):
 @pytest.mark.parametrize(("least_gain", "winner"), [(0, "isolated"), (1000, "native")])
 def test_the_outcome_is_taken_up_and_cached(rival, monkeypatch, least_gain, winner):
     rival(plugins.Isolated(), least_gain)
-    fast = wrap(model := sorting(), freeze=True)
+    fast = wrap(model := sorting(), freeze=True, backend="auto")
     assert backends_after_some_calls(fast) == [winner]
     check(fast, model, X, backend=winner)
     report = modcache.report(fast)
     assert list(report.timings) == ["native", "isolated"] and "back end timed" in repr(report)
     forget_process_state()
     monkeypatch.delattr(process, "submit")
-    check(fast := wrap(model, freeze=True), model, X, backend=winner)
+    check(fast := wrap(model, freeze=True, backend="auto"), model, X, backend=winner)
     assert backends_after_some_calls(fast) == [winner] and modcache.report(fast).timings == report.timings
     assert not any(event.kind == "build" for event in modcache.report(fast).events)
 
@@ -114,6 +114,6 @@ def test_no_rival_starts_where_it_is_unwanted_or_unlikely_to_pay(rival, monkeypa
 def test_inductor_is_timed(monkeypatch):
     for name, value in {"CALLS_BETWEEN_REVIEWS": 3, "SECONDS_IN_TORCH": 0, "LEAST_SHARE_IN_TORCH": 0}.items():
         monkeypatch.setattr(rivals, name, value)
-    (winner,) = backends_after_some_calls(fast := wrap(model := sorting(), freeze=True))
+    (winner,) = backends_after_some_calls(fast := wrap(model := sorting(), freeze=True, backend="auto"))
     check(fast, model, X, backend=winner)
     assert list(modcache.report(fast).timings) == ["native", "inductor"]
