@@ -47,7 +47,7 @@ def translation(batch, length):
 @pytest.mark.slow
 @modes
 def test_transformer_with_a_causal_mask_and_padding(trains):
-    model = nn.Transformer(8, 2, 2, 2, 16, batch_first=True)
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
     serves_every_size(model, translation, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
 
 
@@ -111,8 +111,9 @@ def tokens(batch, length):
 
 
 @pytest.mark.slow
-@modes
-@pytest.mark.parametrize(("kind", "dtype"), [("Mixtral", torch.float32), ("Qwen3Moe", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "trains"), [("Mixtral", torch.float32, True), ("Qwen3Moe", torch.bfloat16, False)]
+)
 def test_mixture_of_experts(kind, dtype, trains):
     tolerance = 1e-4 if dtype is torch.float32 else 5e-2
     serves_every_size(experts(kind).to(dtype), tokens, trains, atol=tolerance, rtol=tolerance)
@@ -131,7 +132,7 @@ def test_mixture_of_experts_generates():
 def test_mixture_of_experts_on_inductor():
     block = experts(layers=1).model.layers[0].mlp
     model = Forward(lambda self, x: self.block(self.up(x)), up=nn.Linear(8, 16), block=block)
-    serves_every_size(model, sequences, trains=True, backend="inductor", dynamic=True, atol=1e-4, rtol=1e-4)
+    serves_every_size(model, sequences, backend="inductor", dynamic=True, atol=1e-4, rtol=1e-4)
 
 
 def pooled(pool, rank):

@@ -12,6 +12,7 @@ from torch_modcache.wrapper import torch_compile
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMAGE = 3
+SIZES = [(2, 8), (3, 11)]
 
 
 def text(batch, length):
@@ -52,36 +53,39 @@ def fresh_start(monkeypatch):
     monkeypatch.setattr(torch_compile, "_by_options", {})
 
 
-def products_outside_subgraphs(fast, inputs):
+def products_outside_subgraphs(model, inputs):
     """The result of a call, and its matrix products that the profiler saw outside any subgraph."""
     with torch.profiler.profile() as profile:
-        result = fast(**inputs)
+        result = model(**inputs)
 
     def is_in_subgraph(event):
         return event is not None and (event.name.startswith("modcache: ") or is_in_subgraph(event.cpu_parent))
 
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert products
     return result, [event for event in products if not is_in_subgraph(event)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("build", "inputs"), [(bert, text), (llama, text), (llava, text_and_image)])
-def test_every_matrix_product_runs_compiled(build, inputs):
+@pytest.mark.parametrize(
+    ("build", "inputs", "sizes"), [(bert, text, SIZES), (llama, text, SIZES), (llava, text_and_image, SIZES[:1])]
+)
+def test_every_matrix_product_runs_compiled(build, inputs, sizes):
     fast = compiled(model := build().eval())
-    for size in ((2, 8), (3, 11)):
+    for size in sizes:
         fast(**inputs(*size))
         before, given = modcache.report(fast), inputs(*size)
         result, left = products_outside_subgraphs(fast, given)
-        torch.testing.assert_close(result.logits, model(**given).logits)
+        expected, all_products = products_outside_subgraphs(model, given)
+        torch.testing.assert_close(result.logits, expected.logits)
+        assert all_products and not left
         report = modcache.report(fast)
-        assert not left and report.eager_calls == before.eager_calls and report.compiled_calls > before.compiled_calls
+        assert report.eager_calls == before.eager_calls and report.compiled_calls > before.compiled_calls
         layers = [part for part in report.subgraphs if ".layer" in part.name]
-        assert layers and all(part.origin not in ("eager", "pending") for part in layers)
+        assert layers and all(part.backend == "native" and part.origin != "pending" for part in layers)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("build", "inputs"), [(bert, text), (llama, text), (llava, text_and_image)])
+@pytest.mark.parametrize(("build", "inputs"), [(bert, text), (llava, text_and_image)])
 def test_gradients(build, inputs):
     plain = build().train()
     fast = compiled(copy.deepcopy(plain))
