@@ -29,6 +29,8 @@ SIZED = {
     "sum of floats": (lambda m, x: x[: math.floor(len(x) * 0.7 + len(x) * 0.1)] + 1, True),
     "product of floats": (lambda m, x: x[: math.floor(len(x) * 0.1 * 3 * 3)] + 1, True),
     "difference of floats": (lambda m, x: x[: math.floor(len(x) - len(x) * 0.9 + 2)] + 1, True),
+    "ratio": (lambda m, x: x[: math.ceil(len(x) / 3)] + 1, True),
+    "halves to even": (lambda m, x: x[: round(len(x) / 2)] + 1, True),
 }
 
 

@@ -71,9 +71,12 @@ Size Line::size(int depth) {
   Size read;
   if (skip("(")) {
     require(depth < kDeepestSize, "a size is nested too deeply");
-    read.kind = Size::Kind(static_cast<int>(Size::Kind::kSum) + choice({"+", "*", "//", "%", "max", "min", "**"}));
+    const int name = choice({"+", "*", "//", "%", "max", "min", "**", "floor", "ceil", "trunc", "round", "/", "sqrt"});
+    read.kind = Size::Kind(static_cast<int>(Size::Kind::kSum) + name);
     do read.operands.push_back(size(depth + 1));
     while (!skip(")"));
+  } else if (depth && peek().find_first_of(".e") != std::string_view::npos) {
+    read.kind = Size::Kind::kReal, read.real = real();
   } else if (const std::string_view text = word(); text[0] == 's') {
     read.kind = Size::Kind::kSymbol, read.number = integer_in(text.substr(1), 0, symbol_count_ - 1);
   } else {
