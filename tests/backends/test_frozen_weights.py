@@ -53,7 +53,8 @@ class Awkward(nn.Module):
 )
 def test_layers_at_every_remainder(backend, freeze):
     model = randomized(Awkward())
-    fast = wrap(model, backend=backend, freeze=freeze, dynamic=True, strict=True)
+    wrap(model)(torch.randn(50, 37), torch.randn(2, 5, 9, 11))  # so that the next plan has dynamic sizes
+    fast = wrap(model, backend=backend, freeze=freeze, strict=True)
     modcache.warmup(fast, torch.randn(51, 37), torch.randn(3, 5, 9, 11))
     for rows in [*range(2, 20), 63, 64, 65, 97, 200]:
         assert_close(fast, model, torch.randn(rows, 37), torch.randn(2 + rows % 3, 5, 9, 11))

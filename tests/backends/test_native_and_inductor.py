@@ -127,7 +127,9 @@ def test_values_far_from_those_of_the_warm_up(backend):
         actual, expected = compiled_call(fast, extreme, mask, image), model(extreme, mask, image)
         wide = extreme.double()
         exact = [wide.var().float(), wide.std(1), [part.float() for part in torch.var_mean(wide, 0)]]
-        torch.testing.assert_close(actual[:3], exact, rtol=1e-5, atol=1e-44, check_dtype=False)
+        # A program has torch's own kernels for these, which are a little off at a large mean.
+        spreads = exact if backend == "inductor" else expected[:3]
+        torch.testing.assert_close(actual[:3], spreads, rtol=1e-5, atol=1e-44, check_dtype=False)
         torch.testing.assert_close(actual[6], expected[6], rtol=1e-2, atol=0)
     assert torch.equal(actual[3], expected[3]) and torch.equal(actual[4] == 0, expected[4] == 0)
     actual[5][..., 29:32, 29:32] = expected[5][..., 29:32, 29:32] = 0  # these do see the large value

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_modcache as modcache
 from torch_modcache.executor import sized_plan
 
-ROWS, X = torch.tensor([7, 2, 900, 4]), torch.arange(128.0).view(4, 32)
+ROWS, X = torch.tensor([7, 2, 900, 4]), torch.arange(128.0).view(4, 32) % 7
 WRITES = {
     "rows": lambda table, rows, x: table.__setitem__(rows, x),
     "accumulating": lambda table, rows, x: table.index_put_((rows,), x, accumulate=True),
@@ -33,7 +33,10 @@ def model_with(write):
         write(self.table, rows, self.first(x))
         return before, self.last(self.table[:9])
 
-    return Forward(forward, table=nn.Buffer(torch.randn(1000, 32)), first=nn.Linear(32, 32), last=nn.Linear(32, 3))
+    model = Forward(forward, table=nn.Buffer(torch.empty(1000, 32)), first=nn.Linear(32, 32), last=nn.Linear(32, 3))
+    for tensor in model.state_dict().values():
+        tensor.random_(-2, 3)  # small integers add up the same in any order
+    return model
 
 
 class LargeResults(TorchDispatchMode):

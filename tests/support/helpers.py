@@ -32,8 +32,6 @@ def forget_process_state():
 
 
 def wrap(model, **options):
-    if options.get("freeze"):  # "auto" would go by a timing
-        options.setdefault("backend", "native")
     return modcache.wrap(model, **{**DEFAULT_OPTIONS, **options})
 
 
