@@ -181,6 +181,8 @@ for owner, names in {
     for name in names.split():
         delattr(owner, name)
 def load_library(name, *args, load=ctypes.CDLL, **options):
+    if "modcache_native" in str(name):
+        raise OSError("not a valid Win32 application")
     return load(name + "", *args, **options)  # None is a TypeError there
 ctypes.CDLL, sys.platform = load_library, "win32"
 for name in [name for name in sys.modules if name.startswith("torch_modcache")]:

@@ -91,7 +91,7 @@ def _keys(arguments: Iterable[Any]) -> Hashable:
     return tuple(map(_key, arguments))
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> Any:
     if type(argument) in _PLAIN:
         return type(argument), argument  # since 1, 1.0 and True are equal
     return _keys(argument) if isinstance(argument, list | tuple) else _Layout.of(argument)
