@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_modcache.native.lowering.decompositions import decompose
+from torch_modcache.native.lowering.gradients import split_convolution_gradients
 from torch_modcache.native.lowering.layers import lower_layers
 from torch_modcache.native.lowering.layouts import depends_on_layouts
 from torch_modcache.native.lowering.recurrence import lower_recurrences
@@ -40,6 +41,7 @@ def lower(graph: Graph, examples: Mapping[str, int], frozen: Collection[int] = (
             preparation, inputs = None, typed.find_nodes(op="placeholder")
             if not plainly:
                 lower_recurrences(typed)
+                split_convolution_gradients(typed)
                 patterns.rewrite(typed, patterns.Freezing(constants_first(typed, frozen), has_own_kernels=True))
                 lower_layers(typed)
                 decompose(typed)

@@ -147,11 +147,12 @@ class Convolution {
     const Index input_share =
         stages_rows_ && l.down * l.across == 1 ? pieces(l.channels, pieces(l.features, kWidth)) : 0;
     const Index next_input = (block.start + block.count) * l.channels + panel * block.count * input_share;
-    const auto start = [&](Index first, Index height) {
+    const auto start = [&](Index first, Index height, const auto&... fetch) {
       if (l.pixels * std::max(l.features, l.channels) < kCachedNumbers) return;
       for (Index r = first; r < first + height; ++r)
-        l.y.prefetch(next + r * l.features, columns), l.residual.prefetch(next + r * l.features, columns);
-      l.x.prefetch(next_input + first * input_share, height * input_share);
+        l.y.prefetch(next + r * l.features, columns, fetch...),
+            l.residual.prefetch(next + r * l.features, columns, fetch...);
+      l.x.prefetch(next_input + first * input_share, height * input_share, fetch...);
     };
     const auto finish_tile = [&](Index first, Index height, const float* sums) {
       finish(sums, block.start + first, height, feature, columns, block.steps + first);
@@ -159,7 +160,8 @@ class Convolution {
     if constexpr (kUsesUnit) {
       const UnitTile tile{rows_.part(this_thread()), Index(row_stride_ * sizeof(Number)), block.count,
                           static_cast<const Word*>(weights), row_words_};
-      multiply_rows_on_unit<Format>(tile, columns, start, finish_tile);
+      const bool has_cached_weights = block.start && row_words_ * l.features <= kCachedWords;
+      multiply_rows_on_unit<Format>(tile, columns, !has_cached_weights, start, finish_tile);
     } else {
       const Tile tile{{}, weights, run_words_, l.window_height, Index(l.padded_width * l.channels * sizeof(Number))};
       multiply_rows<Format>(tile, block.rows, block.count, columns, start, finish_tile);
@@ -190,6 +192,7 @@ class Convolution {
   // A run is a whole number of words, so an image's last one reads a little beyond it, where no NaN must lie.
   static constexpr Index kGap = 64;
   static constexpr Index kCachedNumbers = 1 << 17;  // a smaller result is likely to be in the cache already
+  static constexpr Index kCachedWords = 1 << 18;    // of weights, which an earlier block has brought in
   const Layer& layer_;
   const Index run_words_ = Weights::run_words(layer_), run_ = run_words_ * kPerWord<Format>;
   const Index threads_ = threads_for(layer_.pixels * layer_.window_height * run_ * layer_.features);

@@ -9,6 +9,12 @@
 namespace modcache::native {
 namespace {
 
+struct FetchNow {
+  INLINE void operator()(const char* start, Index bytes) const {
+    for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 2);
+  }
+};
+
 struct Operand {
   void* data = nullptr;
   const Index *sizes = nullptr, *strides = nullptr;
@@ -35,10 +41,10 @@ struct Operand {
   INLINE void store_at(Index at, Vector x, Index count) const {
     is_bf16 ? store(as<Bf16>() + at, x, count) : store(as<float>() + at, x, count);
   }
-  INLINE void prefetch(Index at, Index count) const {
+  template <class Fetch = FetchNow>
+  INLINE void prefetch(Index at, Index count, const Fetch& fetch = {}) const {
     const Index size = is_bf16 ? sizeof(Bf16) : sizeof(float);
-    for (Index byte = 0; data && byte < count * size; byte += 64)
-      __builtin_prefetch(as<char>() + at * size + byte, 0, 2);
+    if (data) fetch(as<char>() + at * size, count * size);
   }
 };
 

@@ -21,14 +21,41 @@ constexpr bool kIsOnTileUnit = Format::kWordStep > 1;
 // With fewer, the time goes to reading the weights either way.
 constexpr Index kFewestRowsForTileUnit = 4;
 
+// Memory that later tiles will need. A burst of requests would stall, so a few go out with each step of a product.
+class Prefetches {
+ public:
+  void add(const void* start, Index bytes) {
+    if (bytes > 0 && count_ < kMost) stretches_[count_++] = {static_cast<const char*>(start), bytes}, bytes_ += bytes;
+  }
+
+  void divide_into(Index steps) { lines_in_step_ = pieces(bytes_, 64 * steps); }
+
+  INLINE void step() {
+    for (Index n = 0; n < lines_in_step_ && done_ < count_; ++n) {
+      Stretch& next = stretches_[done_];
+      __builtin_prefetch(next.start, 0, 2);
+      next.start += 64, next.bytes -= 64, done_ += next.bytes <= 0;
+    }
+  }
+
+ private:
+  struct Stretch {
+    const char* start;
+    Index bytes;
+  };
+  static constexpr Index kMost = 4 * kUnitSide + 2;  // two for each row, the input and the weights
+
+  Stretch stretches_[kMost];
+  Index count_ = 0, done_ = 0, bytes_ = 0, lines_in_step_ = 0;
+};
+
 struct UnitTile {
   const void* rows;  // kHeight of them must be readable, and have room in the result
   Index row_bytes, height;
   const Word* panel;
   Index depth;
   const Word* last_lines = nullptr;  // if the depth is no whole number of steps: those of the last, padded with zeros
-  const Word* ahead = nullptr;       // what a later tile will read
-  Index ahead_lines = 0;             // how many cache lines of that to fetch in each step
+  Prefetches* ahead = nullptr;
 };
 
 template <class Format>
@@ -37,7 +64,7 @@ __attribute__((noinline)) void multiply_on_unit(UnitTile tile, Index columns, fl
   const char* const rows = static_cast<const char*>(tile.rows);
   for (Index column = 0; column < std::min<Index>(columns, kWidth); column += 2 * kUnitSide) {
     const auto lines_at = [&](Index word) __attribute__((always_inline)) {
-      for (Index n = 0; n < tile.ahead_lines; ++n, tile.ahead += 16) __builtin_prefetch(tile.ahead, 0, 2);
+      if (tile.ahead) tile.ahead->step();
       return (word + kUnitSide <= tile.depth ? tile.panel + word * kWidth : tile.last_lines) + column;
     };
     constexpr Index kLineBytes = kWidth * sizeof(Word);
@@ -51,7 +78,8 @@ __attribute__((noinline)) void multiply_on_unit(UnitTile tile, Index columns, fl
 
 // As `multiply_rows`, for rows at equal distances.
 template <class Format, class Start, class Finish>
-INLINE void multiply_rows_on_unit(UnitTile tile, Index columns, const Start& start, const Finish& finish) {
+INLINE void multiply_rows_on_unit(UnitTile tile, Index columns, bool fetches_weights, const Start& start,
+                                  const Finish& finish) {
   const Index count = tile.height, whole = tile.depth / kUnitSide * kUnitSide, steps = pieces(tile.depth, kUnitSide);
   alignas(64) Word last_lines[kUnitSide * kWidth];
   if (whole < tile.depth) {
@@ -61,12 +89,16 @@ INLINE void multiply_rows_on_unit(UnitTile tile, Index columns, const Start& sta
   }
   const char* const rows = static_cast<const char*>(tile.rows);
   const Index tiles = pieces(count, Format::kHeight);
-  tile.ahead_lines = pieces(kUnitSide * kWidth / 16, 2 * tiles);
+  const Index share_of_next_panel = pieces(tile.depth, tiles) * kWidth;
   for (Index n = 0; n < tiles; ++n) {
     const Index first = n * Format::kHeight;
     tile.rows = rows + first * tile.row_bytes, tile.height = std::min(Format::kHeight, count - first);
-    tile.ahead = tile.panel + tile.depth * kWidth + n * 2 * steps * tile.ahead_lines * 16;
-    start(first, tile.height);
+    Prefetches ahead;
+    if (fetches_weights)
+      ahead.add(tile.panel + tile.depth * kWidth + n * share_of_next_panel, share_of_next_panel * sizeof(Word));
+    start(first, tile.height, [&](const void* address, Index bytes) { ahead.add(address, bytes); });
+    ahead.divide_into(steps * pieces(columns, 2 * kUnitSide));
+    tile.ahead = &ahead;
     alignas(64) float sums[Format::kHeight * kWidth];
     multiply_on_unit<Format>(tile, columns, sums, kWidth);
     finish(first, tile.height, sums);
