@@ -45,14 +45,12 @@ void pack_features(const View& weights, const float* factors, Index first, float
   const auto put = [&](Index line, Vector x) { store(to + line * kWidth, factors ? x * factor : x); };
   if (count <= 0) {
     for (Index line = 0; line < lines; ++line) store(to + line * kWidth, Vector{});
-  } else if (weights.strides[0] == 1) {
-    for (Index tap = 0; tap < taps; ++tap) {
-      for (Index word = 0; word < words; ++word)
-        put(tap * words + word, load(from + tap * weights.strides[1] + word * weights.strides[2], count));
-    }
   } else {
     const Index interleaved = taps > 1 && weights.strides[1] == 1 ? taps : 1;
     for (Index start = 0, tap = 0, word = 0; start < lines; start += kLanes) {
+      // The next features' rows are too short for the processor to see them coming.
+      for (Index row = kLanes; row < std::min<Index>(2 * kLanes, count); ++row)
+        __builtin_prefetch(from + row * weights.strides[0] + start, 0, 2);
       Vector block[kLanes];
       load_transposed(from + start, weights.strides[0] * sizeof(Word), count, lines - start, block);
       for (Index n = 0; n < std::min<Index>(kLanes, lines - start); ++n) {
@@ -60,6 +58,17 @@ void pack_features(const View& weights, const float* factors, Index first, float
         if (++tap == interleaved) tap = 0, ++word;
       }
     }
+  }
+}
+
+// One line of every panel, where the features lie side by side already.
+void pack_line(const View& weights, const float* factors, Index line, const View& panels) {
+  const Index features = weights.sizes[0], words = weights.sizes[2];
+  const float* const from = weights.as<float>() + line / words * weights.strides[1] + line % words * weights.strides[2];
+  for (Index first = 0; first < panels.sizes[0]; first += kLanes) {
+    const Vector x = first < features ? load(from + first, features - first) : Vector{};
+    float* const to = panels.as<float>() + (first / kWidth * panels.sizes[1] + line) * kWidth + first % kWidth;
+    store(to, factors ? x * load(factors + first) : x);
   }
 }
 
@@ -76,7 +85,10 @@ void pack_halves(const View& weights, Index first, std::uint16_t* to) {
 
 // To [panel, line, feature in the panel].
 void make_panels(const View& weights, const float* factors, const View& panels) {
-  parallel_for(threads_for(panels.count() * 2), panels.sizes[0] / kLanes, [&](Index task) {
+  const Index threads = threads_for(panels.count() * 2);
+  if (weights.strides[0] == 1 && bytes_of(weights.dtype) == 4)
+    return parallel_for(threads, panels.sizes[1], [&](Index line) { pack_line(weights, factors, line, panels); });
+  parallel_for(threads, panels.sizes[0] / kLanes, [&](Index task) {
     const Index first = task * kLanes, start = first / kWidth * kWidth * panels.sizes[1] + first % kWidth;
     bytes_of(weights.dtype) == 4 ? pack_features(weights, factors, first, panels.as<float>() + start)
                                  : pack_halves(weights, first, panels.as<std::uint16_t>() + start);
