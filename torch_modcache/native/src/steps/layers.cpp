@@ -156,21 +156,33 @@ Tensor as_words(Tensor matrix) {
   return matrix;
 }
 
-// Packing the right side pays only if many rows use it.
-constexpr Index kRowsThatPayForPacking = 128, kRowsThatPayOnTileUnit = 16, kFewestFeaturesToPack = 32;
+enum class Way { kOnPanels, kAsTheyLie, kInTorch };
+
+Way way_to_multiply(const Kernels& kernels, Index rows, const Tensor& weight) {
+  // Packing the weight pays only if many rows use it.
+  constexpr Index kRowsThatPayForPacking = 128, kRowsThatPayOnTileUnit = 16, kFewestFeaturesToPack = 32;
+  constexpr Index kRowsThatSuitMkl = 96;
+  const Index features = weight.sizes[0], depth = weight.sizes[1];
+  const bool is_float32 = weight.dtype == Dtype::kFloat32, is_bf16 = weight.dtype == Dtype::kBfloat16;
+  // Only Intel's processors have that unit, and on those torch's library packs float32 faster than we do.
+  if (!(rows && depth && features) || (kernels.has_tile_unit && is_float32 && rows > kRowsThatSuitMkl))
+    return Way::kInTorch;
+  const bool has_many_rows =
+      rows > (kernels.has_tile_unit && is_bf16 ? kRowsThatPayOnTileUnit : kRowsThatPayForPacking);
+  const bool has_whole_words = is_float32 || (is_bf16 && depth % 2 == 0);
+  if (has_many_rows && features >= kFewestFeaturesToPack && has_whole_words) return Way::kOnPanels;
+  return weight.is_contiguous() ? Way::kAsTheyLie : Way::kInTorch;
+}
 
 Tensor multiply(Frame& frame, Slot result, const Tensor& left, const Tensor& right, const Tensor* bias) {
   require(left.rank == 2 && right.rank == 2 && left.sizes[1] == right.sizes[0], "the matrices do not fit each other");
-  const Index rows = left.sizes[0], depth = left.sizes[1], features = right.sizes[1];
+  const Index rows = left.sizes[0], features = right.sizes[1];
   const Dtype dtype = left.dtype;
   require(is_float(dtype) && right.dtype == dtype, "the matrices are not of one float dtype");
   require(!bias || (bias->dtype == dtype && bias->rank == 1 && bias->sizes[0] == features), "the bias does not fit");
   const Tensor weight = permuted(right, {1, 0});
-  const bool has_work = rows && depth && features,
-             is_for_unit = frame.kernels->has_tile_unit && dtype == Dtype::kBfloat16;
-  const bool has_many_rows = rows > (is_for_unit ? kRowsThatPayOnTileUnit : kRowsThatPayForPacking);
-  const bool has_whole_words = dtype == Dtype::kFloat32 || (dtype == Dtype::kBfloat16 && depth % 2 == 0);
-  if (has_work && has_many_rows && features >= kFewestFeaturesToPack && has_whole_words) {
+  const Way way = way_to_multiply(*frame.kernels, rows, weight);
+  if (way == Way::kOnPanels) {
     const bool is_float32 = dtype == Dtype::kFloat32;
     const Tensor words = is_float32 ? weight : as_words(contiguous(frame, weight));
     const Tensor panels = panels_of(frame, kNoSlot, reshaped(frame, words, {features, 1, words.sizes[1]}), nullptr);
@@ -179,7 +191,7 @@ Tensor multiply(Frame& frame, Slot result, const Tensor& left, const Tensor& rig
                      {kind, features, {}, Activation::kNone, dtype});
   }
   Tensor y = frame.new_contiguous(result, dtype, {rows, features});
-  if (has_work && weight.is_contiguous()) {
+  if (way == Way::kAsTheyLie) {
     const Tensor dense_bias = bias ? contiguous(frame, *bias) : Tensor();
     frame.kernels->linear(contiguous(frame, left), weight, bias ? &dense_bias : nullptr, y);
   } else {
