@@ -48,7 +48,7 @@ def load(_):
 def first_result(ids):
     run = modcache.load(path, KEY) if peer == "modcache" else torch._inductor.aoti_load_package(path)
     run(input_ids=ids, attention_mask=torch.ones_like(ids))
-    assert peer != "modcache" or modcache.report(run).subgraphs[1].backend == "inductor"
+    assert peer != "modcache" or modcache.report(run).subgraphs[1].backend == "native"
 
 
 def resident(field):

@@ -49,7 +49,7 @@ def test_decryption_and_steady_speed(record, tmp_path, name):
             replies = [driver.run(**inputs) for _ in range(CALLS)]
             calls.append((statistics.median(python), statistics.median(reply["seconds"] for reply in replies)))
     torch.testing.assert_close(replies[0]["outputs"], dict(expected), rtol=1e-3, atol=1e-3)
-    assert {backend for _, backend, _ in replies[0]["subgraphs"]} == {"inductor"}
+    assert {backend for _, backend, _ in replies[0]["subgraphs"]} == {"native"}
     record(f"C++, {name}", [ours for _, ours in calls])
     for title, pairs in (("decryption", loads), ("steady speed", calls)):
         note(f"{name}, {title}", pairs)
