@@ -3,6 +3,7 @@
 `python tests/support/program_fuzzing.py SECONDS` runs it at length.
 """
 
+import math
 import os
 import random
 import re
@@ -29,6 +30,12 @@ DTYPES = {
 SMALL_NUMBERS = [0, 1, 1, 2, 2, 3, 4, 5, 7, 15, 16, 17, 31, 33, 64, 65]
 ODD_NUMBERS = [-1, -2, 12, 96, 255, 2**16, 2**31, 2**32 + 1, 2**48, 2**62, 2**63 - 1, -(2**63), 2**64]
 ODD_WORDS = ["", "_", "[", "]", "(", ")", ";", "\n", "\0", "nan", "s0", "s9", "(// 1 0)", "(** 2 64)", "(+ " * 40]
+KINDRED_WORDS = [
+    ["float32", "bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"],
+    ["float32", "bf16", "int8", "int8_weights", "int4", "winograd", "depthwise"],
+    ["none", "relu", "relu6", "gelu", "silu", "hardswish"],
+    ["tanh", "gru", "lstm"],
+]
 # A step that asks for more memory is refused, which keeps each case short.
 SANITIZER_OPTIONS = "allocator_may_return_null=1:max_allocation_size_mb=4"
 
@@ -53,6 +60,18 @@ class Case(NamedTuple):
         texts = [f"{len(text)} {text}" for text in (self.text, *self.bindings)]
         operands = [f"{DTYPES[dtype]} {counted(shape)} {counted(strides)}" for dtype, shape, strides in self.operands]
         return f"{texts[0]} {counted(texts[1:])} {counted(self.sizes)} {self.contents} {counted(operands)}\n"
+
+
+PREPARATION = Case(
+    "program 1 symbols 0 inputs 3\n%3 = panels %0 %1\n%4 = winograd_panels %3\n%5 = panels %2 _\nreturn",
+    bindings=[],
+    sizes=[],
+    operands=[
+        Operand(torch.float32, [20, 9, 3], [27, 1, 9]),
+        Operand(torch.float32, [20], [1]),
+        Operand(torch.bfloat16, [20, 1, 2], [2, 2, 1]),
+    ],
+)
 
 
 def _moves(self, x, ids):
@@ -106,19 +125,23 @@ def lowered_cases():
         return call(self, arguments)
 
     models = []
-    with mock.patch.object(ProgramFunction, "__call__", recorded):
+    # oneDNN's LSTM does not check its operands, which is beyond the runtime's reach.
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with mock.patch.object(ProgramFunction, "__call__", recorded), without_onednn:
         for model, inputs, options in _models():
             models.append(model)
             modcache.warmup(wrap(model.eval(), backend="native", cache=False, strict=True, **options), *inputs)
-    return list(cases.values())
+    return [*cases.values(), PREPARATION]
 
 
 def _mutated_text(rng, text, vocabulary):
     words = re.findall(r"[^\s()\[\]]+|.|\n", text)
-    position = rng.choice([n for n, word in enumerate(words) if word != " "])
-    word = words[position]
-    if rng.random() < 0.1:
-        words[position] = rng.choice([*ODD_WORDS, rng.choice(words)])
+    arguments = [n for n, word in enumerate(words) if word[-1].isalnum() and words[n + 2 : n + 3] != ["="]]
+    word = words[position := rng.choice(arguments)]
+    if rng.random() < 0.15:
+        words[rng.randrange(len(words))] = rng.choice([*ODD_WORDS, rng.choice(words)])
+    elif kin := next((names for names in KINDRED_WORDS if word in names), None):
+        words[position] = rng.choice(kin)
     elif word[0] == "%":
         words[position] = rng.choice([one for one in words[: position + 1] if one[0] in "%_"])
     elif word.lstrip("-s").isdigit():
@@ -161,6 +184,8 @@ def _resized(rng, case):
     old = rng.choice([size for operand in case.operands for size in operand.shape if size > 1] or [2])
     new = rng.choice(SMALL_NUMBERS)
     operands = [_with_shape(one, [new if size == old else size for size in one.shape]) for one in case.operands]
+    if any(math.prod(one.shape) > 2**16 for one in operands):
+        return case
     sizes = [new if size == old else size for size in case.sizes]
     return case._replace(text=re.sub(rf"(?<=[ \[]){old}\b", str(new), case.text), sizes=sizes, operands=operands)
 

@@ -58,6 +58,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "variant": (c_char_p, [c_int64]),
     "use_variant": (c_int, [c_char_p]),
     "load_program": (c_void_p, [c_char_p, c_int64]),
+    "operand_count": (c_int64, [c_void_p, c_int64]),
     "bind_operator": (c_int, [c_void_p, c_int64, c_char_p]),
     "free_program": (None, [c_void_p]),
     "join": (c_void_p, [c_void_p, c_int64, c_int64, c_int64, c_int64, c_void_p, c_int64]),

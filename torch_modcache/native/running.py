@@ -4,6 +4,7 @@ import threading
 import weakref
 from array import array
 from collections.abc import Sequence
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,11 @@ class LoadedProgram:
         for number, call in enumerate(self.calls):
             if (binding := call.binding()) and native.c.modcache_bind_operator(self.handle, number, binding.encode()):
                 raise native.error()
+
+    def operand_counts(self) -> list[int]:
+        """Of each of its `torch` steps."""
+        counts = (library().c.modcache_operand_count(self.handle, number) for number in count())
+        return list(takewhile(lambda operands: operands >= 0, counts))
 
     def by_itself(self) -> "ProgramSequence":
         stage = Stage(self, range(self.input_count), range(self.symbol_count))

@@ -3,8 +3,6 @@
 cpp/src/runner/native.cpp and operators.cpp make the same checks.
 """
 
-from ctypes import c_int64, c_void_p
-from itertools import count, takewhile
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.errors import DamagedFileError, ModcacheError
 from torch_modcache.native import packing  # noqa: F401 - preparations name its operators
-from torch_modcache.native.library import NativeError, library
+from torch_modcache.native.library import NativeError
 from torch_modcache.native.program import Program
 from torch_modcache.native.running import LoadedProgram
 from torch_modcache.plan.expressions import evaluate
@@ -40,7 +38,7 @@ def require_valid_program(payload: bytes, preparation: Any, graph: Graph) -> Non
         inputs = len(graph.inputs) if preparation is None else _inputs_after(Preparation.from_json(preparation), graph)
         counts = (loaded.symbol_count, loaded.input_count, loaded.result_count)
         _require(counts == (len(graph.symbols), inputs, len(graph.outputs)), "it does not fit its graph")
-        operand_counts = _operand_counts(loaded)
+        operand_counts = loaded.operand_counts()
         _require(len(operand_counts) == len(program.operators), "it lists other operators")
         for node, operand_count in zip(program.operators, operand_counts, strict=True):
             call = _Call(operand_count, loaded.symbol_count)
@@ -58,12 +56,6 @@ def _damage(reason: str) -> DamagedFileError:
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise _damage(otherwise)
-
-
-def _operand_counts(loaded: LoadedProgram) -> list[int]:
-    """Of each of its `torch` steps."""
-    counts = (library().c.modcache_operand_count(c_void_p(loaded.handle), c_int64(number)) for number in count())
-    return list(takewhile(lambda operands: operands >= 0, counts))
 
 
 def _inputs_after(preparation: Preparation, graph: Graph) -> int:
