@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from helpers import Forward, compiled_call, counts, forget_process_state, member
 from torch import nn
 
 import torch_modcache as modcache
+from torch_modcache.checking import simulation
 from torch_modcache.operators.quantizing import Weight
 
 # The errors that each precision must lie between. The lower one shows that it was used.
@@ -155,12 +157,16 @@ def test_gradients_keep_the_models_precision():
 
 
 @pytest.mark.slow
-def test_generation_with_a_lowered_model():
+def test_generation_with_a_lowered_model(monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes)).eval()
     fast, prompt = wrap(model, precision="int8", strict=True), torch.randint(100, (1, 6))
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    rounded = []
+    monkeypatch.setattr(simulation, "Weight", Mock(of=lambda *given: rounded.append(1) or Weight.of(*given)))
     modcache.warmup(fast.generate, prompt, **options)
+    assert len(rounded) == len(layers(fast)) and counts(fast)[0] > 10  # once for all plans
+    assert_native(fast)
     ours, theirs = (one.generate(prompt, **options).logits[0] for one in (fast, model))
     assert 1e-3 < error(ours, theirs) < 0.05 and modcache.report(fast).compiled_calls == 5
 

@@ -1,8 +1,10 @@
 """Runs one call of an exact plan with the rounding that its layers would have at some precisions."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import count
 from typing import Any
@@ -16,6 +18,24 @@ from torch_modcache.operators.quantizing import INT4_GROUP, Weight, rounded_as_b
 from torch_modcache.passes.lowering import Role, Site, by_feature
 
 AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
+
+
+class _Thread(threading.local):
+    # Each with the weight that it was made of, so that no other takes that address.
+    rounded: dict[Any, tuple[Weight, torch.Tensor]] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def rounded_weights_kept() -> Iterator[None]:
+    """Around the making of many plans for weights that stay as they are. It holds one small copy of each."""
+    outer, _thread.rounded = _thread.rounded, {}
+    try:
+        yield
+    finally:
+        _thread.rounded = outer
 
 
 class Simulation:
@@ -43,7 +63,7 @@ class Simulation:
         role, at_x, at_weight = site.operands
         if precision := site.nearest(asked):
             args, x, weight = list(args), args[at_x], args[at_weight]
-            args[at_weight] = by_feature(Weight.of(by_feature(weight, role), precision).widened(weight.dtype), role)
+            args[at_weight] = by_feature(self._rounded(by_feature(weight, role), precision).widened(weight.dtype), role)
             if precision == "int8" and x.numel():
                 is_pointwise = role is Role.LINEAR or (weight[0, 0].numel() == 1 and not any(args[4]))
                 args[at_x] = rounded_as_bytes(x, [1] if is_pointwise else [*range(1, x.ndim)], self._largest_byte)
@@ -52,6 +72,19 @@ class Simulation:
             elif role is not Role.EMBEDDING:
                 args[at_x] = x.to(torch.bfloat16).to(x.dtype)
         return operator(*args, **kwargs)
+
+    def _rounded(self, weight: torch.Tensor, precision: str) -> Weight:
+        kept, storage = _thread.rounded, internals.storage_address(weight)
+        if kept is None or storage not in self._storages_of_weights:  # what forward makes of a weight is new each time
+            return Weight.of(weight, precision)
+        key = (storage, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
+        if key not in kept or kept[key][0].precision != precision:
+            kept[key] = Weight.of(weight, precision), weight
+        return kept[key][0]
+
+    @cached_property
+    def _storages_of_weights(self) -> set[int]:
+        return set(map(internals.storage_address, self._example.sources[len(self.choice.exact_plan.inputs) :]))
 
     def results(self, at_layer: AtLayer, precisions: Precisions) -> list[torch.Tensor]:
         """A model that returns only choices, such as classes, is measured at its last layer."""

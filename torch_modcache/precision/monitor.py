@@ -89,8 +89,12 @@ class PrecisionMonitor:
         if self._plain_calls > 0 and not is_warming_up:
             self._plain_calls -= 1
             return Verdict.TOO_INEXACT
-        if is_warming_up:
-            is_due, is_scheduled = not is_generating or sized.router.awaits_measurement, False
+        if is_warming_up and is_generating:
+            # Until the code can be measured, this would only repeat the simulation that the plan was chosen by.
+            has_news = _is_compared(schedule) or not self.distance.error <= self.choice.allowed_error
+            is_due, is_scheduled = sized.router.awaits_measurement and has_news, False
+        elif is_warming_up:
+            is_due, is_scheduled = True, False
         else:
             self._calls_to_next -= 1
             is_scheduled = self._calls_to_next < 0

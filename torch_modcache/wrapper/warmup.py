@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import huggingface
+from torch_modcache.checking.simulation import rounded_weights_kept
 from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.generation.dynamic_rope import DynamicRope
@@ -88,7 +89,8 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
     session.wait()
     with call.state_restored(fast, keeps_setup=True), session.warming_up():
         if _generates(fast):
-            _rehearse_generation(session, fast, call)
+            with rounded_weights_kept():
+                _rehearse_generation(session, fast, call)
         else:
             _rehearse(session, fast, call, call.tensors)
             if session.options.dynamic:
