@@ -179,6 +179,13 @@ def test_int4_keeps_each_groups_extreme_and_zeros(depth):
     assert torch.equal(Weight.of(weight, "int4").widened(torch.float32), weight)
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_large_weight_is_widened_in_pieces_to_the_same_values(monkeypatch, precision):
+    monkeypatch.setattr(simulation, "_PIECE", 200)
+    weight = Weight.of(torch.randn(11, 64), precision)
+    assert torch.equal(simulation._widened_in_pieces(weight, torch.bfloat16), weight.widened(torch.bfloat16))
+
+
 def assert_native(fast):
     assert {part.backend for part in modcache.report(fast).subgraphs} == {"native"} and not reasons(fast, "rebuilt")
 

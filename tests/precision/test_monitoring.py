@@ -164,7 +164,8 @@ def test_check_does_not_count_padding_either():
 
     x, mask = torch.stack([rows(1), rows(30000)]), torch.tensor([[1], [0]]).expand(2, 32).contiguous()
     model = Forward(forward, net=tabular())
-    modcache.warmup(fast := wrap(model, precision="int8", check=True), x, attention_mask=mask)
+    tame = torch.stack([rows(1), rows(1)])  # the first run of a program is compared everywhere, padding included
+    modcache.warmup(fast := wrap(model, precision="int8", check=True), tame, attention_mask=mask)
     result, exact = compiled_call(fast, x, attention_mask=mask), model(x, mask)
     assert error(result[0], exact[0]) < 0.05 and error(result, exact) > 0.25
 

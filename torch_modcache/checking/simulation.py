@@ -17,6 +17,7 @@ from torch_modcache.checking.distance import Distance, Example, results_to_measu
 from torch_modcache.operators.quantizing import INT4_GROUP, Weight, rounded_as_bytes, rounded_in_groups
 from torch_modcache.passes.lowering import Role, Site, by_feature
 
+_PIECE = 2**20  # numbers of a weight
 AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
 
 
@@ -63,13 +64,17 @@ class Simulation:
         role, at_x, at_weight = site.operands
         if precision := site.nearest(asked):
             args, x, weight = list(args), args[at_x], args[at_weight]
-            args[at_weight] = by_feature(self._rounded(by_feature(weight, role), precision).widened(weight.dtype), role)
+            rounded = self._rounded(by_feature(weight, role), precision)
+            if role is Role.EMBEDDING:  # only the rows that it looks up are widened
+                rows = (None if table is None else operator(table, *args[1:], **kwargs) for table in rounded[1:])
+                return Weight(precision, *rows).widened(weight.dtype)  # type: ignore[arg-type]
+            args[at_weight] = by_feature(_widened_in_pieces(rounded, weight.dtype), role)
             if precision == "int8" and x.numel():
                 is_pointwise = role is Role.LINEAR or (weight[0, 0].numel() == 1 and not any(args[4]))
                 args[at_x] = rounded_as_bytes(x, [1] if is_pointwise else [*range(1, x.ndim)], self._largest_byte)
             elif precision != "bf16" and role is Role.LINEAR and x.numel() and x.shape[1] % INT4_GROUP == 0:
                 args[at_x] = rounded_in_groups(x)
-            elif role is not Role.EMBEDDING:
+            else:
                 args[at_x] = x.to(torch.bfloat16).to(x.dtype)
         return operator(*args, **kwargs)
 
@@ -91,6 +96,22 @@ class Simulation:
         plan, run = self.choice.exact_plan, _Run(at_layer, precisions)
         values = self._example.values(plan, lambda position: partial(run.call, self._sites[position], count()))
         return results_to_measure(plan, values, self.choice.predicts_tokens) or run.last_layer
+
+
+def _widened_in_pieces(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    """The floats of a large layer would need fresh pages, which takes longer than the arithmetic."""
+    if weight.scales is None or not weight.numbers.is_cpu or weight.numbers.numel() <= _PIECE:
+        return weight.widened(dtype)
+    rows = max(_PIECE // weight.numbers[0].numel(), 1)
+    pieces = [
+        Weight(weight.precision, *pair)
+        for pair in zip(weight.numbers.split(rows), weight.scales.split(rows), strict=True)
+    ]
+    first = pieces[0].widened(dtype)
+    whole = first.new_empty(len(weight.numbers), *first.shape[1:])
+    for place, piece in zip(whole.split(rows), pieces, strict=True):
+        place.copy_(piece.widened(dtype))
+    return whole
 
 
 class _Run:
