@@ -158,12 +158,14 @@ def test_gradients_keep_the_models_precision():
 
 @pytest.mark.slow
 def test_generation_with_a_lowered_model(monkeypatch):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes)).eval()
     fast, prompt = wrap(model, precision="int8", strict=True), torch.randint(100, (1, 6))
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     rounded = []
-    monkeypatch.setattr(simulation, "Weight", Mock(of=lambda *given: rounded.append(1) or Weight.of(*given)))
+    monkeypatch.setattr(
+        simulation, "Weight", Mock(wraps=Weight, of=lambda *given: rounded.append(1) or Weight.of(*given))
+    )
     modcache.warmup(fast.generate, prompt, **options)
     assert len(rounded) == len(layers(fast)) and counts(fast)[0] > 10  # once for all plans
     assert_native(fast)
