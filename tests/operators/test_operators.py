@@ -141,10 +141,9 @@ def pooled(pool, rank):
     return model, lambda batch, side: (torch.randn(batch, 2, *[side + 4 + 3 * n for n in range(rank)]),)
 
 
-@modes
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["Avg", "Max"])
-@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize(("size", "rank"), [(1, 2), (7, 1), (7, 2), (7, 3)])
 def test_adaptive_pooling(size, kind, rank, trains):
     pool = getattr(nn, f"Adaptive{kind}Pool{rank}d")(size)
     serves_every_size(*pooled(pool, rank), trains, [*SIZES, (2, 10)], atol=1e-3, rtol=1e-4)

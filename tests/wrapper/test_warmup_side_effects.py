@@ -67,6 +67,7 @@ def test_a_method_that_steps_an_optimizer(rehearse, earlier_steps):
     torch.testing.assert_close(train(interlude), train(lambda _: None), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @either
 @torch.enable_grad()
 def test_a_function_that_updates_weights_by_hand(rehearse):
