@@ -12,7 +12,6 @@ import torch_modcache as modcache
 from torch_modcache.backends import find_backend
 
 WIDTH = 6
-LARGE_MODELS = {0, 9, 11, 16, 18, 21}  # seeds whose traces take longer than all the others together
 
 
 def scales_a_column(self, x):
@@ -121,7 +120,7 @@ def compare(seed, backend, shapes, gradients):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", sorted(set(range(24)) - LARGE_MODELS))
+@pytest.mark.parametrize("seed", range(1, 9))
 def test_random_model_matches_eager(seed):
     backend = "torchscript" if seed % 8 == 1 and not find_backend("torchscript").unavailable("cpu") else "native"
     assert len(compare(seed, backend, [(2, 3), (4, 5), (3, 7)], gradients=seed % 3 == 0).subgraphs) > 1

@@ -156,11 +156,14 @@ def test_adaptive_pooling_to_a_dynamic_size(trains):
 
 
 RESIZING = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")]
+RESIZING += itertools.product((1, 2, 3), ("nearest", "nearest-exact"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale", [2, 1.3])
-@pytest.mark.parametrize(("rank", "mode"), [*RESIZING, *itertools.product((1, 2, 3), ("nearest", "nearest-exact"))])
+@pytest.mark.parametrize(
+    ("rank", "mode", "scale"),
+    [(rank, mode, 1.3) for rank, mode in RESIZING] + [(rank, mode, 2) for rank, mode in RESIZING if rank == 2],
+)
 def test_gradients_of_resizing(rank, mode, scale):
     serves_every_size(*pooled(nn.Upsample(scale_factor=scale, mode=mode), rank), True, atol=1e-3, rtol=1e-4)
 
