@@ -111,10 +111,10 @@ def test_live_linear_in_any_layout(variant, threads, dtype):
         )
 
 
-def has_ties(x, rounded):
-    """For each row. bfloat16 has so few values that several of a row can lie halfway between two bytes."""
-    errors = (x - rounded).abs()
-    return (errors > 0.9999 * errors.amax(1, True)).sum(1) > 1
+def has_ties(x, rounded, largest_byte):
+    """For each row, whether a value lies halfway between two bytes. In bfloat16, several can."""
+    steps = (x.amax(1, True).clamp_min(0) - x.amin(1, True).clamp_max(0)) / (largest_byte - 1)
+    return ((x - rounded).abs() > 0.4999 * steps).any(1)
 
 
 def check_packed_linear(variant, precision, rows, depth, features):
@@ -127,7 +127,7 @@ def check_packed_linear(variant, precision, rows, depth, features):
     actual, expected = linear(x, weight, bias), functional.linear(seen.float(), weight.widened(torch.float32), bias)
     if precision == "int8":
         assert_near(actual, expected, 0.1)
-        actual = actual.where(~has_ties(x.float(), seen)[:, None], expected)
+        actual = actual.where(~has_ties(x.float(), seen, variant.largest_byte)[:, None], expected)
     assert_near(actual, expected, tolerance_for(variant, precision))
 
 
@@ -161,6 +161,8 @@ def check_convolution(variant, precision, shape, features, window, settings):
     channels = shape[1]
     x, bias = torch.randn(shape) + 1, torch.randn(features)
     weight = stored(torch.randn(features, channels, *window) / channels, precision)
+    if precision == "int8 weights" and channels % 32 == 0:  # a pointwise layer then rounds as a linear one does
+        x = rounded_in_groups(x.movedim(1, -1)).movedim(-1, 1)
     shared = [1] if window == (1, 1) and not any(settings.padding) else [1, 2, 3]
     seen = rounded_as_bytes(x, shared, variant.largest_byte) if precision == "int8" else x
     sums = convolved(seen, weight.widened(torch.float32), bias, settings)

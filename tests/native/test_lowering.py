@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Forward, check, wrap
+from helpers import Forward, assert_compiled, check, reasons, wrap
 from programs import Lowered, drawn
 from torch import nn
 from torch.nn import functional
@@ -109,6 +109,16 @@ def test_the_default_dtype_holds(dtype):
         check(wrap(model), model, torch.tensor([1, 2, 1001]))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_torchs_two_gradients_of_hardtanh_at_a_nan_cause_no_rebuild():
+    model, x = nn.ReLU6(), torch.randn(5, requires_grad=True)
+    fast = wrap(model, check=True)
+    with torch.enable_grad():
+        for _ in range(4):
+            fast(x).sum().backward()
+    assert_compiled(fast)
+    assert not reasons(fast, "rebuilt")
 
 
 def test_a_result_and_its_clone_can_be_changed_apart():

@@ -50,6 +50,11 @@ def _gelu_of_infinity(given: dict[str, Any], result: torch.Tensor) -> None:
     result.masked_fill_(given["self"] == torch.inf, torch.inf)
 
 
+def _hardtanh_gradient_at_nan(given: dict[str, Any], result: torch.Tensor) -> None:
+    """The vector code gives zero, and the scalar code for a row's last elements passes the gradient on."""
+    result.masked_fill_(given["self"].isnan(), 0)
+
+
 def _attention_as_a_product(given: dict[str, Any], results: Any) -> None:
     """The fused kernel lets NaN spread less far than the plain one does."""
     tensors = [given[name] for name in ("query", "key", "value", "attn_mask")]
@@ -58,7 +63,11 @@ def _attention_as_a_product(given: dict[str, Any], results: Any) -> None:
 
 
 # Torch has two kernels for these, which disagree on values that are not finite. Each puts in the other's result.
-_OTHER_KERNELS = {"gelu": _gelu_of_infinity, "_scaled_dot_product_flash_attention_for_cpu": _attention_as_a_product}
+_OTHER_KERNELS = {
+    "gelu": _gelu_of_infinity,
+    "hardtanh_backward": _hardtanh_gradient_at_nan,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention_as_a_product,
+}
 
 
 class RoundingNoise(internals.WithoutDynamo, internals.TorchDispatchMode):
