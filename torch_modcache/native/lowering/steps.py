@@ -62,7 +62,7 @@ def _write_node(node: Any, values: Values, plainly: bool) -> None:
         slots = values.writer.step_with_results(len(examples), node.target.name, *operands, *node.target.settings)
         values.slots[node] = slots if isinstance(node.meta[VALUE], tuple) else slots[0]
     elif node.target in (PANELS, WINOGRAD_PANELS):
-        operands = named_arguments(node.target, node.args, node.kwargs).values()
+        operands = list(named_arguments(node.target, node.args, node.kwargs).values())
         values.slots[node] = values.writer.step(short_name(node.target), *(values[operand] for operand in operands))
     elif plainly or not (_write_own_step(node, values, examples) or write_without_numbers(node, values)):
         values.slots[node] = _write_torch_step(node, values, plainly)

@@ -28,7 +28,7 @@ def typed_graph(graph: Graph, examples: Mapping[str, int], world: SymbolicWorld)
     sizes = {names[name]: examples[name] for name in graph.symbols}
     if graph.symbols:
         typed.placeholder("sizes")
-    values = []
+    values: list[fx.Node] = []
     for spec, example in zip(graph.inputs, graph.with_sizes(examples).inputs, strict=True):
         values.append(node := typed.placeholder(f"input{len(values)}"))
         node.meta[VALUE], node.meta[IS_SIZED_BY_CALL] = world.tensor(example), any(map(symbols_in, spec.shape))
@@ -124,4 +124,4 @@ class _Recorder(internals.WithoutDynamo, internals.TorchDispatchMode):
         if func.namespace == "prim":  # a question about a tensor, such as its device
             return func(*args)
         given: Any = fx.node.map_aggregate((args, kwargs or {}), self.node_of)
-        return self.example_of(add_node(self._graph, find_operator(runnable(str(func))), *given, {}))
+        return self.example_of(add_node(self._graph, find_operator(runnable(str(func))), given[0], given[1], {}))
