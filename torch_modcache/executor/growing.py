@@ -27,6 +27,7 @@ class _Buffer:
     def __init__(self, tensors: Sequence[torch.Tensor], dim: int) -> None:
         self._cache, self._storage = GrowingCache(tensors, dim), 0
         self.tensors: Sequence[torch.Tensor] = ()
+        self._earlier: list[weakref.ref[torch.Tensor]] = []
         self._take_views()
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:

@@ -106,7 +106,7 @@ class Assignments:
         """Whether the owners have these very attributes already."""
         owners = self._owners(containers)
         if self._are_simple is None:
-            self._are_simple = all(is_simple_class(type(owner)) for owner in owners)
+            self._are_simple = all(map(is_simple_class, map(type, owners)))
         dicts = list(map(_dict_of, owners)) if self._are_simple else []
         return list(map(len, dicts)) == self._counts and list(chain.from_iterable(dicts)) == self._names
 

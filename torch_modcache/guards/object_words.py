@@ -20,7 +20,7 @@ from torch_modcache.native.library import library, why_missing
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _TYPE = _WORD  # after the count of references
 _SIZE = (2 * _WORD, 3 * _WORD)  # among these two is a container's length, and a dict's version
-_CONTAINERS = (dict, OrderedDict, list, set, frozenset, tuple, deque)
+_CONTAINERS: tuple[Any, ...] = (dict, OrderedDict, list, set, frozenset, tuple, deque)
 _MANAGED_DICT_FLAG, _MANAGED_DICT = 1 << 4, -3 * _WORD  # such a dict's place is before its owner
 
 

@@ -98,7 +98,8 @@ class Repeat:
                 self._note(list(table), inner, self._count - len(inner), places)
 
     def _tables_in(self, item: Any, outline: Outline) -> list[tuple[Collection[Any], Sequence[Outline]]]:
-        tag, kind = outline[0], type(item)
+        tag = outline[0]
+        kind: Any = type(item)
         if tag == SEQUENCE:
             if kind is not list and (kind is not tuple or any(part[0] != LEAF for part in outline[2])):
                 raise Unrepeatable  # holding it would keep its tensors alive

@@ -79,7 +79,7 @@ class PrecisionMonitor:
         is_generating = call.modes.generating
         magnitudes = () if is_generating else _magnitudes(call)
         # Each token tests its frozen weights anyway, so a change within `generate` shows here one token later.
-        joint = sized.router.joint_watch and sized.router.joint_watch.latest
+        joint = sized.router.joint_watch.latest if sized.router.joint_watch else None
         if not (call.is_repeat and joint and joint is self._joint_watch):
             self._joint_watch, weights = joint, [state[position] for position in self._lowered_weights]
             if not (self._watch and self._watch.holds_for(weights)):
