@@ -8,34 +8,16 @@ import time
 import pytest
 from figures import FIGURES, run_script
 from language_models import language_model, real_text, token_times
+from stopwatch import Stopwatch
 
 import torch_modcache as modcache
-from torch_modcache.native.library import library
 
 TOKENS = 129
 
 
-class Stopwatch:
-    """Adds up the time in some functions."""
-
-    def __init__(self):
-        self.seconds = 0.0
-
-    def around(self, function):
-        def timed(*args):
-            start = time.perf_counter()
-            result = function(*args)
-            self.seconds += time.perf_counter() - start
-            return result
-
-        return timed
-
-
 def own_seconds(fast, ids, monkeypatch):
     """For each decoded token: the time in the wrapper's forward, less that of the native call which runs the plan."""
-    plan, samples, forward, native = Stopwatch(), [], fast.forward, library().c
-    for name in ("modcache_run", "modcache_resume"):
-        monkeypatch.setattr(native, name, plan.around(getattr(native, name)))
+    plan, samples, forward = Stopwatch(monkeypatch), [], fast.forward
 
     @functools.wraps(forward)
     def timed(*args, **kwargs):

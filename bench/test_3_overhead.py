@@ -4,18 +4,17 @@ import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from figures import FIGURES, MODELS, private_megabytes
+from stopwatch import Stopwatch
 from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import seconds
-from torch_modcache.wrapper.module import dispatcher_of
 
 
 def example(name):
@@ -33,34 +32,15 @@ def warmed_up(model, inputs):
 
 
 @pytest.mark.parametrize("name", ["three-layer MLP", "BERT-base"])
-def test_guards_and_dispatch(record, name):
+def test_guards_and_dispatch(record, monkeypatch, name):
     model, inputs = example(name)
-    fast = warmed_up(model, inputs)
-    inside, results = [], {}
-
-    def timed(position, function):
-        def run(arguments):
-            start = time.perf_counter()
-            result = function(arguments)
-            inside.append(time.perf_counter() - start)
-            results.setdefault(position, result)
-            return result
-
-        return run
-
-    ready = dispatcher_of(fast).session.uses.in_last_call[""].sized.schedule.subgraphs
-    ready[:] = [replace(one, function=timed(position, one.function)) for position, one in enumerate(ready)]
-    in_real_calls = []
+    fast, plan, samples = warmed_up(model, inputs), Stopwatch(monkeypatch), []
     for _ in range(40 if name in MODELS else 5000):
-        inside.clear()
-        in_real_calls.append(seconds(lambda: fast(**inputs)) - sum(inside))
-
-    ready[:] = [replace(one, function=lambda _, result=results[n]: result) for n, one in enumerate(ready)]
-    alone = record("guards and dispatch", [seconds(lambda: fast(**inputs)) for _ in range(5000)])
+        plan.seconds = 0.0
+        samples.append(seconds(lambda: fast(**inputs)) - plan.seconds)
     assert modcache.report(fast).eager_calls == 0
     FIGURES["Guards and dispatch"][name] = {
-        "code stubbed out (µs)": alone * 1e6,
-        "within real calls (µs)": statistics.median(in_real_calls) * 1e6,
+        "besides the native call (µs)": record("guards and dispatch", samples) * 1e6
     }
 
 
@@ -83,7 +63,7 @@ def test_memory(record, name, calls):
 
 def test_a_thousand_models(record):
     def serve(width):
-        fast, x = modcache.wrap(nn.Linear(8, width), backend="torchscript", cache=False), torch.ones(8)
+        fast, x = modcache.wrap(nn.Linear(8, width), background=False, cache=False), torch.ones(8)
         fast(x), fast(x)
         assert modcache.report(fast).compiled_calls == 1
 
