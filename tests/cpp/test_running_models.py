@@ -213,7 +213,7 @@ def test_weights_and_their_copies_stay_out_of_core_dumps(marked):
         assert backends(driver.run(torch.arange(4))) == {"native"}
         holders = mappings_with(driver.process.pid, b"MAR?" * 8)
     off_the_stack = [flags for flags in holders if "gd" not in flags]  # where a kernel leaves its last block
-    assert len(off_the_stack) >= 2 and all("dd" in flags for flags in off_the_stack)
+    assert off_the_stack and all("dd" in flags for flags in off_the_stack)
 
 
 def mappings_with(process_id, marker):

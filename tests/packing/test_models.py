@@ -262,7 +262,7 @@ run = modcache.load("{FORMATS / "2-model-built-on-one-thread.enc"}", "{KEY}")
 run(torch.ones(4, 150, 64))
 print(json.dumps(modcache.report(run).to_dict()))
 """
-WRITING = rb".*(O_CREAT|O_WRONLY|O_TMPFILE|mkdir\().*"
+WRITING = rb".*(?:O_CREAT|O_WRONLY|O_TMPFILE|mkdir\().*"
 
 
 @pytest.mark.slow
@@ -298,7 +298,9 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
 
     report, trace = traced(CUSTOMER_OF_AN_EARLIER_FILE, "open,openat,openat2,creat,mkdir,execve", PATH="")
     assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("native", "compiled")]
-    assert not re.search(WRITING, trace) and "Warning" not in report["stderr"]
+    # Lowering imports torch's compiler stack, which makes an empty folder for its cache.
+    assert all(re.search(rb"mkdir\(.*torchinductor", line) for line in re.findall(WRITING, trace))
+    assert "Warning" not in report["stderr"]
 
 
 def test_packing_without_a_batch_of_one(tmp_path):
