@@ -211,9 +211,9 @@ def test_weights_and_their_copies_stay_out_of_core_dumps(marked):
     with Driver() as driver:
         driver.load(marked[1], KEY)
         assert backends(driver.run(torch.arange(4))) == {"native"}
-        holders = mappings_with(driver.process.pid, b"MAR?" * 8)
-    off_the_stack = [flags for flags in holders if "gd" not in flags]  # where a kernel leaves its last block
-    assert off_the_stack and all("dd" in flags for flags in off_the_stack)
+        # The whole weight, since a kernel may leave a small block of it on a thread's stack.
+        holders = mappings_with(driver.process.pid, b"MAR?" * marked[0][-1].weight.numel())
+    assert holders and all("dd" in flags for flags in holders)
 
 
 def mappings_with(process_id, marker):
