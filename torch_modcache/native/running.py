@@ -90,7 +90,7 @@ class ProgramSequence:
         c, stop, results, size_array = self._native.c, Stop(), self._no_results[:], array("q", sizes)
         # Python handles Ctrl-C only in its main thread, and only while that runs Python.
         may_pause = threading.current_thread() is threading.main_thread()
-        arrays = map(_address, (size_array, given, results, self._seconds))
+        arrays = _address(size_array), _address(given), _address(results), _address(self._seconds)
         try:
             status = c.modcache_run(self._handle, *arrays, may_pause, stop)
             while status != _DONE:

@@ -385,7 +385,9 @@ class Learner:
         self, bindings: Bindings, error: CaptureError, guards: Guards | None, may_use_dynamo: bool, patience: int = 0
     ) -> None:
         divided = self._divider.after(error, may_use_dynamo)
-        self._session.divisions += bindings.refused is None or bindings.refused.reason != str(error)
+        is_new = bindings.refused is None or bindings.refused.reason != str(error)
+        # The plain model has answered this call, so a warm-up needs another one to meet the parts.
+        self._session.divisions += is_new or (bool(divided) and self._session.is_warming_up)
         bindings.refuse(str(error), guards, divided, patience)
         if not divided:
             self._session.answer_eagerly(str(error), self._label)
