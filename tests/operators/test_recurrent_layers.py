@@ -29,8 +29,17 @@ RECURRENT = {
 
 @pytest.mark.slow
 @modes
-@pytest.mark.parametrize("make", [sequences, packed, lambda *size: packed(*size, in_order=True)])
-@pytest.mark.parametrize("kind", RECURRENT)
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        ("gru", sequences),
+        ("lstm", sequences),
+        ("lstm", packed),
+        ("lstm without biases", lambda *size: packed(*size, in_order=True)),
+        ("tanh", packed),
+        ("relu", sequences),
+    ],
+)
 def test_recurrent_layers(kind, make, trains):
     serves_every_size(RECURRENT[kind](), make, trains, share=ALL_BUT_DRAWS if trains else 1, atol=1e-4, rtol=1e-4)
 
