@@ -65,8 +65,13 @@ wheel:
 	rm -rf build/wheel *.egg-info
 	TORCH_MODCACHE_VARIANTS= CXX="$(WHEEL_TOOLS)/bin/python -m ziglang c++ -target x86_64-linux-gnu.2.$(GLIBC) -g0" \
 		$(WHEEL_TOOLS)/bin/python -m build --outdir build/wheel
-	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_x86_64 --only-plat --wheel-dir dist build/wheel/*.whl
-	cp build/wheel/*.tar.gz dist
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_x86_64 --only-plat --strip \
+		--wheel-dir build/wheel/repaired build/wheel/*.whl
+	$(WHEEL_TOOLS)/bin/python -m zipfile --extract build/wheel/repaired/*.whl build/wheel/unpacked
+	$(WHEEL_TOOLS)/bin/python -c 'import ctypes, sys; assert ctypes.CDLL(sys.argv[1]).modcache_variant(0), "no kernels can run"' \
+		build/wheel/unpacked/torch_modcache/native/libmodcache_native.so
+	mkdir -p dist
+	cp build/wheel/*.tar.gz build/wheel/repaired/*.whl dist
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

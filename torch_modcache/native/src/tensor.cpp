@@ -61,7 +61,7 @@ bool has_strides(const View& view, const Dims& strides) {
 Index span_of(const View& view) {
   Index span = 1;
   for (int dim = 0; dim < view.rank; ++dim) {
-    Index length;
+    Index length = 0;
     require(view.strides[dim] >= 0 && view.strides[dim] <= kMostElements &&
                 !__builtin_mul_overflow(std::max<Index>(view.sizes[dim] - 1, 0), view.strides[dim], &length) &&
                 length <= kMostElements - span,
@@ -96,7 +96,7 @@ Tensor new_tensor(Arena* arena, Dtype dtype, const Dims& sizes, const Dims& stri
 
 Tensor borrowed_from_torch(Handle handle) {
   Tensor tensor;
-  Index rank, *sizes, *strides;
+  Index rank = 0, *sizes = nullptr, *strides = nullptr;
   std::int32_t device;
   require_success(torch_api.get_device_type(handle, &device) || torch_api.get_dim(handle, &rank) ||
                   torch_api.get_sizes(handle, &sizes) || torch_api.get_strides(handle, &strides) ||
