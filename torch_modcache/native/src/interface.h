@@ -51,7 +51,7 @@ const char* modcache_variant(int64_t position);
 /* Prepared weights serve only the variant that made them, so choose before anything runs. By default it is the best. */
 int modcache_use_variant(const char* name);
 
-/* Checks the whole program. Each step also checks its operands when it runs, so no program can leave its memory. */
+/* Checks the whole program. Each step of ours also checks its operands when it runs, and so stays in its memory. */
 ModcacheProgram* modcache_load_program(const char* text, int64_t length);
 ModcacheCounts modcache_counts(const ModcacheProgram* program);
 /* Of one of its torch operators, or -1 if there is none of that number. */

@@ -161,7 +161,8 @@ class Convolution {
       const UnitTile tile{rows_.part(this_thread()), Index(row_stride_ * sizeof(Number)), block.count,
                           static_cast<const Word*>(weights), row_words_};
       const bool has_cached_weights = block.start && row_words_ * l.features <= kCachedWords;
-      multiply_rows_on_unit<Format>(tile, columns, !has_cached_weights, start, finish_tile);
+      multiply_rows_on_unit<Format>(tile, last_lines_.part(this_thread()), columns, !has_cached_weights, start,
+                                    finish_tile);
     } else {
       const Tile tile{{}, weights, run_words_, l.window_height, Index(l.padded_width * l.channels * sizeof(Number))};
       multiply_rows<Format>(tile, block.rows, block.count, columns, start, finish_tile);
@@ -206,6 +207,7 @@ class Convolution {
   const Scratch<Number> rows_{stages_rows_ || kUsesUnit ? most_rows_ * row_stride_ : 0, threads_};
   const Scratch<Number> images_{
       stages_images_ ? layer_.batch * (layer_.padded_height * layer_.padded_width * layer_.channels + kGap) : 0};
+  const Scratch<Word> last_lines_{kUsesUnit ? kUnitSide * kWidth : 0, threads_};  // a core dump has the stacks
   const Scratch<Steps> image_steps_{layer_.batch};
   const Scratch<Range> line_ranges_{stages_images_ ? layer_.batch * layer_.height : 0};
   const Scratch<Word> expanded_{Weights::kIsExpanded ? layer_.window_height * run_words_ * kWidth : 0, threads_};

@@ -76,15 +76,14 @@ __attribute__((noinline)) void multiply_on_unit(UnitTile tile, Index columns, fl
   }
 }
 
-// As `multiply_rows`, for rows at equal distances.
+// As `multiply_rows`, for rows at equal distances. `last_lines` has room for one step of the panel.
 template <class Format, class Start, class Finish>
-INLINE void multiply_rows_on_unit(UnitTile tile, Index columns, bool fetches_weights, const Start& start,
-                                  const Finish& finish) {
+INLINE void multiply_rows_on_unit(UnitTile tile, Word* last_lines, Index columns, bool fetches_weights,
+                                  const Start& start, const Finish& finish) {
   const Index count = tile.height, whole = tile.depth / kUnitSide * kUnitSide, steps = pieces(tile.depth, kUnitSide);
-  alignas(64) Word last_lines[kUnitSide * kWidth];
   if (whole < tile.depth) {
     const Index words = (tile.depth - whole) * kWidth;
-    std::fill(std::copy_n(tile.panel + whole * kWidth, words, last_lines), std::end(last_lines), 0);
+    std::fill(std::copy_n(tile.panel + whole * kWidth, words, last_lines), last_lines + kUnitSide * kWidth, 0);
     tile.last_lines = last_lines;
   }
   const char* const rows = static_cast<const char*>(tile.rows);
