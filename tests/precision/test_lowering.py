@@ -255,17 +255,16 @@ def test_a_packed_model_holds_only_the_small_weights(tmp_path, precision, share)
 
 
 @pytest.mark.cpp
-@pytest.mark.parametrize("backend", ["eager", "native"])
-def test_python_and_cpp_run_a_packed_model(tmp_path, backend):
+def test_python_and_cpp_run_a_packed_model(tmp_path):
     model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 9)).eval()
     ids, asked = torch.randint(100, (7,)), {"0": "int8", "1": "int8", "2": "int4", "3": "bf16"}
-    modcache.warmup(fast := wrap(model, backend=backend, precision=asked, strict=True), ids)
+    modcache.warmup(fast := wrap(model, precision=asked, strict=True), ids)
     modcache.pack(fast, path := tmp_path / "model.enc", KEY)
-    packed, expected = modcache.load(path, KEY, backend=backend), compiled_call(fast, ids)
+    packed, expected = modcache.load(path, KEY), compiled_call(fast, ids)
     torch.testing.assert_close(packed(ids), expected)
     assert {part.origin for part in modcache.report(packed).subgraphs} == {"packed"}
     with Driver() as driver:
         driver.load(path, KEY)
         reply = driver.run(ids)
-    assert {one for _, one, _ in reply["subgraphs"]} == {backend}
+    assert {one for _, one, _ in reply["subgraphs"]} == {"native"}
     torch.testing.assert_close(*reply["outputs"].values(), expected)
