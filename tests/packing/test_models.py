@@ -298,7 +298,7 @@ def test_no_weight_is_ever_written_and_the_customer_writes_nothing(tmp_path, cac
 
     report, trace = traced(CUSTOMER_OF_AN_EARLIER_FILE, "open,openat,openat2,creat,mkdir,execve", PATH="")
     assert [(part["backend"], part["origin"]) for part in report["subgraphs"]] == [("native", "compiled")]
-    # Lowering imports torch's compiler stack, which tests that it can write to the temporary folder, and makes a folder.
+    # Lowering imports torch's compiler stack, which tries out the temporary folder and makes a folder there.
     harmless = rb'mkdir\(.*torchinductor|/tmp/\w{8}", O_RDWR\|O_CREAT\|O_EXCL'
     assert [line for line in re.findall(WRITING, trace) if not re.search(harmless, line)] == []
     assert not any(path.is_file() for path in (tmp_path / "tmp").rglob("*"))
