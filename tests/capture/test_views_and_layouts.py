@@ -55,6 +55,18 @@ def test_a_change_in_place_is_replayed_only_if_a_view_could_see_it(is_viewed, la
     assert bool(replays) == is_viewed
 
 
+@pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), torch.Tensor.t_], ids=["unsqueeze_", "t_"])
+@pytest.mark.parametrize("layer", [nn.Linear(8, 4), nn.BatchNorm1d(8).eval()], ids=["linear", "batch norm"])
+def test_forward_sees_a_change_of_shape_after_a_change_in_place(layer, reshape):
+    def forward(self, x):
+        hidden = self.layer(x).relu_()
+        reshape(hidden)
+        return hidden * len(hidden)
+
+    with torch.no_grad():
+        check(wrap(model := Forward(forward, layer=layer), strict=True), model, X)
+
+
 def test_complex32():
     model, x = Forward(lambda m, x: torch.cat([x, x])), torch.complex(X, X).to(torch.complex32)
     check(wrap(model, strict=True), model, x)

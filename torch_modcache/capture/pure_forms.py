@@ -11,6 +11,7 @@ from torch import fx
 
 from torch_modcache.operators.families import BATCH_NORMS, aten_name
 from torch_modcache.plan.expressions import example
+from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 _PURE_FORMS = {
@@ -36,3 +37,11 @@ def can_stand_for(result: torch.Tensor, changed: torch.Tensor) -> bool:
     """A pure operator chooses its own dtype and strides."""
     ours, theirs = ([*map(example, one.shape), *map(example, one.stride()), one.dtype] for one in (result, changed))
     return ours == theirs
+
+
+def replace_value(node: fx.Node, value: torch.Tensor) -> None:
+    """Also among its maker's results, if it is one of several."""
+    old, node.meta[VALUE] = node.meta[VALUE], value
+    if node.target is operator.getitem:
+        meta = node.all_input_nodes[0].meta
+        meta[VALUE] = tuple(value if one is old else one for one in meta[VALUE])

@@ -20,7 +20,7 @@ from torch_modcache.capture import dropout
 from torch_modcache.capture.constructors import CONSTRUCTOR_VERSIONS
 from torch_modcache.capture.fast_paths import FastPaths
 from torch_modcache.capture.flow import GradientFlow
-from torch_modcache.capture.pure_forms import can_stand_for, pure_form
+from torch_modcache.capture.pure_forms import can_stand_for, pure_form, replace_value
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.capture.whole import WHOLE_VERSIONS
 from torch_modcache.errors import CaptureError, NeedsInterpreter
@@ -137,8 +137,9 @@ class Recorder(internals.TorchDispatchMode):
         if node_args and not self._flow and (pure := pure_form(func, node_args[0])):
             result = pure(*fake_args, **fake_kwargs)
             if can_stand_for(result, fake_args[0]):
-                self._bind(node := self._add(pure, node_args, node_kwargs), result)
-                self._nodes[id(args[0])] = node
+                # Forward goes on with the same tensor, and may yet change its shape. So the new node takes it over.
+                replace_value(node_args[0], result)
+                self._bind(self._add(pure, node_args, node_kwargs), args[0])
                 return args[0]
         # In inference mode, a view of an ordinary weight is ordinary too.
         is_ordinary_view = func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
