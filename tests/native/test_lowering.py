@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import Forward, assert_compiled, check, reasons, wrap
+from helpers import Forward, assert_compiled, check, reasons, stack, wrap
 from programs import Lowered, drawn
 from torch import nn
 from torch.nn import functional
 
+import torch_modcache as modcache
 from torch_modcache.native.library import NativeError
 from torch_modcache.native.torch_calls import TorchCall
 
@@ -54,6 +55,18 @@ def test_the_caller_gets_torchs_own_error_and_the_program_stays_in_use():
     with pytest.raises(IndexError, match="index out of range in self"):
         fast(torch.tensor([1, 5]))
     check(fast, model, torch.tensor([3, 4]))
+
+
+def test_an_error_of_an_operator_that_python_calls_is_not_blamed_on_an_earlier_program():
+    model = Forward(lambda self, x, n: self.layers(x).index_fill(1, n, 0.5), layers=stack())
+    fast, x = wrap(model), torch.randn(2, 8)
+    with torch.no_grad():
+        check(fast, model, x, torch.tensor([1]))
+        assert len(modcache.report(fast).subgraphs) > 1
+        assert "aten.index_fill.int_Scalar" in modcache.report(fast).torch_operators
+        with pytest.raises(IndexError):
+            fast(x, torch.tensor([7]))
+        check(fast, model, x, torch.tensor([2]))
 
 
 def test_a_view_of_a_frozen_weight_serves_both_the_preparation_and_the_call():

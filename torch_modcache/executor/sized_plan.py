@@ -214,7 +214,7 @@ class SizedPlan:
             return False
         try:
             stretch.run(run.values, self.sizes, run.rows)
-        except RuntimeError:
+        except Exception:  # an operator that Python calls may raise anything
             return False
         run.ran_code = True
         return True
