@@ -22,6 +22,7 @@ from tabulate import tabulate
 import torch_modcache as modcache
 from torch_modcache.errors import summarize
 from torch_modcache.guards.structure import tensors_in
+from torch_modcache.native.library import why_missing
 from torch_modcache.spans import exact_copy
 
 NAMES_IN_A_BATCH = 12
@@ -189,6 +190,8 @@ def main():
     parser.add_argument("--whole-libraries", action="store_true", help="seek no cause within one of Inductor's")
     parser.add_argument("--verbose", action="store_true", help="also list what ran eagerly or was rebuilt")
     options = parser.parse_args()
+    if options.backend == "native" and (reason := why_missing()):
+        sys.exit(reason)
     names = random.Random(options.seed).sample(NAMES, options.pick) if options.pick else options.names or NAMES
     batches = [names[start : start + NAMES_IN_A_BATCH] for start in range(0, len(names), NAMES_IN_A_BATCH)]
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:

@@ -19,6 +19,7 @@ from trial import Outcome, Run
 from workers import results_of
 
 import torch_modcache as modcache
+from torch_modcache.native.library import why_missing
 
 REQUIRED_FRACTION = 0.95
 
@@ -53,6 +54,8 @@ def parse_options():
 
 def main():
     options = parse_options()
+    if options.backend == "native" and (reason := why_missing()):
+        sys.exit(reason)
     names = options.names or ARCHITECTURES
     runs = [Run(name, mode) for name in names for mode in modes_of(ARCHITECTURES[name]) if mode in options.modes]
     if not runs:
