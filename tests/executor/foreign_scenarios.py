@@ -2,10 +2,12 @@
 
 import copy
 import gc
+from functools import partial
 
+import helpers
 import pytest
 import torch
-from helpers import Forward, check, compiled_call, mlp, placed, reasons, stack, wrap
+from helpers import Forward, check, compiled_call, mlp, placed, reasons, stack
 from torch import nn
 
 import torch_modcache as modcache
@@ -18,6 +20,7 @@ from torch_modcache.packages import Packages
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 BOTH = [Card.name, "cpu"]
+wrap = partial(helpers.wrap, backend="eager")  # no compiler knows the card
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,8 @@ def test_generation_past_the_original_length_is_one_graph():
 @pytest.mark.parametrize("make", [llama, gemma, lambda: llama().bfloat16()], ids=["llama", "gemma", "bfloat16"])
 def test_the_frequencies_follow_the_calls_of_the_wrapper_and_of_the_plain_model(make):
     twin = copy.deepcopy(model := make())
-    fast = wrap(model, strict=True, dynamic=True)
+    # Our kernels round bfloat16 in other places than torch's, which would hide a slip in the frequencies.
+    fast = wrap(model, strict=True, dynamic=True, backend="eager" if model.dtype is torch.bfloat16 else "auto")
     for one, length in [(fast, 8), (fast, 40), (fast, 16), (model, 15), (fast, 30), (fast, 20), (fast, 15), (fast, 17)]:
         assert_same_logits(one, twin, length)
     with torch.inference_mode():

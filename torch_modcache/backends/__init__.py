@@ -7,6 +7,7 @@ from torch_modcache.backends.protocol import Backend, Code
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plugins import load_plugin, plugin_names
+from torch_modcache.process.forking import fork_delayed
 
 __all__ = [
     "Backend",
@@ -46,7 +47,8 @@ def register_backend(backend: Backend) -> None:
 
 def find_backend(name: str) -> Backend:
     if name not in _backends:
-        backend = pkgutil.resolve_name(_BUILT_IN[name])() if name in _BUILT_IN else load_plugin(ENTRY_POINTS, name)
+        with fork_delayed(brief=True):  # a child would wait for ever for an import that another thread had begun
+            backend = pkgutil.resolve_name(_BUILT_IN[name])() if name in _BUILT_IN else load_plugin(ENTRY_POINTS, name)
         if backend is None:
             raise ValueError(f"unknown back end {name!r}; choose from auto, {', '.join(backend_names())}")
         _backends[name] = backend
