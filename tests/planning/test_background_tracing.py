@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from helpers import Block, Forward, check, compiled_call, counts, forget_process
 from torch import nn
 
 import torch_modcache as modcache
+from torch_modcache.capture.time_limit import Watchdog
 from torch_modcache.planning import stages, tracing_process
 from torch_modcache.session import waiting
 
@@ -36,6 +38,22 @@ def test_a_trace_that_takes_too_long_leaves_the_sizes_fixed(monkeypatch):
         check(fast, model, torch.randn(rows, 8))
     assert any("sizes stay fixed" in reason and "took over 0.5 s" in reason for reason in reasons(fast, "miss"))
     assert counts(fast)[0] == 4  # the dynamic trace is tried once
+
+
+@pytest.mark.parametrize("safe_points", range(4))
+def test_the_time_limit_can_end_a_trace_with_gradients_at_any_safe_point(safe_points, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), nn.Conv2d(2, 2, 1), nn.Sigmoid())
+    passed, check_time = count(), Watchdog.check
+
+    def check_late(watchdog):
+        if next(passed) == safe_points:
+            watchdog._seconds = 0
+        check_time(watchdog)
+
+    monkeypatch.setattr(Watchdog, "check", check_late)
+    with torch.enable_grad():
+        check(fast := wrap(model, dynamic=True), model, torch.randn(3, 2, 4, 5))
+    assert any("took over" in reason for reason in reasons(fast, "miss"))
 
 
 @pytest.mark.slow

@@ -74,7 +74,8 @@ class Recorder(internals.TorchDispatchMode):
         hook = sys.getprofile()
         sys.setprofile(None)  # nothing below is the model's code, and watching it is slow
         try:
-            deliver_interrupt()
+            if func.namespace != "prim":  # autograd asks for a device where an exception would abort the process
+                deliver_interrupt()
             return self._dispatch(func, args, kwargs or {})
         except internals.DataDependentOutput:
             self.watcher.refuse(_READS_VALUES)
