@@ -59,13 +59,22 @@ def test_pooling_and_resizing_with_their_gradients_at_every_size():
         pooled = [getattr(functional, f"adaptive_{kind}_pool{rank}d")(inputs[rank], 7) for kind, rank in kinds]
         modes = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear")]
         resized = [functional.interpolate(inputs[rank], scale_factor=2, mode=mode) for rank, mode in modes]
-        return pooled, resized, functional.avg_pool2d(x, 2, ceil_mode=True)  # whose window leaves the image
+        return pooled, resized
 
     def images(batch, side):
         return (torch.randn(batch, 2, side + 4, side + 7),)
 
     model, sizes = Forward(forward, gain=nn.Parameter(torch.randn(2, 1, 1))), [*SIZES, (2, 10)]
     serves_every_size(model, images, True, sizes, backend="inductor", dynamic=True, atol=1e-3, rtol=1e-4)
+
+
+@torch.enable_grad()
+def test_gradient_of_a_pooling_window_that_leaves_the_image():
+    fast = on_inductor(nn.AvgPool2d(2, ceil_mode=True))
+    for _ in range(2):
+        fast(x := torch.ones(1, 1, 3, 3, requires_grad=True)).sum().backward()
+    assert x.grad.flatten().tolist() == [0.25, 0.25, 0.5, 0.25, 0.25, 0.5, 0.5, 0.5, 1]
+    assert modcache.report(fast).compiled_calls == 1 and not reasons(fast, "rebuilt")
 
 
 def test_the_most_cautious_build_mends_an_operator_that_no_table_lists(monkeypatch):
