@@ -1,11 +1,13 @@
 """Answers each call of one module: from a plan where one holds, and else from its parts or from the module itself."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.dispatch.runner import PlanRunner
+from torch_modcache.dispatch.streak import Streak
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NoDeviceError, summarize
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.growing import GrowingCaches
@@ -74,6 +76,18 @@ class Dispatcher:
         if children_may_be_graphs and (divided := self._divider.after(NeedsInterpreter(reason), may_use_dynamo=False)):
             return divided(args, kwargs)
         return self._refuse(reason, args, kwargs)
+
+    def streak_from(self, kwargs: dict[str, Any], changing: Collection[str], caches: GrowingCaches) -> Streak | None:
+        """If a plan covers this call of `generate`'s, and suits one. The arguments named `changing` differ in each."""
+        try:
+            call = caches.earlier_calls.call_of(self, (), kwargs, self.model.training)
+        except CaptureError:
+            return None
+        if self._numbers.any_known:
+            self._numbers.mark(call, self._bindings)
+        if not ((bindings := self._bindings.get(call.signature)) and (bound := bindings.covering(call))):
+            return None
+        return Streak.of(bound, call, [kwargs[name] for name in changing], caches, self._runner, self.session)
 
     def _answer_miss(self, bindings: Bindings | None, call: Call, caches: GrowingCaches | None) -> Answer:
         if bindings and (bound := bindings.covering(call)):

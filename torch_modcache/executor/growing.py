@@ -76,10 +76,13 @@ def _give_own_memory(references: list[weakref.ref[torch.Tensor]]) -> None:
 class GrowingCaches:
     """Those of one call of `generate`."""
 
-    def __init__(self, is_exposed: bool = False) -> None:
-        """`is_exposed`: the user's code works on the cache between tokens, so it must be as in eager then."""
+    def __init__(self, is_exposed: bool = False, is_the_users: bool = False) -> None:
+        """`is_exposed`: the user's code works on the cache between tokens, so it must be as in eager then.
+
+        `is_the_users`: it was passed in, so that code could.
+        """
         self._buffers: dict[int, _Buffer] = {}  # by the position of the first of its tensors among a call's
-        self._is_exposed = is_exposed
+        self.is_exposed, self.is_the_users = is_exposed, is_the_users
         self.earlier_calls = EarlierCalls()
 
     def laid_out(self, plan: Plan, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -104,8 +107,8 @@ class GrowingCaches:
 
     def part_from_earlier_tokens(self) -> None:
         """After forward. As in eager, a write to the cache must not change what was kept of it, or the reverse."""
-        self._is_exposed |= not all(buffer.release_earlier() for buffer in self._buffers.values())
-        if self._is_exposed:
+        self.is_exposed |= not all(buffer.release_earlier() for buffer in self._buffers.values())
+        if self.is_exposed:
             self.release()
 
     def release(self) -> bool:

@@ -55,6 +55,11 @@ class Results:
         return outputs
 
 
+def output_among(values: list[Any], output: Output, sizes: Mapping[str, int]) -> torch.Tensor:
+    value: torch.Tensor = values[output.value]
+    return _View.of(output, sizes).onto(value) if output.view else value
+
+
 def _keep_apart(results: list[int], values: list[Any]) -> None:
     """A compiler may return one tensor for two equal results, and a change to one would then show in the other."""
     taken = set()

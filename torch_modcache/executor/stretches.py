@@ -62,6 +62,11 @@ class Stretch:
         for position, member in enumerate(members):
             member.route.time_by(self._sequence, position)
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether it is a whole plan, whose caches' new rows stay in the library."""
+        return bool(self._rows)
+
     def run(self, values: list[Any], sizes: Mapping[str, int], rows: "array[int] | None") -> None:
         """If it raises, the values are as they were.
 

@@ -24,7 +24,7 @@ generating = _Thread()
 @contextmanager
 def growing_caches(kwargs: dict[str, Any]) -> Iterator[None]:
     """Around a call of `generate` with these arguments."""
-    outer, caches = generating.caches, GrowingCaches(_exposes_its_cache(kwargs))
+    outer, caches = generating.caches, GrowingCaches(_exposes_its_cache(kwargs), bool(huggingface.cache_in(kwargs)))
     generating.caches = caches
     try:
         with inner_calls.announced_to(None):  # a warm-up must not repeat a step at other sizes, on these caches

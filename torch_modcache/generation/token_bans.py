@@ -27,7 +27,12 @@ def _quicker(processor: Any) -> Any:
         return processor
     quick: Any = object.__new__(_quicker_class(kind))
     quick.__dict__, quick._banned = vars(processor), {}  # shared, since Whisper goes on changing its own
+    quick._original = processor
     return quick
+
+
+def original_of(processor: Any) -> Any:
+    return processor._original if type(processor).__module__ == __name__ else processor
 
 
 @functools.cache
@@ -42,4 +47,4 @@ def _quicker_class(base: type) -> type:
             self._banned[key] = row.isinf().nonzero()[:, 0]
         return scores.index_fill(-1, self._banned[key], -torch.inf)
 
-    return type(base.__name__, (base,), {"__call__": call, "__slots__": ("_banned",)})
+    return type(base.__name__, (base,), {"__module__": __name__, "__call__": call, "__slots__": ("_banned", "_original")})

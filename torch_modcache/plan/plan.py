@@ -1,7 +1,7 @@
 """A plan: the subgraphs of one call in order, and the values that each reads and writes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from torch_modcache.operators.families import BATCH_NORMS
 from torch_modcache.plan.expressions import Expression, evaluate, symbols_in
 from torch_modcache.plan.graph import MOST_ELEMENTS, Graph, TensorSpec
 
-# The shape and the strides of each tensor in a call.
-Layouts = Sequence[tuple[Sequence[int], Sequence[int]]]
+# The shape and the strides of a tensor, and of each in a call.
+Layout = tuple[Sequence[int], Sequence[int]]
+Layouts = Sequence[Layout]
 _STORED_NAMES = {"subgraphs": "steps"}  # the format of packed models fixes these
 
 
@@ -170,9 +171,13 @@ class Plan:
         """The value of each symbol for a call, or None if the plan does not cover the call."""
         # The many tensors of a key/value cache are alike, and are looked at once.
         if len(layouts) == len(self.inputs) and tuple(map(layouts.__getitem__, self._first_alike)) == layouts:
-            distinct = {(position, layouts[position]): None for position in self._firsts}
+            distinct = {(position, layouts[position]): None for position in self.distinct_inputs}
         else:
             distinct = dict.fromkeys(zip(self._first_alike, layouts, strict=True))
+        return self.sizes_among(distinct)
+
+    def sizes_among(self, distinct: Collection[tuple[int, Layout]]) -> dict[str, int] | None:
+        """As `sizes_for`, from the positions and layouts of some inputs, which stand for all that are like them."""
         sizes = symbol_values([self.inputs[position] for position, _ in distinct], [one for _, one in distinct])
         for position, (shape, strides) in distinct:
             spec = self.inputs[position]
@@ -191,7 +196,7 @@ class Plan:
         return [firsts.setdefault((str(spec), n in self.growing), n) for n, spec in enumerate(self.inputs)]
 
     @cached_property
-    def _firsts(self) -> list[int]:
+    def distinct_inputs(self) -> list[int]:
         return sorted(set(self._first_alike))
 
     @cached_property

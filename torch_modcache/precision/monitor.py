@@ -13,6 +13,7 @@ from torch_modcache.checking.choice import Choice, Precisions
 from torch_modcache.checking.distance import Distance, Example, results_to_measure
 from torch_modcache.checking.simulation import Simulation
 from torch_modcache.checking.widening import cost_of, widened, widest_of
+from torch_modcache.executor.router import Router
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.executor.staleness import Watch
@@ -131,6 +132,13 @@ class PrecisionMonitor:
             may_narrow = is_scheduled and self._is_proven
             self._is_proven |= not is_warming_up
             return self._try_narrower(simulation) if may_narrow else Verdict.FITS
+
+    def lets_pass(self, router: Router) -> bool:
+        """In place of `review`, for a token with the weights of the one before. False: it needs that."""
+        if self._plain_calls > 0 or self._suspect_calls > 0 or router.awaits_measurement or self._calls_to_next <= 0:
+            return False
+        self._calls_to_next -= 1
+        return True
 
     def _after_an_excess(self, simulation: Simulation, is_patient: bool) -> Verdict:
         is_first = not any(self._excesses)

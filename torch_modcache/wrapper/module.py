@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache import huggingface, internals
+from torch_modcache.generation import token_loop
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.guards.structure import slot_names
 from torch_modcache.options import Options
+from torch_modcache.partial.diversion import has_any_hook
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
@@ -138,6 +140,13 @@ def _replica_of_plain_model(wrapper: Wrapper) -> Any:
     return getattr(wrapper._modcache_dispatcher.model, internals.REPLICATE)()
 
 
+def _dispatcher_of_forward(wrapper: Any) -> ModuleDispatcher | None:
+    """None if a call of the wrapper does more than go there."""
+    is_plain_call = type(wrapper).__call__ is torch.nn.Module.__call__ and internals.CALL_OVERRIDE not in vars(wrapper)
+    is_direct = is_plain_call and not (wrapper._modcache_forward or has_any_hook(wrapper))
+    return wrapper._modcache_dispatcher if is_direct else None
+
+
 def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
         if known.__bases__ == (Wrapper, base):
@@ -158,4 +167,5 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
     members |= {name: _Method(base, name) for name in served_methods(base)}
     if hasattr(base, name := huggingface.LIST_OF_PROCESSORS):
         members[name] = with_quicker_bans(lambda self, *args, **kwargs: getattr(base, name)(self, *args, **kwargs))
+    members |= token_loop.methods_for(base, _dispatcher_of_forward)
     return types.new_class(base.__name__, (Wrapper, base), exec_body=lambda namespace: namespace.update(members))

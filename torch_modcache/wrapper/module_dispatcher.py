@@ -1,11 +1,15 @@
 """Joins a module's dispatcher with what lies above it: division into parts, and generation."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
 from torch_modcache.dispatch.dispatcher import Dispatcher
+from torch_modcache.dispatch.streak import Streak
+from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.generation import token_loop
 from torch_modcache.generation.caches import generating
 from torch_modcache.generation.dynamic_rope import DynamicRope
 from torch_modcache.guards import watcher
@@ -40,7 +44,11 @@ class ModuleDispatcher(Dispatcher):
             answer = self.dispatch(args, kwargs, caches)
         if caches and not self._is_mid_forward:
             caches.part_from_earlier_tokens()  # only now has `dispatch` let go of the earlier tensors
+            token_loop.note_call(self, args, kwargs)
         return answer
+
+    def streak_from(self, kwargs: dict[str, Any], changing: Collection[str], caches: GrowingCaches) -> Streak | None:
+        return None if self._rope else super().streak_from(kwargs, changing, caches)
 
 
 def _dispatcher_of_part(
