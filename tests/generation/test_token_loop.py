@@ -161,7 +161,9 @@ def test_a_streamer_changes_the_model(in_streaks, change):
     plain = copy.deepcopy(model := language_model("llama"))
     fast = warm(model, inputs := prompt(1, 5))
     in_streaks.clear()
-    ours, theirs = (one.generate(**inputs, **LONG, streamer=Recorder(9, lambda one=one: change(one))) for one in (fast, plain))
+    ours, theirs = (
+        one.generate(**inputs, **LONG, streamer=Recorder(9, lambda one=one: change(one))) for one in (fast, plain)
+    )
     assert torch.equal(ours, theirs) and in_streaks
 
 

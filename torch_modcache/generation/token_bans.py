@@ -47,4 +47,6 @@ def _quicker_class(base: type) -> type:
             self._banned[key] = row.isinf().nonzero()[:, 0]
         return scores.index_fill(-1, self._banned[key], -torch.inf)
 
-    return type(base.__name__, (base,), {"__module__": __name__, "__call__": call, "__slots__": ("_banned", "_original")})
+    return type(
+        base.__name__, (base,), {"__module__": __name__, "__call__": call, "__slots__": ("_banned", "_original")}
+    )

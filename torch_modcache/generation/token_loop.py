@@ -96,11 +96,12 @@ class _TokenLoop:
         self.arguments: dict[str, Any] = {}  # those that their loop carries from turn to turn
         self.latest_call: dict[str, Any] | None = None
         self._foreseen: _Foreseen | None = None
-        self._has_ended: torch.Tensor | None = None  # for each row
+        self._has_ended = torch.tensor([False], device="cpu")  # for each row, from the first token on
         self._idle_turns = 0
 
     def as_criteria(self) -> Any:
-        criteria = _criteria_class(type(self._rules.criteria))(self._rules.criteria)
+        base: type = type(self._rules.criteria)
+        criteria = _criteria_class(base)(self._rules.criteria)
         criteria.decide = self._after_their_token
         return criteria
 
@@ -112,12 +113,10 @@ class _TokenLoop:
             # A streak takes two tries in a row.
             if self._idle_turns <= _TURNS_ALWAYS_TRIED or (self._idle_turns // 2).bit_count() == 1:
                 serve_part(lambda *_: self._try_streak(call, arguments, sequences, token), (), {})
-        assert self._has_ended is not None
         return self._has_ended
 
     def _is_last(self, sequences: torch.Tensor, token: torch.Tensor) -> bool:
-        stops = self._rules.criteria(sequences, None)
-        self._has_ended = stops if self._has_ended is None else self._has_ended | stops
+        self._has_ended = self._has_ended | self._rules.criteria(sequences, None)
         if self._rules.streamer is not None:
             self._rules.streamer.put(token.clone())
         return all(self._has_ended.tolist())
@@ -144,7 +143,7 @@ class _TokenLoop:
         if not (count := sequences.shape[1] - length):
             return Answer(None, False)
         self._idle_turns = 0
-        if not self._has_ended.all():  # type: ignore[union-attr]
+        if not self._has_ended.all():
             theirs.note_tokens(model, arguments, count)
         return Answer(None, True, streak.sized)
 
@@ -175,7 +174,7 @@ class _TokenLoop:
         token = torch.multinomial(scores.softmax(1), 1).squeeze(1) if rules.do_sample else scores.argmax(1)
         if rules.filler is None or len(token) == 1:
             return token
-        return torch.where(self._has_ended, rules.filler, token)  # type: ignore[arg-type]
+        return torch.where(self._has_ended, rules.filler, token)
 
 
 @functools.cache
