@@ -67,6 +67,7 @@ NAMES = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "NoPythonDispatcher": "torch:_C._DisablePythonDispatcher",
     "in_meta_kernel": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "take_storage_of": "torch:_functionalize_unsafe_set",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",

@@ -69,7 +69,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
             collection_paused(),
             internals.enable_python_dispatcher(),
             recorder.world.any_convolution_kernel(),
-            recorder.world.floats_in_pythons_order(),
+            recorder.world.arithmetic.in_use(),
             composed_as_in_eager(),
             recorder.world.mode,
             recorder,

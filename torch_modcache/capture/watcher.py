@@ -49,6 +49,8 @@ class TraceWatcher(Watcher):
         raise Refusal
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._skipping is not None and frame is not self._skipping:  # most events
+            return
         if self._skipping is None:
             if event == "return":
                 self.writes.note_return(frame)

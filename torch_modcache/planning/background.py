@@ -36,7 +36,9 @@ from torch_modcache.session.session import Session
 def may_trace(session: Session, model: torch.nn.Module, call: Call) -> bool:
     """Only where the call would not wait for its code anyway, and need not raise what the trace finds."""
     options = session.options
-    if not (options.background and session.may_fork) or options.strict or options.check or session.is_warming_up:
+    if not (options.background and session.may_fork) or options.strict or options.check:
+        return False
+    if session.is_warming_up and not session.traces_side_by_side:
         return False
     if call.modes.deterministic or (call.modes.grad and is_training(model)):
         return False
@@ -77,7 +79,7 @@ class BackgroundTrace:
         self.observed, self._session = observed.without_result(), session
         self._requested: list[Requested] = []
         trace, follow_up = partial(_trace, attempts, session), partial(_store_and_compile, session, self._requested)
-        self.task = tracing_process.start(trace, follow_up)
+        self.task = tracing_process.start(trace, follow_up, is_awaited=session.is_warming_up)
         session.journal.traces += 1
         # Those that the plan will have if all goes well.
         self._inputs, _ = generalize(observed.call.tensors, next(iter(attempts.dynamic), []))

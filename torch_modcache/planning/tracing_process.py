@@ -30,6 +30,8 @@ from torch_modcache.process.forking import fork_would_wait
 
 SWITCH_VARIABLE = "TORCH_MODCACHE_FORK"
 MOST_PROCESSES = 16  # most of which only wait for their turn
+_MOST_AT_ONCE = 4  # since each may need as much memory as a call of the plain model
+_NICENESS = 10
 _SECONDS_WITHOUT_PROGRESS = 30
 _START, _GO_ON_ALONE = b"start", b"go on alone"
 
@@ -62,22 +64,25 @@ def is_copy() -> bool:
     return _copy == os.getpid()
 
 
-def start(work: Callable[[], Result], follow_up: Callable[[Result], None]) -> Task[Result]:
-    """`work` runs in the copy. `follow_up` runs on a thread here, or in the copy if this process has ended by then."""
+def start(work: Callable[[], Result], follow_up: Callable[[Result], None], is_awaited: bool = False) -> Task[Result]:
+    """`work` runs in the copy. `follow_up` runs on a thread here, or in the copy if this process has ended by then.
+
+    `is_awaited`: the program will only wait for the result, so no cores need be left to it.
+    """
     ours, theirs = Pipe()
     _connections.add(ours)
-    must_wait = len(_connections) > _most_at_once()
+    must_wait = len(_connections) > _most_at_once(is_awaited)
     try:
         with theirs:
             if (process := os.fork()) == 0:
-                _run_copy(theirs, must_wait, work, follow_up)
+                _run_copy(theirs, must_wait, 0 if is_awaited else _NICENESS, work, follow_up)
     except OSError:
         _close(ours)
         raise
     task: Task[Result] = Task()
     cancel_leave_taking = at_normal_exit(partial(_take_leave, ours))
     task.add_done_callback(lambda _: cancel_leave_taking())
-    arguments = (process, ours, follow_up, task)
+    arguments = (process, ours, _turns(is_awaited), follow_up, task)
     threading.Thread(target=_supervise, args=arguments, name="modcache tracing", daemon=True).start()
     return task
 
@@ -87,18 +92,20 @@ def _take_leave(connection: Connection) -> None:
         connection.send_bytes(_GO_ON_ALONE)
 
 
-def _most_at_once() -> int:
-    return max(1, jobs_at_once() // 2)
+def _most_at_once(is_awaited: bool) -> int:
+    return max(1, min(jobs_at_once() - 1, _MOST_AT_ONCE) if is_awaited else jobs_at_once() // 2)
 
 
 @cache
-def _turns() -> threading.Semaphore:
-    return threading.Semaphore(_most_at_once())
+def _turns(is_awaited: bool) -> threading.Semaphore:
+    return threading.Semaphore(_most_at_once(is_awaited))
 
 
-def _supervise(process: int, connection: Connection, follow_up: Callable[[Any], None], task: Task[Any]) -> None:
+def _supervise(
+    process: int, connection: Connection, turns: threading.Semaphore, follow_up: Callable[[Any], None], task: Task[Any]
+) -> None:
     try:
-        with _turns():
+        with turns:
             connection.send_bytes(_START)
             _await_reply(process, connection)
         result = pickle.loads(connection.recv_bytes())  # only our own copy has the other end
@@ -128,10 +135,11 @@ def _await_reply(process: int, connection: Connection) -> None:
 
 
 def _run_copy(
-    connection: Connection, must_wait: bool, work: Callable[[], Any], follow_up: Callable[[Any], None]
+    connection: Connection, must_wait: bool, niceness: int, work: Callable[[], Any], follow_up: Callable[[Any], None]
 ) -> NoReturn:
     try:
         _detach(connection.fileno())
+        os.nice(niceness)
         # If the program ends first, only the copies whose turn it was go on, or they would all trace at once.
         is_alone = connection.recv_bytes() == _GO_ON_ALONE
         if is_alone and must_wait:
@@ -162,7 +170,6 @@ def _detach(kept: int) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept, nothing}:
         os.dup2(nothing, descriptor)
-    os.nice(10)
     if not settings.has_thread_count_been_asked():
         torch.set_num_threads(1)
 

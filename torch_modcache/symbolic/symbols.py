@@ -1,7 +1,7 @@
 """Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,12 +10,11 @@ from torch_modcache import internals
 from torch_modcache.plan.expressions import Expression, evaluate, from_sympy
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.process.concurrency import new_lock
-from torch_modcache.process.patches import attribute_replaced, undone_afterwards
+from torch_modcache.process.patches import undone_afterwards
+from torch_modcache.symbolic.arithmetic import Arithmetic
 
 # Torch treats sizes 0 and 1 specially (broadcasting, contiguity), so a symbol never stands for them.
 SMALLEST_DYNAMIC_SIZE = 2
-# Torch remembers each operator call on fake tensors for good, and a server may trace thousands of models.
-_MOST_CACHED_OPERATOR_CALLS = 2000
 
 # Torch's fake tensors share caches that are not safe across threads, and a trace patches names of the whole process.
 tracing_lock = new_lock()
@@ -23,12 +22,11 @@ tracing_lock = new_lock()
 
 class SymbolicWorld:
     def __init__(self, examples: Mapping[str, int]) -> None:
-        from torch_modcache.symbolic.fixed_sizes import FixedSizeMode  # a warm start needs no tensors without data
+        from torch_modcache.symbolic.known_layouts import KnownLayoutsMode  # a warm start needs no fake tensors
 
-        if len(internals.FakeTensorMode.cache) > _MOST_CACHED_OPERATOR_CALLS:
-            internals.FakeTensorMode.cache.clear()
         self._shapes = internals.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.mode = internals.FakeTensorMode(shape_env=self._shapes) if examples else FixedSizeMode(self._shapes)
+        self.mode = KnownLayoutsMode(self._shapes, has_symbols=bool(examples))
+        self.arithmetic = Arithmetic(self._shapes)
         self.examples = dict(examples)
         self.sizes: dict[str, Any] = {}
         self._names: dict[str, str] = {}
@@ -55,28 +53,11 @@ class SymbolicWorld:
 
         def select_without_conditions(*args: Any, **kwargs: Any) -> Any:
             ours = getattr(args[0] if args else kwargs["input"], "fake_mode", None) is self.mode
-            with self._shapes.suppress_guards() if ours else nullcontext():
+            with self.mode.assuming_nothing() if ours else nullcontext():
                 return select(*args, **kwargs)
 
         with undone_afterwards(lambda: internals.replace("select_conv_backend", select)):
             internals.replace("select_conv_backend", select_without_conditions)
-            yield
-
-    @contextmanager
-    def floats_in_pythons_order(self) -> Iterator[None]:
-        """Sympy makes `n * 0.8` of `n * 0.7 + n * 0.1`, which rounds differently. It cannot see into `x / 1.0`."""
-
-        def closed(node: Any) -> Any:
-            is_open = node.is_float() and (node.expr.is_Add or node.expr.is_Mul or node.expr.is_Pow)
-            return node.float_truediv(node.wrap_float(1.0)) if is_open and node.shape_env is self._shapes else node
-
-        def in_order(method: Any) -> Any:
-            return lambda left, right: method(closed(left), closed(right))
-
-        with ExitStack() as stack:
-            for name in ("add", "sub", "mul") if self.examples else ():
-                method = getattr(internals.SymNode, name)
-                stack.enter_context(attribute_replaced(internals.SymNode, name, in_order(method)))
             yield
 
     def conditions(self) -> list[Expression]:

@@ -100,16 +100,27 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
 
 
 def _rehearse_generation(session: Session, generate: Callable[..., Any], call: Rehearsal) -> None:
-    call.run(generate, call.tensors)  # first for its errors
+    call.run(generate, call.tensors)  # first for its errors, and for the imports that the forked traces inherit
     with call.arguments(call.tensors) as (args, kwargs):
         others = other_calls(next(iter(call.modules), None), generate, args, kwargs)
-    # All are traced before any is waited for, so that the compiler is never idle. The second round checks the code.
-    for _ in range(2):
-        for other in others:
-            # A model may refuse some of these, as one with a fixed batch size does.
-            with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError, AttributeError):
-                Rehearsal(call.modules, (), {}).run(other, [])
+
+    def make_other_calls(side_by_side: bool) -> bool:
+        """Returns whether any needed a new plan. None is waited for before all are made, so that no core is idle."""
+        traces, session.traces_side_by_side = session.journal.traces, side_by_side
+        try:
+            for other in others:
+                # A model may refuse some of these, as one with a fixed batch size does.
+                with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError, AttributeError):
+                    Rehearsal(call.modules, (), {}).run(other, [])
+        finally:
+            session.traces_side_by_side = False
         session.wait()
+        return session.journal.traces != traces
+
+    # A call waits for a plan on its way that may serve it, and only the next round shows whether that one does.
+    if make_other_calls(side_by_side=True) and make_other_calls(side_by_side=True):
+        make_other_calls(side_by_side=False)
+    make_other_calls(side_by_side=False)  # to check the code
     _rehearse(session, generate, call, call.tensors)
 
 
