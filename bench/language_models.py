@@ -26,26 +26,25 @@ def real_text(rows, length):
     return torch.tensor(ids[: rows * length]).view(rows, length)
 
 
-class _Stopwatch:
-    """A streamer. It is first given the prompt."""
+class _TimingTokenizer:
+    """Notes when transformers' streamer asks for each token's text."""
 
-    def __init__(self):
-        self.times = []
+    def __init__(self, clock):
+        self.clock, self.times = clock, []
 
-    def put(self, _):
-        self.times.append(time.perf_counter())
-
-    def end(self):
-        pass
+    def decode(self, *_, **__):
+        self.times.append(self.clock())
+        return "\n"
 
 
-def token_times(model, ids, tokens):
+def token_times(model, ids, tokens, clock=time.perf_counter):
     """The start, and when each greedy token is known."""
-    watch, start = _Stopwatch(), time.perf_counter()
+    watch, start = _TimingTokenizer(clock), clock()
+    streamer = transformers.TextIteratorStreamer(watch, skip_prompt=True)
     settings = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=watch, **settings)
-    assert len(watch.times) == 1 + tokens
-    return [start, *watch.times[1:]]
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **settings)
+    assert len(watch.times) == tokens
+    return [start, *watch.times]
 
 
 def perplexity(logits_of, ids):

@@ -1,11 +1,11 @@
 """What generation costs beside the model's arithmetic: our own Python for each token, and the warm-up."""
 
-import functools
 import itertools
 import statistics
 import time
 
 import pytest
+import transformers
 from figures import FIGURES, run_script
 from language_models import language_model, real_text, token_times
 from stopwatch import Stopwatch
@@ -15,33 +15,25 @@ import torch_modcache as modcache
 TOKENS = 129
 
 
-def own_seconds(fast, ids, monkeypatch):
-    """For each decoded token: the time in the wrapper's forward, less that of the native call which runs the plan."""
-    plan, samples, forward = Stopwatch(monkeypatch), [], fast.forward
-
-    @functools.wraps(forward)
-    def timed(*args, **kwargs):
-        plan.seconds, start = 0.0, time.perf_counter()
-        result = forward(*args, **kwargs)
-        samples.append(time.perf_counter() - start - plan.seconds)
-        return result
-
-    fast.forward = timed
-    token_times(fast, ids, TOKENS)
-    return samples[1:]
+def between_tokens(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times[1:])]
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])
 def test_own_python_for_a_token(record, monkeypatch, precision):
+    """All of a token but the plan's native call, and transformers' stopping rules and streamer."""
     fast = modcache.wrap(language_model("SmolLM2-135M"), precision=precision, background=False, strict=True)
     for _ in range(3):
-        times = token_times(fast, ids := real_text(1, 32), 20)
+        whole = between_tokens(token_times(fast, ids := real_text(1, 32), 40))
     eager_calls = modcache.report(fast).eager_calls
-    own = record("our own Python", own_seconds(fast, ids, monkeypatch))
+    theirs = [(transformers.StoppingCriteriaList, "__call__"), (transformers.TextIteratorStreamer, "put")]
+    others = Stopwatch(monkeypatch, theirs)
+    own = between_tokens(token_times(fast, ids, TOKENS, lambda: time.perf_counter() - others.seconds))
     assert modcache.report(fast).eager_calls == eager_calls
-    whole = statistics.median(later - earlier for earlier, later in itertools.pairwise(times[1:]))
-    row = {"our own Python (ms)": own * 1e3, "the whole token (ms)": whole * 1e3}
-    FIGURES["A decoded token of SmolLM2-135M"][precision or "as loaded"] = row
+    FIGURES["A decoded token of SmolLM2-135M"][precision or "as loaded"] = {
+        "our own Python (ms)": record("our own Python", own) * 1e3,
+        "the whole token (ms)": statistics.median(whole) * 1e3,
+    }
 
 
 def test_warming_up_generate(record, tmp_path):
