@@ -26,25 +26,15 @@ def real_text(rows, length):
     return torch.tensor(ids[: rows * length]).view(rows, length)
 
 
-class _TimingTokenizer:
-    """Notes when transformers' streamer asks for each token's text."""
-
-    def __init__(self, clock):
-        self.clock, self.times = clock, []
-
-    def decode(self, *_, **__):
-        self.times.append(self.clock())
-        return "\n"
-
-
 def token_times(model, ids, tokens, clock=time.perf_counter):
-    """The start, and when each greedy token is known."""
-    watch, start = _TimingTokenizer(clock), clock()
-    streamer = transformers.TextIteratorStreamer(watch, skip_prompt=True)
+    """The start, and when each greedy token is known: that is when transformers' streamer is handed it."""
+    times, streamer = [], transformers.TextIteratorStreamer(None)
+    streamer.put = lambda _: times.append(clock())  # it would need a tokenizer, and refuse a batch
     settings = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
+    start = clock()
     model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **settings)
-    assert len(watch.times) == tokens
-    return [start, *watch.times]
+    assert len(times) == 1 + tokens  # the first is for the prompt
+    return [start, *times[1:]]
 
 
 def perplexity(logits_of, ids):

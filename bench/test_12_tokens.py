@@ -21,13 +21,12 @@ def between_tokens(times):
 
 @pytest.mark.parametrize("precision", [None, "int8"])
 def test_own_python_for_a_token(record, monkeypatch, precision):
-    """All of a token but the plan's native call, and transformers' stopping rules and streamer."""
+    """All of a token but the plan's native call, and transformers' stopping rules."""
     fast = modcache.wrap(language_model("SmolLM2-135M"), precision=precision, background=False, strict=True)
     for _ in range(3):
         whole = between_tokens(token_times(fast, ids := real_text(1, 32), 40))
     eager_calls = modcache.report(fast).eager_calls
-    theirs = [(transformers.StoppingCriteriaList, "__call__"), (transformers.TextIteratorStreamer, "put")]
-    others = Stopwatch(monkeypatch, theirs)
+    others = Stopwatch(monkeypatch, [(transformers.StoppingCriteriaList, "__call__")])
     own = between_tokens(token_times(fast, ids, TOKENS, lambda: time.perf_counter() - others.seconds))
     assert modcache.report(fast).eager_calls == eager_calls
     FIGURES["A decoded token of SmolLM2-135M"][precision or "as loaded"] = {

@@ -12,7 +12,9 @@ from torch_modcache.guards.structure import tensors_in
 
 def assert_same(actual, expected):
     assert type(actual) is type(expected) and list(actual) == list(expected)
-    torch.testing.assert_close(tensors_in(actual), tensors_in(expected), rtol=1e-4, atol=1e-4)
+    for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        largest = max(theirs.abs().max().item(), 5)  # rounding in a sum follows its terms, and not its result
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5 * largest)
 
 
 @pytest.mark.hub

@@ -64,11 +64,14 @@ def is_copy() -> bool:
     return _copy == os.getpid()
 
 
-def start(work: Callable[[], Result], follow_up: Callable[[Result], None], is_awaited: bool = False) -> Task[Result]:
+def start(
+    work: Callable[[], Result], follow_up: Callable[[Result], None], awaited: threading.Event | None = None
+) -> Task[Result]:
     """`work` runs in the copy. `follow_up` runs on a thread here, or in the copy if this process has ended by then.
 
-    `is_awaited`: the program will only wait for the result, so no cores need be left to it.
+    With `awaited`, the copy starts once that is set. The program then only waits, so no cores need be left to it.
     """
+    is_awaited = awaited is not None
     ours, theirs = Pipe()
     _connections.add(ours)
     must_wait = len(_connections) > _most_at_once(is_awaited)
@@ -82,7 +85,7 @@ def start(work: Callable[[], Result], follow_up: Callable[[Result], None], is_aw
     task: Task[Result] = Task()
     cancel_leave_taking = at_normal_exit(partial(_take_leave, ours))
     task.add_done_callback(lambda _: cancel_leave_taking())
-    arguments = (process, ours, _turns(is_awaited), follow_up, task)
+    arguments = (process, ours, awaited, follow_up, task)
     threading.Thread(target=_supervise, args=arguments, name="modcache tracing", daemon=True).start()
     return task
 
@@ -102,10 +105,16 @@ def _turns(is_awaited: bool) -> threading.Semaphore:
 
 
 def _supervise(
-    process: int, connection: Connection, turns: threading.Semaphore, follow_up: Callable[[Any], None], task: Task[Any]
+    process: int,
+    connection: Connection,
+    awaited: threading.Event | None,
+    follow_up: Callable[[Any], None],
+    task: Task[Any],
 ) -> None:
     try:
-        with turns:
+        if awaited:
+            awaited.wait()
+        with _turns(awaited is not None):
             connection.send_bytes(_START)
             _await_reply(process, connection)
         result = pickle.loads(connection.recv_bytes())  # only our own copy has the other end

@@ -61,7 +61,7 @@ class Session:
         self.rivals = Rivals(self.journal)
         self.learners: WeakSet[Learner] = WeakSet()
         self.may_fork = True
-        self.traces_side_by_side = False  # whether a warm-up has several calls to make before it waits
+        self.warm_up_waits: threading.Event | None = None  # while a warm-up gathers traces to run side by side
         self.divisions = 0  # how often a module has turned out not to be one graph, or has been divided another way
         self.cause_of_division = ""
         self.is_review_due = False  # whether the share of compiled arithmetic may have changed
@@ -135,6 +135,16 @@ class Session:
             yield
         finally:
             self._warming_threads.remove(thread)
+
+    @contextlib.contextmanager
+    def traces_gathered(self) -> Iterator[None]:
+        """A warm-up's traces are forked, and start together afterwards. Sooner, they would stall torch's threads."""
+        self.warm_up_waits = waits = threading.Event()
+        try:
+            yield
+        finally:
+            self.warm_up_waits = None
+            waits.set()
 
     def conclude(self, answer: Answer, label: Any = "") -> None:
         """After each of the user's calls. Under `torch.compile` those are graphs, each with a `label` of its own."""

@@ -106,14 +106,12 @@ def _rehearse_generation(session: Session, generate: Callable[..., Any], call: R
 
     def make_other_calls(side_by_side: bool) -> bool:
         """Returns whether any needed a new plan. None is waited for before all are made, so that no core is idle."""
-        traces, session.traces_side_by_side = session.journal.traces, side_by_side
-        try:
+        traces = session.journal.traces
+        with session.traces_gathered() if side_by_side else contextlib.nullcontext():
             for other in others:
                 # A model may refuse some of these, as one with a fixed batch size does.
                 with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError, AttributeError):
                     Rehearsal(call.modules, (), {}).run(other, [])
-        finally:
-            session.traces_side_by_side = False
         session.wait()
         return session.journal.traces != traces
 
