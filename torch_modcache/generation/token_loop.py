@@ -98,6 +98,7 @@ class _TokenLoop:
         self._foreseen: _Foreseen | None = None
         self._has_ended = torch.tensor([False], device="cpu")  # for each row, from the first token on
         self._idle_turns = 0
+        self._scores: torch.Tensor | None = None
 
     def as_criteria(self) -> Any:
         base: type = type(self._rules.criteria)
@@ -168,13 +169,23 @@ class _TokenLoop:
         return changing
 
     def _chosen(self, sequences: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        rules, scores = self._rules, logits[:, -1].float()
+        rules, scores = self._rules, self._in_float32(logits[:, -1])
         for processor in rules.processors:
             scores = processor(sequences, scores)
-        token = torch.multinomial(scores.softmax(1), 1).squeeze(1) if rules.do_sample else scores.argmax(1)
+        if rules.do_sample:
+            token = torch.multinomial(scores.softmax(1), 1).squeeze(1)
+        else:  # NumPy's takes the same first largest score or NaN, with vector instructions
+            token = torch.from_numpy(scores.numpy().argmax(1))
         if rules.filler is None or len(token) == 1:
             return token
         return torch.where(self._has_ended, rules.filler, token)
+
+    def _in_float32(self, scores: torch.Tensor) -> torch.Tensor:
+        """Each token's go to the same memory. The allocator would map new pages for so many."""
+        if scores.dtype is torch.float32:
+            return scores
+        self._scores = scores.float() if self._scores is None else self._scores.copy_(scores)
+        return self._scores
 
 
 @functools.cache
