@@ -8,6 +8,7 @@ from language_models import GREEDY, NAMES, language_model, prompt
 
 import torch_modcache as modcache
 from torch_modcache.executor import growing, sized_plan
+from torch_modcache.planning import tracing_process
 
 
 def assert_same(fast, model, *args, **options):
@@ -236,3 +237,16 @@ def test_without_the_library_a_cache_is_copied(monkeypatch, copies):
     fast = wrap(model := language_model("sliding window", num_hidden_layers=1), backend="eager", strict=True)
     assert_same(fast, model, **prompt(1, 9))
     assert not copies
+
+
+@pytest.mark.slow
+def test_a_warm_up_with_default_options_traces_side_by_side_and_covers_other_sizes(monkeypatch):
+    forks, start = [], tracing_process.start
+    monkeypatch.setattr(tracing_process, "start", lambda *args: forks.append(args) or start(*args))
+    fast = modcache.wrap(model := language_model("llama"), cache=False)
+    modcache.warmup(fast.generate, **prompt(1, 4), **GREEDY)
+    traces = modcache.report(fast).traces
+    for inputs in (prompt(1, 7), prompt(4, 6, 2), prompt(2, 1)):
+        assert_same(fast, model, **inputs)
+    assert len(forks) >= traces - 2 > 0
+    assert (modcache.report(fast).traces, modcache.report(fast).eager_calls) == (traces, 0)

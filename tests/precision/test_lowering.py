@@ -14,6 +14,7 @@ from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.checking import simulation
+from torch_modcache.executor.prepared import PreparedPart
 from torch_modcache.operators.quantizing import Weight
 
 # The errors that each precision must lie between. The lower one shows that it was used.
@@ -166,7 +167,10 @@ def test_generation_with_a_lowered_model(monkeypatch):
     monkeypatch.setattr(
         simulation, "Weight", Mock(wraps=Weight, of=lambda *given: rounded.append(1) or Weight.of(*given))
     )
+    earlier = list(PreparedPart._shared.values())
     modcache.warmup(fast.generate, prompt, **options)
+    prepared = [tensor for part in PreparedPart._shared.values() if part not in earlier for tensor in part.tensors]
+    assert 0 < sum(tensor.nbytes for tensor in prepared) < 1.6 * model.num_parameters()  # one copy, padded to panels
     assert len(rounded) == len(layers(fast)) and counts(fast)[0] > 10  # once for all plans
     assert_native(fast)
     ours, theirs = (one.generate(prompt, **options).logits[0] for one in (fast, model))

@@ -328,11 +328,11 @@ def is_dumped(address):
 
 
 def test_prepared_weights_stay_out_of_core_dumps(tmp_path):
-    from torch_modcache.executor.prepared import PreparedWeights
+    from torch_modcache.executor.prepared import PreparedPart
 
     modcache.warmup(fast := wrap(model := mlp()), X)
     modcache.pack(fast, tmp_path / "model.enc", KEY)
-    before = list(PreparedWeights._shared.values())
+    before = list(PreparedPart._shared.values())
     torch.testing.assert_close((run := modcache.load(tmp_path / "model.enc", KEY))(X), model(X))
-    prepared = [tensor for one in PreparedWeights._shared.values() if one not in before for tensor in one.tensors]
+    prepared = [tensor for one in PreparedPart._shared.values() if one not in before for tensor in one.tensors]
     assert run and prepared and not any(is_dumped(tensor.data_ptr()) for tensor in prepared) and is_dumped(X.data_ptr())

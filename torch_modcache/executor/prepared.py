@@ -19,13 +19,12 @@ from torch_modcache.spans import span_of
 _ALIGNMENT = 64
 
 
-class PreparedWeights:
-    """They live for as long as a route that uses them. Plans for other sizes share them."""
+class PreparedPart:
+    """It lives for as long as a route that uses it. Plans for other calls share it."""
 
-    _shared: ClassVar["WeakValueDictionary[Any, PreparedWeights]"] = WeakValueDictionary()
+    _shared: ClassVar["WeakValueDictionary[Any, PreparedPart]"] = WeakValueDictionary()
 
-    def __init__(self, preparation: Preparation, weights: list[torch.Tensor], watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
         self.tensors = _out_of_core_dumps(preparation, weights) if holds_secrets() else preparation.prepare(weights)
         given = {weight.untyped_storage() for weight in weights}
         for view in {id(one): one for one in self.tensors if one.untyped_storage() in given}.values():
@@ -33,12 +32,22 @@ class PreparedWeights:
                 note_own_view(view)
 
     @classmethod
-    def of(cls, preparation: Preparation, weights: list[torch.Tensor]) -> "PreparedWeights":
-        watch = Watch(weights)
-        key = (preparation.graph.digest, watch.stamps)
-        if (prepared := cls._shared.get(key)) is None:
-            prepared = cls._shared[key] = cls(preparation, weights, watch)
-        return prepared
+    def of(cls, preparation: Preparation, weights: list[torch.Tensor], watch: Watch) -> "PreparedPart":
+        """It reads some of the `weights`, which are all those of the `watch`."""
+        key = (preparation.graph.digest, *(watch.stamps[position] for position in preparation.reads))
+        if (part := cls._shared.get(key)) is None:
+            part = cls._shared[key] = cls(preparation, [weights[position] for position in preparation.reads])
+        return part
+
+
+class PreparedWeights:
+    def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
+        self.watch = Watch(weights)
+        self._parts = [PreparedPart.of(part.preparation, weights, self.watch) for part in preparation.parts]
+        tensors: dict[int, torch.Tensor] = {}
+        for part, prepared in zip(preparation.parts, self._parts, strict=True):
+            tensors.update(zip(part.positions, prepared.tensors, strict=True))
+        self.tensors = [tensors[position] for position in range(len(tensors))]
 
 
 def _out_of_core_dumps(preparation: Preparation, weights: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -120,7 +129,7 @@ class Frozen:
         prepared = held.prepared if (held := self._held) else None
         if not (prepared and prepared.watch.holds_for(weights)):
             prepared = held = self._held = None  # first, so that memory never holds both
-            prepared = PreparedWeights.of(self.preparation, weights)
+            prepared = PreparedWeights(self.preparation, weights)
         is_covered = joint and set(joint.stamps).issuperset(prepared.watch.stamps)
         held = self._held = Held(prepared, joint if is_covered else None)
         return held

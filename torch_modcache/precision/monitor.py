@@ -20,6 +20,7 @@ from torch_modcache.executor.staleness import Watch
 from torch_modcache.guards.call import Call
 from torch_modcache.precision.choosing import MARGIN, exactly, example_of, largest_byte
 from torch_modcache.process.concurrency import new_lock
+from torch_modcache.process.garbage import return_free_memory
 
 _FIRST_GAP, _GAP_GROWTH, _LONGEST_GAP = 8, 3, 2048  # in calls
 _CALLS_AFTER_AN_EXCESS = 4  # that are all measured
@@ -103,6 +104,20 @@ class PrecisionMonitor:
             is_due = is_scheduled or is_in_doubt or not self._fitting.issuperset(enumerate(magnitudes))
         if not is_due:
             return Verdict.FITS
+        verdict = self._measure(sized, schedule, call, state, magnitudes, is_scheduled, is_warming_up)
+        return_free_memory()  # a measurement widens every weight
+        return verdict
+
+    def _measure(
+        self,
+        sized: SizedPlan,
+        schedule: Schedule,
+        call: Call,
+        state: list[torch.Tensor],
+        magnitudes: Magnitudes,
+        is_scheduled: bool,
+        is_warming_up: bool,
+    ) -> Verdict:
         choice = self.choice
         with self._lock:
             if self.choice is not choice:
@@ -124,7 +139,7 @@ class PrecisionMonitor:
             self.note_inputs(call)
             if distance.error > choice.allowed_error:
                 # One token says little, but otherwise a choice that has fitted no real call deserves no patience.
-                is_patient = is_generating or (self._is_proven and not is_warming_up)
+                is_patient = call.modes.generating or (self._is_proven and not is_warming_up)
                 return self._after_an_excess(simulation, is_patient)
             self._excesses.append(False)
             self._excesses_in_a_row = 0

@@ -1,5 +1,6 @@
-"""Pauses automatic garbage collection, whose callbacks and finalizers would pass for part of forward."""
+"""When memory is freed: never by the collector during a trace, and at once after large temporaries."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,10 @@ _usual_threshold = 0
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """By a threshold of zero, so that the program can go on using `gc.disable` and `gc.enable`."""
+    """Its callbacks and finalizers would pass for part of forward.
+
+    It is paused by a threshold of zero, so that the program can go on using `gc.disable` and `gc.enable`.
+    """
     pause = object()
     with undone_afterwards(lambda: _end(pause)):
         _begin(pause)
@@ -36,3 +40,9 @@ def _end(pause: object) -> None:
         if is_last and gc.get_threshold()[0] == 0:  # or else the program has set another meanwhile
             gc.set_threshold(_usual_threshold)
         _pauses.discard(pause)
+
+
+def return_free_memory() -> None:
+    """After rare work with large temporaries. Glibc keeps what lies between the blocks that are still in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
