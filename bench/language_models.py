@@ -2,6 +2,7 @@
 
 import functools
 import time
+from unittest import mock
 
 import torch
 import transformers
@@ -27,14 +28,19 @@ def real_text(rows, length):
 
 
 def token_times(model, ids, tokens, clock=time.perf_counter):
-    """The start, and when each greedy token is known: that is when transformers' streamer is handed it."""
-    times, streamer = [], transformers.TextIteratorStreamer(None)
-    streamer.put = lambda _: times.append(clock())  # it would need a tokenizer, and refuse a batch
+    """The start, and when each greedy token is known: that is when transformers' rules are asked whether to stop."""
+    times, must_stop = [], transformers.MaxLengthCriteria.__call__
+
+    def noting(*args, **kwargs):
+        times.append(clock())
+        return must_stop(*args, **kwargs)
+
     settings = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
-    start = clock()
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **settings)
-    assert len(times) == 1 + tokens  # the first is for the prompt
-    return [start, *times[1:]]
+    with mock.patch.object(transformers.MaxLengthCriteria, "__call__", noting):
+        start = clock()
+        model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+    assert len(times) == tokens
+    return [start, *times]
 
 
 def perplexity(logits_of, ids):

@@ -1,6 +1,7 @@
 """Tokens that are chosen outside transformers' loop are those that it would choose."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from language_models import NAMES, language_model, prompt
 import torch_modcache as modcache
 from torch_modcache.dispatch.streak import Streak
 from torch_modcache.executor.stretches import Stretch
+from torch_modcache.huggingface.token_loop import is_standard_streamer
 from torch_modcache.precision import monitor
 
 TOKENS = 24
@@ -165,6 +167,30 @@ def test_a_streamer_changes_the_model(in_streaks, change):
         one.generate(**inputs, **LONG, streamer=Recorder(9, lambda one=one: change(one))) for one in (fast, plain)
     )
     assert torch.equal(ours, theirs) and in_streaks
+
+
+@pytest.mark.parametrize("use", ["a step", "a prompt", "generate"])
+def test_a_streamer_calls_the_model(llama, in_streaks, use):
+    fast, model, single, _ = llama
+    other, outcomes = prompt(1, 5), []
+    for one in (fast, model):
+        cache = model.generate(**other, **LONG, return_dict_in_generate=True).cache
+        step = {"input_ids": torch.tensor([[9]]), "position_ids": torch.tensor([[cache.get_seq_length()]])}
+        action = {
+            "a step": partial(one, **step, cache=cache, logits_to_keep=1, use_cache=True, return_dict=True),
+            "a prompt": partial(one, **other),
+            "generate": partial(one.generate, **other, **LONG),
+        }[use]
+        outcomes.append(one.generate(**single, **LONG, streamer=Recorder(10, action), return_dict_in_generate=True))
+    assert torch.equal(outcomes[0].sequences, outcomes[1].sequences) and in_streaks
+    torch.testing.assert_close(*(tensors_of(outcome.cache) for outcome in outcomes))
+
+
+def test_a_streamer_of_transformers_is_not_trusted_with_parts_of_the_users():
+    streamer = transformers.TextStreamer(transformers.ByT5Tokenizer())
+    assert is_standard_streamer(streamer)
+    streamer.on_finalized_text = lambda *_, **__: None
+    assert not is_standard_streamer(streamer) and not is_standard_streamer(transformers.TextStreamer(Digits()))
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -119,8 +119,16 @@ class _TokenLoop:
     def _is_last(self, sequences: torch.Tensor, token: torch.Tensor) -> bool:
         self._has_ended = self._has_ended | self._rules.criteria(sequences, None)
         if self._rules.streamer is not None:
-            self._rules.streamer.put(token.clone())
+            self._stream(token.clone())
         return all(self._has_ended.tolist())
+
+    def _stream(self, token: torch.Tensor) -> None:
+        """The streamer may call wrapped models, which must not take the buffers that hold a streak's only cache."""
+        generating.caches = _thread.loop = None
+        try:
+            self._rules.streamer.put(token)
+        finally:
+            generating.caches, _thread.loop = self._caches, self
 
     def _try_streak(
         self, call: dict[str, Any], arguments: dict[str, Any], sequences: torch.Tensor, token: torch.Tensor

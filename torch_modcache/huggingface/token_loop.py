@@ -60,7 +60,11 @@ def standard_loop(model: torch.nn.Module, kwargs: dict[str, Any], original_of: C
 
 
 def is_standard_streamer(streamer: Any) -> bool:
-    return streamer is None or _is_among(streamer, _STANDARD_STREAMERS)
+    """Whether it runs only transformers' own code for a token."""
+    if streamer is None or not _is_among(streamer, _STANDARD_STREAMERS):
+        return streamer is None
+    methods = streamer.put, streamer.on_finalized_text, getattr(streamer.tokenizer, "decode", None)
+    return all(str(getattr(method, "__module__", "")).startswith("transformers.") for method in methods)
 
 
 def _is_among(value: Any, names: set[str]) -> bool:

@@ -87,18 +87,21 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
     journal = session.journal
     counts = journal.compiled_calls, journal.eager_calls
     session.wait()
-    with call.state_restored(fast, keeps_setup=True), session.warming_up():
-        if _generates(fast):
-            with rounded_weights_kept():
-                _rehearse_generation(session, fast, call)
-        else:
-            _rehearse(session, fast, call, call.tensors)
-            if session.options.dynamic:
-                _rehearse_sizes_of_one(session, fast, call)
-                _rehearse(session, fast, call, call.tensors)  # last, for the report
-    journal.compiled_calls, journal.eager_calls = counts
+    try:
+        with call.state_restored(fast, keeps_setup=True), session.warming_up():
+            (_rehearse_generation if _generates(fast) else _rehearse_every_size)(session, fast, call)
+    finally:
+        journal.compiled_calls, journal.eager_calls = counts
 
 
+def _rehearse_every_size(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
+    _rehearse(session, fast, call, call.tensors)
+    if session.options.dynamic:
+        _rehearse_sizes_of_one(session, fast, call)
+        _rehearse(session, fast, call, call.tensors)  # last, for the report
+
+
+@rounded_weights_kept()
 def _rehearse_generation(session: Session, generate: Callable[..., Any], call: Rehearsal) -> None:
     call.run(generate, call.tensors)  # first for its errors, and for the imports that the forked traces inherit
     with call.arguments(call.tensors) as (args, kwargs):
