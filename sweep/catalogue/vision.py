@@ -75,6 +75,8 @@ DENSE_PREDICTORS = [
         {
             **TWO_STACKS,
             "num_queries": 6,
+            # With the default the activations vanish, and rounding would decide which queries score highest.
+            "initializer_range": 0.2,
             "encoder_hidden_dim": 32,
             "encoder_in_channels": [16, 24, 32],
             "decoder_in_channels": [32, 32, 32],

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Forward, assert_compiled, wrap
+from helpers import Forward, assert_compiled, compiled_call, wrap
 from torch import nn
 from torch.nn import functional
 
@@ -77,3 +77,24 @@ def test_gradients(name):
     torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (fast, plain)))
     assert fast.a.weight.grad is not None and modcache.report(fast).compiled_calls == 2
     assert_compiled(fast)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(8, 16, 1, 2),
+        lambda: nn.Conv2d(8, 16, 1, (3, 1), padding=(1, 2), groups=2, bias=False),
+        lambda: nn.ConvTranspose2d(8, 4, 1, 2, padding=1, output_padding=1),
+    ],
+    ids=["plain", "padded and grouped", "transposed"],
+)
+@torch.enable_grad()
+def test_a_strided_window_of_one_pixel_over_few_channels(layer):
+    """Torch's kernel would corrupt the heap when the checks run it channels-last on three threads."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), layer())
+    fast = wrap(model, strict=True)
+    for side in (12, 15, 18):
+        modcache.warmup(fast, image := torch.randn(2, 3, side, side))
+        results = compiled_call(fast, image), model(image)
+        ours, theirs = (torch.autograd.grad(one.sin().sum(), model.parameters()) for one in results)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -21,6 +21,7 @@ from torch_modcache.capture.constructors import CONSTRUCTOR_VERSIONS
 from torch_modcache.capture.fast_paths import FastPaths
 from torch_modcache.capture.flow import GradientFlow
 from torch_modcache.capture.pure_forms import can_stand_for, pure_form, replace_value
+from torch_modcache.capture.strided_gradients import ConvolutionBackward
 from torch_modcache.capture.watcher import TraceWatcher
 from torch_modcache.capture.whole import WHOLE_VERSIONS
 from torch_modcache.errors import CaptureError, NeedsInterpreter
@@ -110,6 +111,9 @@ class Recorder(internals.TorchDispatchMode):
         if func is aten.native_group_norm.default and self._may_be_misread(args[0]):
             with self:
                 args = (args[0].clone(memory_format=internals.suggest_memory_format(args[0])), *args[1:])
+        if func is aten.convolution_backward.default and (backward := ConvolutionBackward(*args)).overruns():
+            with self:
+                return backward.without_strides()
         if func is internals.zeros_without_memory:  # the gradient of `sgn`, which no code can read
             with self:
                 return aten.zeros.default(*args, **kwargs)

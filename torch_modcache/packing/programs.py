@@ -60,7 +60,8 @@ def _require(holds: bool, otherwise: str) -> None:
 
 def _inputs_after(preparation: Preparation, graph: Graph) -> int:
     """How many tensors the program then gets. The size carrier is the first that is kept, and is not among them."""
-    first, (preparing, reads, keeps) = int(bool(graph.symbols)), preparation
+    first = int(bool(graph.symbols))
+    preparing, reads, keeps = preparation.graph, preparation.reads, preparation.keeps
     tensors = range(first, first + len(graph.inputs))
     in_range = keeps[:first] == [0] * first and all(type(n) is int and n in tensors for n in [*reads, *keeps[first:]])
     is_whole = preparing.is_consistent() and not preparing.symbols and len(reads) == len(preparing.inputs)

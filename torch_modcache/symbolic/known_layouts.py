@@ -86,11 +86,11 @@ class KnownLayoutsMode(internals.FakeTensorMode):
             tensors = self._made(known.patterns, args[0] if _is_view(func) else None)
             return known.container(tensors) if known.container else tensors[0]
         result = super().dispatch(func, types, args, kwargs)
-        if key and (tensors := _usual_results(result, func, args, kwargs or {})):
+        if key and (usual := _usual_results(result, func, args, kwargs or {})):
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
             container = None if isinstance(result, torch.Tensor) else type(result)
-            self._known[key] = _Results(list(map(self._pattern_of, tensors)), container)
+            self._known[key] = _Results(list(map(self._pattern_of, usual)), container)
         return result
 
     def _pattern_of(self, fake: Any) -> _Pattern:
