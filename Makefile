@@ -45,9 +45,12 @@ conformance: $(READY) library
 models: $(READY) library
 	$(BIN)/python sweep/run.py $(MODELS)
 
+# The AMX kernels of llama-cpp-python 0.3.38 crash on SmolLM2 in Q8_0.
+NO_AMX := -mno-amx-tile -mno-amx-int8 -mno-amx-bf16
 bench: cpp-tools $(READY) library
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	CFLAGS="$(NO_AMX)" CXXFLAGS="$(NO_AMX)" CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
+		$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
 	@command -v espeak-ng >/dev/null || { $(install) espeak-ng; }
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
 

@@ -63,11 +63,18 @@ def workload(kind, name):
     return inference(deployed.model_of(name), deployed.batch_of(name, 0), freeze=True, precision=precision)
 
 
+def steady_seconds(fast, seconds):
+    for _ in range(5):  # in int4, a token's error can be over the limit, and the plain model then answers
+        first = seconds()  # in which the other release's threads go idle
+        eager_calls = modcache.report(fast).eager_calls
+        median = statistics.median(seconds() for _ in range(3 if first < 0.1 else 1))
+        if modcache.report(fast).eager_calls == eager_calls:
+            return median
+    raise AssertionError("calls keep running eagerly")
+
+
 torch.set_grad_enabled(False)
 for line in sys.stdin:
     if request := json.loads(line):
         fast, seconds = workload(*request)
-    first, eager_calls = seconds(), modcache.report(fast).eager_calls  # in that one the other release's threads go idle
-    median = statistics.median(seconds() for _ in range(3 if first < 0.1 else 1))
-    assert modcache.report(fast).eager_calls == eager_calls
-    print(json.dumps(median), flush=True)
+    print(json.dumps(steady_seconds(fast, seconds)), flush=True)
