@@ -79,6 +79,7 @@ def test_gradients(name):
     assert_compiled(fast)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [

@@ -15,6 +15,7 @@ from torch_modcache.executor.stretches import Stretch
 from torch_modcache.huggingface.token_loop import is_standard_streamer
 from torch_modcache.precision import monitor
 
+pytestmark = pytest.mark.slow
 TOKENS = 24
 LONG = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
 
@@ -84,7 +85,6 @@ def tensors_of(cache):
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_architecture_returns_the_same_tokens_and_cache(name, in_streaks):
     fast = warm(model := language_model(name), inputs := prompt(2, 4, 1))
@@ -149,7 +149,6 @@ def test_a_hook_on_the_model_sees_every_token(llama):
     assert len(calls) == TOKENS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -220,7 +219,6 @@ def test_a_token_fails_or_is_interrupted(llama, in_streaks, monkeypatch, error):
     torch.testing.assert_close(*map(tensors_of, caches[:2]), rtol=1e-4, atol=1e-4, check_stride=True)
 
 
-@pytest.mark.slow
 def test_a_lowered_precision_is_still_measured(in_streaks, monkeypatch):
     fast = warm(language_model("llama"), inputs := prompt(1, 5), precision="bf16")
     measurements, measured = [], monitor._measured
