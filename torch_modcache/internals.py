@@ -112,6 +112,7 @@ NAMES = {
     "int8_product": "torch:_int_mm",
     "product_with_int8_weights": "torch:_weight_int8pack_mm",
     "cpu_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default",
+    "cpu_attention_gradients": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
     "batch_norm_in_eval": "torch:ops.aten._native_batch_norm_legit_no_training.default",
     "aoti": "torch:_C._aoti",
 }

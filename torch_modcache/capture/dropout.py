@@ -1,6 +1,6 @@
 """Takes dropout apart into a draw that depends on no data, and a product.
 
-A draw runs on torch's own kernel. Left whole, each dropout would cut its block in two.
+A draw must follow the seed, so it runs apart from compiled code. Left whole, each dropout would cut its block in two.
 """
 
 import torch
@@ -32,5 +32,5 @@ def with_mask_drawn_ahead(x: torch.Tensor, p: float) -> tuple[torch.Tensor, torc
         _, mask = aten.native_dropout.default(torch.empty_like(x), p, True)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         return (wide * mask * (1 / (1 - p))).to(x.dtype), mask
-    noise = torch.empty_like(x).bernoulli_(1 - p)
-    return x * (noise / (1 - p)), noise != 0
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)  # the CPU draws the same for any dtype
+    return x * (mask.to(x.dtype) / (1 - p)), mask

@@ -18,6 +18,7 @@ from torch_modcache.executor.first_run import FirstRunCheck, Trust, placed_for
 from torch_modcache.executor.prepared import Frozen
 from torch_modcache.executor.runnable import Runnable, Runner
 from torch_modcache.executor.transfers import WeightCopies
+from torch_modcache.native.draws import call_with_quick_draws
 from torch_modcache.native.running import ProgramFunction, ProgramSequence, Timing
 from torch_modcache.passes.retarget import retarget
 from torch_modcache.plan.graph import Function
@@ -96,6 +97,8 @@ class Route:
         """How it runs without code. Another device's kernels are compared with those at home, as code is."""
         if self._kernels_differ:
             return lambda arguments: self.at_home(placed_for(self.at_home.graph, arguments))
+        if self._plan.random and self.subgraph.eager_reason and self.subgraph.home == "cpu":
+            return partial(self.interpreter, call=call_with_quick_draws)
         if code.kernels_agreed or not self.is_away or self.subgraph.eager_reason:
             return self.interpreter
         trust = Trust(lambda: code.kernels_agreed, partial(setattr, code, "kernels_agreed", True), self._refuse_kernels)

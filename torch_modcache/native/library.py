@@ -5,7 +5,7 @@ import enum
 import os
 from array import array
 from collections.abc import Iterable
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from functools import cache
 from itertools import count, takewhile
 from typing import Any
@@ -18,7 +18,7 @@ from torch_modcache.native import build
 
 FILE = build.LIBRARY
 VARIANT_VARIABLE = "TORCH_MODCACHE_KERNELS"
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 _NOT_BUILT = (
     "torch-modcache was installed without its native library. Install its manylinux wheel, or install it again with "
     "GCC or clang on PATH; `pip install --verbose --no-cache-dir` shows why a build fails"
@@ -72,6 +72,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "view_of_cache": (c_void_p, [c_void_p]),
     "free_cache": (None, [c_void_p]),
     "adjust_scores": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int64]),
+    "draw_mask": (c_int64, [c_void_p, c_int64, c_uint64, c_void_p, c_int64]),
     "read_words": (None, [c_void_p, c_int64, c_void_p]),
     "words_are": (c_int, [c_void_p, c_int64, c_char_p]),
 }

@@ -1,10 +1,16 @@
-"""Looks behind the keys and values of an attention, for copies that the kernels can do without."""
+"""The steps for attention. It looks behind the keys and values, for copies that the kernels can do without."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from torch_modcache import internals
+from torch_modcache.native.lowering.kernel_steps import KernelStep, add_step_with_results, replace_results
+from torch_modcache.native.lowering.terms import dtype_name
+from torch_modcache.native.lowering.typed_graph import used_items
+from torch_modcache.passes.freezing.frozen_layers import Attention
+from torch_modcache.passes.operators import named_arguments
 from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
@@ -18,7 +24,27 @@ class KeysAndValues(NamedTuple):
     new_value: fx.Node | None = None
 
 
-def without_copies(query: fx.Node, key: fx.Node, value: fx.Node) -> KeysAndValues:
+def lower_attention(node: Any, layer: Attention) -> None:
+    (given,) = node.args
+    rows = _without_copies(given["query"], given["key"], given["value"])
+    may_round = layer.may_round or layer.dtype is torch.bfloat16
+    step = KernelStep("attention", (given["scale"], bool(given["is_causal"]), may_round, dtype_name(layer.kept_dtype)))
+    examples = node.meta[VALUE][: 1 + (1 in used_items(node))]  # the second is for a backward pass
+    replace_results(node, add_step_with_results(node, step, [given["query"], *rows, given["attn_mask"]], examples))
+
+
+def lower_attention_gradients(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=internals.cpu_attention_gradients):
+        given = named_arguments(node.target, node.args, node.kwargs)
+        examples = [source.meta[VALUE] for source in node.all_input_nodes]
+        is_served = all(one.dtype is torch.float32 and one.numel() for one in examples)
+        if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
+            operands = [given[name] for name in ("query", "key", "value", "attn_mask", "out", "logsumexp", "grad_out")]
+            step = KernelStep("attention_gradients", (given["scale"], bool(given["is_causal"])))
+            replace_results(node, add_step_with_results(node, step, operands, node.meta[VALUE]))
+
+
+def _without_copies(query: fx.Node, key: fx.Node, value: fx.Node) -> KeysAndValues:
     """Each head once, where a group of queries shares it. In decoding, also a cache apart from its new rows."""
     shared_key, shared_value = _before_repeating(key), _before_repeating(value)
     if _shape(shared_key)[1] == _shape(shared_value)[1]:

@@ -29,8 +29,8 @@ from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import SymbolicArgument
 from torch_modcache.symbolic.traced import VALUE
 
-# A shorter row spends its time on decoding instructions, and a longer one leaves the cache.
-_ROW_LENGTHS = range(16, 2**14 + 1)
+# A shorter row spends its time on decoding instructions, and a longer one leaves even the second-level cache.
+_ROW_LENGTHS = range(16, 2**18 + 1)
 
 
 @dataclass(eq=False)

@@ -1,16 +1,16 @@
 """Turns the layers that the patterns have found into steps, and adds the operators that pack their weights."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.nn import functional
 
-from torch_modcache.native.lowering.attention import without_copies
+from torch_modcache.native.lowering.attention import lower_attention
+from torch_modcache.native.lowering.kernel_steps import KernelStep, Window, add_step
 from torch_modcache.native.lowering.terms import dtype_name
-from torch_modcache.native.lowering.typed_graph import add_node, recorded, used_items
+from torch_modcache.native.lowering.typed_graph import add_node, recorded
 from torch_modcache.native.packing import FEATURES_IN_PANEL, PANELS, WINOGRAD_PANELS
 from torch_modcache.operators.quantizing import Weight
 from torch_modcache.passes.freezing.frozen_layers import (
@@ -23,37 +23,24 @@ from torch_modcache.passes.freezing.frozen_layers import (
     folded,
     joined,
 )
-from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
+from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 # Winograd's weights are four times as large, and must be used for this many squares of outputs to pay.
 _SQUARES_FOR_PREPARED_WEIGHTS, _SQUARES_FOR_LIVE_WEIGHTS = 12, 96
 _FEWEST_CHANNELS_FOR_WINOGRAD, _WINOGRAD_CHANNEL_STEP = 32, 16
+_FEWEST_DEPTHWISE_CHANNELS = 16
 _NUMBERS_IN_A_WORD = {"bf16": 2, "int8": 4, "int8 weights": 4, "int4": 4}  # int4 comes in pairs
 
 
-@dataclass(frozen=True)
-class KernelStep:
-    """The target of a node that is one step already. The node's arguments are that step's operands."""
+class LayerStep(KernelStep):
+    """Its operands are the input, the weights, their extra, the bias and the residual."""
 
-    __name__ = "step"  # fx asks each function for its name
-
-    name: str
-    settings: tuple[Any, ...]
-
-    def __call__(self, *_: Any) -> None:
-        raise TypeError("only the library runs a step")
-
-
-class _Window(NamedTuple):
-    height: int = 1
-    width: int = 1
-    down: int = 1
-    across: int = 1
-    top: int = 0
-    bottom: int = 0
-    left: int = 0
-    right: int = 0
+    def __init__(self, layer: FrozenLayer, kind: str, features: int, window: Window) -> None:
+        is_rough = layer.may_round and layer.activation is Activation.GELU
+        activation = "rough_gelu" if is_rough else layer.activation.value
+        self.kind, self.window, self.dtype = kind.replace(" ", "_"), window, dtype_name(layer.kept_dtype)
+        super().__init__(f"layer {self.kind}", (features, str(window), activation, self.dtype))
 
 
 class _Packed(NamedTuple):
@@ -63,30 +50,13 @@ class _Packed(NamedTuple):
 
 
 def lower_layers(graph: fx.Graph) -> None:
-    ways: dict[type, Any] = {Linear: _lower_linear, Convolution: _lower_convolution, Attention: _lower_attention}
+    ways: dict[type, Any] = {Linear: _lower_linear, Convolution: _lower_convolution, Attention: lower_attention}
     for node in list(graph.nodes):
         if lower_layer := ways.get(type(node.target)):
             lower_layer(node, node.target)
             for item in list(node.users):
                 graph.erase_node(item)
             graph.erase_node(node)
-
-
-def _add_step(before: fx.Node, step: KernelStep, operands: Any, example: torch.Tensor) -> fx.Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(step, tuple(operands))
-    node.meta[VALUE], node.meta[IS_SIZED_BY_CALL] = example, True
-    return node
-
-
-def _result_dtype(layer: FrozenLayer) -> str:
-    return dtype_name(torch.bfloat16 if layer.keeps_bf16 else layer.dtype)
-
-
-def _layer_step(layer: FrozenLayer, kind: str, features: int, window: _Window) -> KernelStep:
-    is_rough = layer.may_round and layer.activation is Activation.GELU
-    activation = "rough_gelu" if is_rough else layer.activation.value
-    return KernelStep(f"layer {kind.replace(' ', '_')}", (features, *window, activation, _result_dtype(layer)))
 
 
 def _lower_linear(node: Any, layer: Linear) -> None:
@@ -97,9 +67,9 @@ def _lower_linear(node: Any, layer: Linear) -> None:
 
     x, weights, biases = node.args
     counts = [numbers.meta[VALUE].shape[0] for numbers, _ in weights]
-    step = _layer_step(layer, layer.precision, sum(counts), _Window())
+    step = LayerStep(layer, layer.precision, sum(counts), Window())
     example = node.meta[VALUE].new_empty(node.meta[VALUE].shape[0], sum(counts))
-    whole = _add_step(node, step, [x, *recorded(pack, node, weights, biases), None], example)
+    whole = add_step(node, step, [x, *recorded(pack, node, weights, biases), None], example)
     for item in node.users:
         start = sum(counts[: item.args[1]])
         with node.graph.inserting_before(node):
@@ -109,13 +79,14 @@ def _lower_linear(node: Any, layer: Linear) -> None:
 
 def _lower_convolution(node: Any, layer: Convolution) -> None:
     x, stored, bias, norm, residual = node.args
-    stride, padding, *_, groups = layer.arguments
-    features, _, *extent = stored[0].meta[VALUE].shape
-    height, down, above = (extent[0], stride[0], padding[0]) if extent[1:] else (1, 1, 0)
-    left, right, top, bottom = layer.added_padding
-    sides = (top + above, bottom + above, left + padding[-1], right + padding[-1])
-    window = _Window(height, extent[-1], down, stride[-1], *sides)
-    kind = "depthwise" if groups > 1 else layer.precision
+    stride, padding, dilation, *_, groups = layer.arguments
+    features, channels_in_group, *extent = stored[0].meta[VALUE].shape
+    window, (left, right, top, bottom) = Window.of(extent, stride, padding, dilation), layer.added_padding
+    window = window._replace(
+        top=window.top + top, bottom=window.bottom + bottom, left=window.left + left, right=window.right + right
+    )
+    is_depthwise = channels_in_group == 1 and features == groups >= _FEWEST_DEPTHWISE_CHANNELS and not window.is_dilated
+    kind = "depthwise" if is_depthwise else "grouped" if groups > 1 else layer.precision
     if kind == "float32" and _suits_winograd(x.meta[VALUE], features, window, layer.has_live_weights):
         kind = "winograd"
 
@@ -126,20 +97,20 @@ def _lower_convolution(node: Any, layer: Convolution) -> None:
         elif norm:
             weight, bias = folded(weight, bias, *norm)
         numbers = weight.numbers if extent[1:] else weight.numbers[:, :, None]
-        if kind == "depthwise":
-            return _Packed(_dense(numbers[:, 0].permute(1, 2, 0).float()), None, _as_float32(bias))
+        if groups > 1:
+            return _Packed(_dense(numbers.permute(2, 3, 1, 0).float()), None, _as_float32(bias))
         packed = _packed(weight._replace(numbers=numbers), bias, factors)
         return packed._replace(extra=WINOGRAD_PANELS(packed.weights)) if kind == "winograd" else packed
 
     weights, extra, bias = recorded(pack, node, stored, bias, norm)
-    if kind == "depthwise" and layer.has_live_weights:
-        weights = _add_step(node, KernelStep("in_order", ((0, 1, 2),)), [weights], weights.meta[VALUE])
-    step = _layer_step(layer, kind, features, window)
-    node.replace_all_uses_with(_add_step(node, step, [x, weights, extra, bias, residual], node.meta[VALUE]))
+    if groups > 1 and layer.has_live_weights:
+        weights = add_step(node, KernelStep("in_order", ((0, 1, 2, 3),)), [weights], weights.meta[VALUE])
+    step = LayerStep(layer, kind, features, window)
+    node.replace_all_uses_with(add_step(node, step, [x, weights, extra, bias, residual], node.meta[VALUE]))
 
 
-def _suits_winograd(x: torch.Tensor, features: int, window: _Window, has_live_weights: bool) -> bool:
-    if window[:4] != (3, 3, 1, 1):
+def _suits_winograd(x: torch.Tensor, features: int, window: Window, has_live_weights: bool) -> bool:
+    if window[:4] != (3, 3, 1, 1) or window.is_dilated:
         return False
     batch, channels, height, width = x.shape
     squares = batch * math.ceil(height / 4) * math.ceil(width / 4)
@@ -181,14 +152,3 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def _as_float32(bias: Any) -> Any:
     return None if bias is None else bias.float()
-
-
-def _lower_attention(node: Any, layer: Attention) -> None:
-    (given,) = node.args
-    rows = without_copies(given["query"], given["key"], given["value"])
-    may_round = layer.may_round or layer.dtype is torch.bfloat16
-    scale = None if given["scale"] is None else float(given["scale"])
-    step = KernelStep("attention", (scale, bool(given["is_causal"]), may_round, _result_dtype(layer)))
-    result = _add_step(node, step, [given["query"], *rows, given["attn_mask"]], node.meta[VALUE][0])
-    for item in used_items(node).get(0, ()):
-        item.replace_all_uses_with(result)

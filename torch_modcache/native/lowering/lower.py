@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from torch_modcache.native.lowering.attention import lower_attention_gradients
+from torch_modcache.native.lowering.chains import join_chains
+from torch_modcache.native.lowering.columns import lower_columns
+from torch_modcache.native.lowering.convolutions import rewrite_convolutions
 from torch_modcache.native.lowering.decompositions import decompose
-from torch_modcache.native.lowering.gradients import split_convolution_gradients
 from torch_modcache.native.lowering.layers import lower_layers
 from torch_modcache.native.lowering.layouts import depends_on_layouts
 from torch_modcache.native.lowering.recurrence import lower_recurrences
@@ -41,9 +44,13 @@ def lower(graph: Graph, examples: Mapping[str, int], frozen: Collection[int] = (
             preparation, inputs = None, typed.find_nodes(op="placeholder")
             if not plainly:
                 lower_recurrences(typed)
-                split_convolution_gradients(typed)
-                patterns.rewrite(typed, patterns.Freezing(constants_first(typed, frozen), has_own_kernels=True))
+                rewrite_convolutions(typed)
+                constant = constants_first(typed, frozen)
+                patterns.rewrite(typed, patterns.Freezing(constant, has_own_kernels=True))
                 lower_layers(typed)
+                join_chains(typed)
+                lower_attention_gradients(typed)
+                lower_columns(typed, constant)
                 decompose(typed)
             if frozen and not plainly:
                 preparation, inputs = separated(typed, frozen)

@@ -223,6 +223,17 @@ def _pad(site: Site) -> Slot:
     return site.step("pad", site.slot(), _scalar(site, site.given["value"]), before, after)
 
 
+@_for("slice_backward.default")
+def _slice_backward(site: Site) -> Slot:
+    shape, dim = site.given["input_sizes"], site.given["dim"]
+    length, start, end, step = shape[dim], *(site.given[name] for name in ("start", "end", "step"))
+    if step != 1 or not all(type(number) is int for number in (length, start, end)):
+        raise Unsupported
+    kept, before, after = range(length)[start:end], [0] * len(shape), [0] * len(shape)
+    before[dim], after[dim] = kept.start, length - kept.start - len(kept)
+    return site.step("pad", site.slot("grad_output"), _scalar(site, 0), before, after)
+
+
 @_for("embedding.default")
 def _embedding(site: Site) -> Slot:
     if site.example("weight").ndim != 2:
@@ -244,6 +255,13 @@ def _max_pool(site: Site) -> list[Slot | None]:
     if x.shape[1] < 8:  # the kernel's vectors run along the channels
         raise Unsupported
     return [site.step("max_pool", site.slot(), *numbers), None]
+
+
+@_for("bmm.default")
+def _products(site: Site) -> Slot:
+    if site.example().dtype is not torch.float32:
+        raise Unsupported
+    return site.step("product", site.slot(), site.slot("mat2"), None)
 
 
 @_for("mm.default addmm.default")

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_modcache.native.lowering.layers import KernelStep
+from torch_modcache.native.lowering.kernel_steps import KernelStep, add_step
 from torch_modcache.native.lowering.typed_graph import add_node
 from torch_modcache.operators.recurrence import RECURRENCE, RECURRENCE_BACKWARD, Cell
 from torch_modcache.operators.recurrent_layers import RECURRENT_LAYERS, Layers
-from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
+from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 _STEPS = {RECURRENCE: "recurrence", RECURRENCE_BACKWARD: "recurrence_backward"}
@@ -22,7 +22,7 @@ def lower_recurrences(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in RECURRENT_LAYERS and _suits_our_step(node):
             with graph.inserting_before(node):
-                results = _add_layer(graph, RECURRENT_LAYERS[node.target], Layers.of(node.args))
+                results = _add_layer(node, RECURRENT_LAYERS[node.target], Layers.of(node.args))
             for item in list(node.users):
                 item.replace_all_uses_with(results[item.args[1]])
                 graph.erase_node(item)
@@ -40,22 +40,17 @@ def _suits_our_step(node: fx.Node) -> bool:
     return layer.suit_our_kernel and layer.depth == 1 and not layer.batch_first
 
 
-def _add_layer(graph: fx.Graph, cell: Cell, layer: Any) -> list[fx.Node]:
+def _add_layer(node: fx.Node, cell: Cell, layer: Any) -> list[fx.Node]:
     """As `as_recurrence` does for tensors, except that no size is named, so that one program serves any."""
 
     def add(target: Any, *args: Any) -> fx.Node:
-        return add_node(graph, target, args, {}, {})
-
-    def add_view(step: KernelStep, operands: Sequence[fx.Node], example: torch.Tensor) -> fx.Node:
-        node = graph.call_function(step, tuple(operands))
-        node.meta[VALUE], node.meta[IS_SIZED_BY_CALL] = example, True
-        return node
+        return add_node(node.graph, target, args, {}, {})
 
     def stacked(tensors: Sequence[fx.Node], index: int) -> fx.Node:
         return add(aten.stack.default, [add(aten.select.int, tensor, 0, index) for tensor in tensors])
 
     sequence, share = layer.sequence.meta[VALUE], len(layer.weights) // layer.directions
-    rows = add_view(KernelStep("flatten", (0, sequence.ndim - 2)), [layer.sequence], sequence.flatten(0, -2))
+    rows = add_step(node, KernelStep("flatten", (0, sequence.ndim - 2)), [layer.sequence], sequence.flatten(0, -2))
     outputs, finals = [], []
     for direction in range(layer.directions):
         inward, weight, *biases = layer.weights[direction * share : (direction + 1) * share]
@@ -66,5 +61,5 @@ def _add_layer(graph: fx.Graph, cell: Cell, layer: Any) -> list[fx.Node]:
         finals.append(add(operator.getitem, results, 1))
     joined = add(aten.cat.default, outputs, 1)
     example = joined.meta[VALUE].unflatten(0, sequence.shape[:-1])
-    output = add_view(KernelStep("unflatten_as", ()), [joined, layer.sequence], example)
+    output = add_step(node, KernelStep("unflatten_as"), [joined, layer.sequence], example)
     return [output, *(stacked(finals, part) for part in range(len(layer.states)))]

@@ -10,7 +10,7 @@ from torch import fx
 from torch_modcache.errors import CompileError
 from torch_modcache.native.lowering import layouts
 from torch_modcache.native.lowering.fusion import Values, is_plain
-from torch_modcache.native.lowering.layers import KernelStep
+from torch_modcache.native.lowering.kernel_steps import KernelStep
 from torch_modcache.native.lowering.moves import WAYS, Site
 from torch_modcache.native.lowering.numbers import write_without_numbers
 from torch_modcache.native.lowering.typed_graph import symbol_names
@@ -58,7 +58,7 @@ def _write_node(node: Any, values: Values, plainly: bool) -> None:
     if not all(one.is_cpu for one in examples):
         raise CompileError(f"{node.target} gives a tensor that is not on the CPU")
     if isinstance(node.target, KernelStep):
-        operands = [values[operand] for operand in node.args]
+        operands = [values[word] if isinstance(word, fx.Node) else word for word in node.args]
         slots = values.writer.step_with_results(len(examples), node.target.name, *operands, *node.target.settings)
         values.slots[node] = slots if isinstance(node.meta[VALUE], tuple) else slots[0]
     elif node.target in (PANELS, WINOGRAD_PANELS):

@@ -122,6 +122,13 @@ void Arena::fit_to_recent_calls() {
   recent_calls_ = recent_peak_ = 0;
 }
 
+void prefer_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] Index bytes) {
+#ifdef __linux__
+  const Index skipped = -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
+  if (bytes - skipped >= kHugePage) madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 ScratchBytes::ScratchBytes(Index count, Index element_bytes, Index parts) {
   require(count >= 0 && count <= kMostElements / element_bytes / std::max<Index>(parts, 1), kOutOfMemory);
   part_bytes_ = rounded_up(count * element_bytes + 1, kLine), bytes_ = part_bytes_ * parts;

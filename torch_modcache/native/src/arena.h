@@ -43,6 +43,10 @@ class Arena {
   Index first_chunk_bytes_ = 0;
 };
 
+// For memory that is about to be written whole. The allocator maps a large block anew each time, and the faults of its
+// small pages can take longer than the work.
+void prefer_huge_pages(char* start, Index bytes);
+
 // Memory for a kernel to work in, in equal parts. It is taken before the threads start, since they cannot fail.
 class ScratchBytes {
  public:

@@ -1,5 +1,6 @@
 #include "interface.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "call.h"
@@ -134,6 +135,14 @@ void modcache_free_cache(ModcacheCache* cache) { delete cache; }
 int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
                            int64_t vocabulary) {
   return status_of([&] { adjust_scores(*rules, sequences, length, scores, vocabulary); });
+}
+
+int64_t modcache_draw_mask(uint64_t* words, int64_t used, uint64_t bound, uint8_t* mask, int64_t count) {
+  Twister twister{{}, std::clamp<Index>(used, 0, kTwisterWords)};
+  std::copy_n(words, kTwisterWords, twister.words);
+  kernels_in_use().draw_mask(twister, bound, mask, count);
+  std::copy_n(twister.words, kTwisterWords, words);
+  return twister.used;
 }
 
 void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words) {

@@ -12,7 +12,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* Rises with each change of this file. */
-#define MODCACHE_INTERFACE_VERSION 2
+#define MODCACHE_INTERFACE_VERSION 3
 
 typedef struct ModcacheProgram ModcacheProgram;
 typedef struct ModcacheSequence ModcacheSequence;
@@ -107,6 +107,11 @@ typedef struct {
  * takes the best of each row, or draws from its softmax with torch's generator. */
 int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
                            int64_t vocabulary);
+
+/* Draws booleans as torch does on the CPU: each is whether 53 bits of its Mersenne twister are below the bound. `words`
+ * has the twister's 624, one in each element, and `used` of them are spent. It updates them, and returns the new
+ * `used`. */
+int64_t modcache_draw_mask(uint64_t* words, int64_t used, uint64_t bound, uint8_t* mask, int64_t count);
 
 /* For a host that watches many objects of its own for a change. */
 void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words);

@@ -89,6 +89,7 @@ Tensor new_tensor(Arena* arena, Dtype dtype, const Dims& sizes, const Dims& stri
         torch_api.empty_strided(tensor.rank, tensor.sizes, tensor.strides, dtype, torch_api.cpu, 0, &memory.handle));
     memory.owns_handle = true;
     require_success(torch_api.get_data(memory.handle, &memory.start));
+    prefer_huge_pages(memory.start, memory.bytes);
   }
   tensor.data = memory.start;
   return tensor;

@@ -62,6 +62,7 @@ void find_torch() {
   require_function(library, "aoti_torch__reinterpret_tensor", api.reinterpret);
   require_function(library, "aoti_torch_copy_", api.copy);
   require_function(library, "aoti_torch_cpu_mm_out", api.mm_out);
+  require_function(library, "aoti_torch_cpu_bmm_out", api.bmm_out);
   require_function(library, "aoti_torch_cpu_addmm_out", api.addmm_out);
   require_function(library, "torch_call_dispatcher", api.call_dispatcher);
   require_function(library, "torch_new_list_reserve_size", api.new_list);

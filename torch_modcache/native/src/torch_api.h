@@ -33,6 +33,7 @@ struct TorchApi {
   int (*reinterpret)(Handle, Index rank, const Index* sizes, const Index* strides, Index added_offset, Handle*);
   int (*copy)(Handle to, Handle from, std::int32_t non_blocking);
   int (*mm_out)(Handle out, Handle left, Handle right);
+  int (*bmm_out)(Handle out, Handle left, Handle right);
   int (*addmm_out)(Handle out, Handle added, Handle left, Handle right, double beta, double alpha);
   int (*call_dispatcher)(const char* name, const char* overload, StackValue* stack, std::uint64_t version);
   int (*new_list)(std::size_t capacity, void** list);

@@ -58,6 +58,10 @@ class FrozenLayer:
     activation: Activation = Activation.NONE
     keeps_bf16: bool = False  # True: only such layers read its result, so it is not widened
 
+    @property
+    def kept_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.keeps_bf16 else self.dtype
+
 
 @dataclass(eq=False)
 class Linear(FrozenLayer):

@@ -35,7 +35,8 @@ _ACTIVATIONS = {
 }
 # These only move or choose values, so they take bfloat16 as well as float32.
 _PASS_VALUES_ON = (*RESHAPES, operator.getitem, aten.clone.default, aten.max_pool2d_with_indices.default)
-_FEWEST_DEPTHWISE_CHANNELS = 16
+_FEWEST_LANES = 8
+_MOST_GROUPED_WEIGHTS = 300_000  # every few pixels read them all, so they must stay in the cache
 _LARGEST_EXTENT = 2**15  # of a window, a stride or a padding. The runtime takes the sum of two.
 _KERNELS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NORM, _RESIDUAL = 3, 4  # positions among a Convolution's arguments
@@ -137,17 +138,35 @@ def _convolutions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
         yield new
 
 
-def _has_a_convolution_kernel(node: Any, stored: _Stored, is_live: bool) -> bool:
-    x, source, _, stride, padding, dilation, _, _, groups = node.args
+def has_a_fixed_window(x: fx.Node, source: fx.Node, settings: Any) -> bool:
+    """Whether a program can state a convolution of lines or images. The settings go from the stride to the groups."""
+    stride, padding, dilation, _, added_padding, groups = settings
     weight = source.meta[VALUE]
-    is_fixed = all(type(number) is int for number in (*stride, *padding, groups)) and not source.meta[IS_SIZED_BY_CALL]
-    is_plain = weight.ndim in (3, 4) and all(step == 1 for step in dilation) and node.meta[VALUE].numel() > 0
-    if not (is_fixed and is_plain and _has_a_kernel(weight, stored) and x.meta[VALUE].ndim == weight.ndim):
-        return False
-    if max(*weight.shape[2:], *stride, *padding) > _LARGEST_EXTENT:
+    numbers = (*weight.shape[2:], *stride, *padding, *dilation, *added_padding)
+    is_fixed = all(type(number) is int for number in (*numbers, groups)) and not source.meta.get(IS_SIZED_BY_CALL)
+    is_plain = weight.ndim in (3, 4) and x.meta[VALUE].ndim == weight.ndim and weight.numel() and x.meta[VALUE].numel()
+    return bool(is_fixed and is_plain and max(numbers) <= _LARGEST_EXTENT)
+
+
+def _suits_grouped_kernels(weight: torch.Tensor, groups: int) -> bool:
+    """Their vectors run along the features, and hold a part of one group or several whole ones."""
+    features, channels = weight.shape[0] // groups, weight.shape[1]
+    fills_vectors = features >= _FEWEST_LANES or (_FEWEST_LANES % features == 0 and channels <= features)
+    is_depthwise = features == channels == 1
+    return (
+        fills_vectors and weight.shape[0] >= _FEWEST_LANES and (is_depthwise or weight.numel() <= _MOST_GROUPED_WEIGHTS)
+    )
+
+
+def _has_a_convolution_kernel(node: Any, stored: _Stored, is_live: bool) -> bool:
+    x, source, *_, groups = node.args
+    weight = source.meta[VALUE]
+    if not (
+        has_a_fixed_window(x, source, node.args[3:]) and _has_a_kernel(weight, stored) and node.meta[VALUE].numel()
+    ):
         return False
     if groups > 1:
-        return bool(weight.shape[:2] == (groups, 1) and groups >= _FEWEST_DEPTHWISE_CHANNELS)
+        return _suits_grouped_kernels(weight, groups)
     if is_live:
         return stored.precision == "float32"
     # An odd run of bfloat16 is read with one value too many, which would spread a NaN further than torch does.
@@ -160,8 +179,9 @@ def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
         given = named_arguments(node.target, node.args, node.kwargs)
         operands = [source.meta[VALUE] for source in node.all_input_nodes]
         is_served = all(one.dtype in _KERNELS_DTYPES and one.numel() for one in operands)
-        saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass. Our kernel makes none.
-        if is_served and not (saves_statistics or given["dropout_p"]) and isinstance(given["scale"], float | None):
+        saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass, which we have in float32
+        is_served &= operands[0].dtype is torch.float32 or not saves_statistics
+        if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
             layer = Attention(operands[0].dtype, "float32", _follows_a_lowered_layer(given["query"]))
             node.replace_all_uses_with(new := _add(layer, node, given))
             yield new

@@ -26,6 +26,11 @@ constexpr int kLanes = 16;
 #else
 constexpr int kLanes = 8;
 #endif
+#ifdef HAS_TILE_UNIT
+constexpr bool kHasTileUnit = true;
+#else
+constexpr bool kHasTileUnit = false;
+#endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <class Number, int Count = kLanes>
@@ -130,6 +135,17 @@ INLINE Vector combined(Vector x, const Combine& combine) {
   }
   return x;
 }
+// Lane n of the result is made of all the lanes of vector n.
+template <int Count = kLanes, class Combine>
+INLINE Vector each_combined(const Vector* vectors, const Combine& combine) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const Vector low = each_combined<Count / 2>(vectors, combine);
+    const Vector high = each_combined<Count / 2>(vectors + Count / 2, combine);
+    return combine(picked<EvenRuns<Count / 2>>(low, high), picked<OddRuns<Count / 2>>(low, high));
+  }
+}
 INLINE float sum_of(Vector x) {
   return combined(x, [](Vector a, Vector b) { return a + b; })[0];
 }
@@ -143,18 +159,32 @@ INLINE Words widened(Halves halves) {
   return words;
 }
 
+// GCC would convert between bytes and words one by one.
+INLINE Words widened(Bytes bytes) {
+  Words words;
+  asm("vpmovzxbd %1, %0" : "=v"(words) : "m"(bytes));
+  return words;
+}
+
 struct FirstOfEachHalf {
   static constexpr int lane(int n) { return n == 1 ? kLanes / 2 : 0; }
 };
 
 INLINE Bytes lowest_bytes(Words words) {
 #ifndef __AVX512F__
-  // For AVX2, GCC would convert them one by one.
   asm("vpshufb %2, %1, %0" : "=x"(words) : "x"(words), "x"(Words{} + 0x0c080400));
   return (Bytes)((Lanes<std::uint64_t, 4>::Type)picked<FirstOfEachHalf>((Vector)words, (Vector)words))[0];
 #else
-  return __builtin_convertvector(words, Bytes);
+  Bytes bytes;
+  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(words));
+  return bytes;
 #endif
+}
+
+// Lane n of the result is the lane of `x` that lane n of `places` names.
+INLINE Vector looked_up(Vector x, Integers places) {
+  asm("vpermps %1, %2, %0" : "=v"(x) : "v"(x), "v"(places));
+  return x;
 }
 
 INLINE Halves to_bf16(Vector x) {
@@ -186,6 +216,18 @@ INLINE void store(std::uint8_t* address, Vector x) {
   *reinterpret_cast<Bytes*>(address) = lowest_bytes((Words) __builtin_convertvector(x, Integers));
 }
 
+// Likewise, with fewer shuffles for each.
+INLINE void store(std::uint8_t* address, const Vector (&four)[4]) {
+  Integers whole[4], places;
+  UNROLLED for (int v = 0; v < 4; ++v) whole[v] = __builtin_convertvector(four[v], Integers);
+  asm("vpackusdw %2, %1, %0" : "=v"(whole[0]) : "v"(whole[0]), "v"(whole[1]));
+  asm("vpackusdw %2, %1, %0" : "=v"(whole[2]) : "v"(whole[2]), "v"(whole[3]));
+  asm("vpackuswb %2, %1, %0" : "=v"(whole[0]) : "v"(whole[0]), "v"(whole[2]));
+  // Those instructions work on each 128 bits by themselves.
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) places[lane] = lane % (kLanes / 4) * 4 + lane / (kLanes / 4);
+  store(reinterpret_cast<float*>(address), looked_up((Vector)whole[0], places));
+}
+
 // These two touch no more than `count` numbers. The other lanes are zero.
 template <class Number>
 INLINE Vector load(const Number* address, Index count) {
@@ -201,6 +243,28 @@ INLINE void store(Number* address, Vector x, Index count) {
   store(part, x);
   std::memcpy(address, part, count * sizeof(Number));
 }
+
+#if defined(__AVX512F__) && !defined(MODCACHE_SEPARATE_BLOCKS)  // a sanitizer sees no access that is in assembly
+INLINE std::uint16_t first_lanes(Index count) { return (1u << count) - 1; }
+
+template <>
+INLINE Vector load(const float* address, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(address);
+  Vector x;
+  asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*reinterpret_cast<const Vector*>(address)), "Yk"(first_lanes(count)));
+  return x;
+}
+template <>
+INLINE void store(float* address, Vector x, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(address, x);
+  asm("vmovups %1, %0%{%2%}" : "+m"(*reinterpret_cast<Vector*>(address)) : "v"(x), "Yk"(first_lanes(count)));
+}
+template <>
+INLINE void store(Bf16* address, Vector x, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(address, x);
+  asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*reinterpret_cast<Halves*>(address)) : "v"(to_bf16(x)), "Yk"(first_lanes(count)));
+}
+#endif
 
 template <class From, class To>
 INLINE void convert(const From* from, To* to, Index count) {

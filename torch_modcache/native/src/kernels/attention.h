@@ -1,6 +1,8 @@
 // Attention, one head at a time and a few queries at a time, so that the scores never leave the cache.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/functions.h"
 #include "kernels/operands.h"
 #include "kernels/packing.h"
@@ -17,6 +19,7 @@ struct Attention {
   Operand query, key, value, mask, y;
   float scale;
   bool is_causal;
+  float* statistics = nullptr;
   Index batch = query.sizes[0], heads = query.sizes[1], queries = query.sizes[2], depth = query.sizes[3];
   Index keys = key.sizes[2], width = value.sizes[3];
   Index depth_words = words_for(depth), key_words = words_for(keys), padded_keys = rounded_up(keys, kWidth);
@@ -61,6 +64,10 @@ class Head {
     for (Index r = 0; r < height; ++r) largest[r] = apply_mask(scores_ + r * stride, first + r, seen);
     for (Index r = 0; r < height; ++r)
       factors[r] = exponentiate(scores_ + r * stride, largest[r], seen, shares_ + r * stride * kInWord);
+    for (Index r = 0; a_.statistics && r < height; ++r) {
+      const float shift = largest[r] == -kInfinity ? 0 : largest[r];
+      a_.statistics[(sequence_ * a_.queries + first + r) * a_.heads + head_] = shift - std::log(factors[r]);
+    }
     const Rows shares{shares_, stride * kInWord, height};
     for (Index column = 0; column < a_.width; column += kWidth) {
       alignas(64) float sums[kHeight * kWidth];
@@ -186,7 +193,7 @@ class Head {
 template <class Format>
 void attend(const AttentionCall& call) {
   const Attention<Format> a{Operand(call.query), Operand(call.key), Operand(call.value), Operand(call.mask),
-                            Operand(call.y),     call.scale,        call.is_causal};
+                            Operand(call.y),     call.scale,        call.is_causal,      call.statistics};
   const Index heads = a.batch * a.heads, threads = threads_for(heads * a.queries * a.keys * a.depth);
   // If there are few heads, the threads share each one's queries.
   const Index tiles = pieces(a.queries, Format::kHeight),

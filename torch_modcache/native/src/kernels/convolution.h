@@ -38,7 +38,7 @@ class Convolution {
     in_parallel(threads_, [&] {
       if (stages_images_) layer_.x.with_numbers([&](auto x) { stage_images(x); });
       [[maybe_unused]] const typename Format::ThreadSetup setup;
-      Block block;
+      Pixels block;
       tasks.share_out([&](Index task) {
         const Index number = task / panels, start = start_of_block(number, blocks);
         if (start != block.start) {
@@ -51,7 +51,7 @@ class Convolution {
   }
 
  private:
-  struct Block {
+  struct Pixels {
     Index start = -1, count = 0;
     const void* rows[kMostInBlock];
     Steps steps[kMostInBlock];
@@ -77,12 +77,13 @@ class Convolution {
     const Layer& l = layer_;
     const Index line = l.width * l.channels, padded_line = l.padded_width * l.channels;
     if constexpr (kIsInt8) {
-      for_own_share(l.batch * l.height, [&](Index n) { line_ranges_.part()[n] = range_of(x + n * line, line); });
+      for_own_share(l.batch * l.height, [&](Index n) { line_extremes_.part()[n] = extremes_of(x + n * line, line); });
       wait_for_team();
       for_own_share(l.batch, [&](Index image) {
-        Range range;
-        for (Index n = 0; n < l.height; ++n) range.include(line_ranges_.part()[image * l.height + n]);
-        image_steps_.part()[image] = Steps(range);
+        Extremes all;
+        for (Index n = 0; n < l.height; ++n) all.include(line_extremes_.part()[image * l.height + n]);
+        find_steps(
+            1, [&](Index) { return all; }, image_steps_.part() + image);
       });
       wait_for_team();
     }
@@ -101,24 +102,25 @@ class Convolution {
 
   // Single pixels are staged only now, so that they stay in the cache, and each has a range of its own.
   template <class From>
-  void find_rows(const From* x, Block& block) const {
+  void find_rows(const From* x, Pixels& block) const {
     const Layer& l = layer_;
-    Index column = block.start % l.out_width, row = block.start / l.out_width % l.out_height;
-    Index image = block.start / l.out_width / l.out_height;
-    for (Index n = 0; n < block.count; ++n) {
-      const Index at = ((image * l.padded_height + row * l.down) * l.padded_width + column * l.across) * l.channels;
+    Pixel pixel(block.start, l.out_height, l.out_width);
+    for (Index n = 0; n < block.count; ++n, pixel.advance()) {
+      const Index image = pixel.image, row = image * l.padded_height + pixel.row * l.down;
+      const Index at = (row * l.padded_width + pixel.column * l.across) * l.channels;
       if (stages_images_) {
         block.rows[n] = images_.part() + at + image * kGap;
         if (kIsInt8) block.steps[n] = image_steps_.part()[image];
       } else {
         block.rows[n] = x + at;
       }
-      if (++column == l.out_width && (column = 0, ++row == l.out_height)) row = 0, ++image;
     }
-    if (!stages_rows_) return kUsesUnit ? gather_rows(block) : void();
-    for (Index n = 0; kIsInt8 && n < block.count; ++n)
-      block.steps[n] = Steps(range_of(static_cast<const From*>(block.rows[n]), l.channels));
+    if (!stages_rows_) return gathers_rows_ ? gather_rows(block) : void();
     for (Index n = 0; n < block.count; ++n) {
+      const auto extremes = [&](Index later) {
+        return extremes_of(static_cast<const From*>(block.rows[n + later]), l.channels);
+      };
+      if (kIsInt8 && n % kLanes == 0) find_steps(block.count - n, extremes, block.steps + n);
       Number* const to = rows_.part(this_thread()) + n * row_stride_;
       stage(static_cast<const From*>(block.rows[n]), to, l.channels, block.steps[n]);
       stage_zeros(to + l.channels, padded_row_ - l.channels, {});
@@ -126,18 +128,27 @@ class Convolution {
     }
   }
 
-  // For the tile unit, each window becomes one row.
-  void gather_rows(const Block& block) const {
-    const Index line = layer_.padded_width * layer_.channels, height = layer_.window_height;
+  // Each window becomes one row.
+  void gather_rows(Pixels& block) const {
+    const Layer& l = layer_;
+    const Index line = l.row_spacing * l.padded_width * l.channels, height = l.window_height, run = run_;
+    const Index taps = l.column_spacing == 1 ? 1 : l.window_width, tap_bytes = l.channels * sizeof(Number);
     Number* to = rows_.part(this_thread());
     for (Index n = 0; n < block.count; ++n, to += row_stride_) {
-      store(reinterpret_cast<float*>(to + padded_row_) - kLanes, Vector{});
-      for (Index run = 0; run < height; ++run)
-        std::memcpy(to + run * run_, static_cast<const Number*>(block.rows[n]) + run * line, run_ * sizeof(Number));
+      const Number* const from = static_cast<const Number*>(block.rows[n]);
+      if (kUsesUnit) store(reinterpret_cast<float*>(to + padded_row_) - kLanes, Vector{});
+      for (Index row = 0; row < height; ++row) {
+        convert(reinterpret_cast<const float*>(from + row * line), reinterpret_cast<float*>(to + row * run),
+                run_words_);
+        for (Index tap = 1; tap < taps; ++tap)
+          std::memcpy(to + row * run + tap * l.channels, from + row * line + tap * l.column_spacing * l.channels,
+                      tap_bytes);
+      }
+      block.rows[n] = to;
     }
   }
 
-  void compute(const Block& block, Index panel) const {
+  void compute(const Pixels& block, Index panel) const {
     const Layer& l = layer_;
     const Index feature = panel * kWidth, columns = std::min<Index>(kWidth, l.features - feature);
     const void* const weights = Weights::panel(l, panel, expanded_.part(this_thread()));
@@ -147,12 +158,11 @@ class Convolution {
     const Index input_share =
         stages_rows_ && l.down * l.across == 1 ? pieces(l.channels, pieces(l.features, kWidth)) : 0;
     const Index next_input = (block.start + block.count) * l.channels + panel * block.count * input_share;
-    const auto start = [&](Index first, Index height, const auto&... fetch) {
+    const auto start = [&](Index first, Index height, Prefetches& ahead) {
       if (l.pixels * std::max(l.features, l.channels) < kCachedNumbers) return;
-      for (Index r = first; r < first + height; ++r)
-        l.y.prefetch(next + r * l.features, columns, fetch...),
-            l.residual.prefetch(next + r * l.features, columns, fetch...);
-      l.x.prefetch(next_input + first * input_share, height * input_share, fetch...);
+      l.y.fetch_later(ahead, next + first * l.features, height, columns, l.features);
+      l.residual.fetch_later(ahead, next + first * l.features, height, columns, l.features);
+      l.x.fetch_later(ahead, next_input + first * input_share, height, input_share, input_share);
     };
     const auto finish_tile = [&](Index first, Index height, const float* sums) {
       finish(sums, block.start + first, height, feature, columns, block.steps + first);
@@ -164,7 +174,8 @@ class Convolution {
       multiply_rows_on_unit<Format>(tile, last_lines_.part(this_thread()), columns, !has_cached_weights, start,
                                     finish_tile);
     } else {
-      const Tile tile{{}, weights, run_words_, l.window_height, Index(l.padded_width * l.channels * sizeof(Number))};
+      const Index run_stride = gathers_rows_ ? run_ : l.padded_width * l.channels;
+      const Tile tile{{}, weights, run_words_, l.window_height, Index(run_stride * sizeof(Number))};
       multiply_rows<Format>(tile, block.rows, block.count, columns, start, finish_tile);
     }
   }
@@ -200,16 +211,17 @@ class Convolution {
   const bool is_ready_ = !kIsInt8 && layer_.x.is_bf16 == std::is_same_v<Number, Bf16> && !layer_.is_padded() &&
                          run_ == layer_.window_width * layer_.channels;
   const bool stages_rows_ = !is_ready_ && layer_.is_pointwise(), stages_images_ = !is_ready_ && !stages_rows_;
+  const bool gathers_rows_ = kUsesUnit || layer_.is_dilated();
   const Index row_words_ = layer_.window_height * run_words_;
   const Index padded_row_ = rounded_up(row_words_, Format::kWordStep) * kPerWord<Format>;
   const Index row_stride_ = (pieces(row_words_, 16) | 1) * 16 * kPerWord<Format>;  // an odd number of cache lines
   const Index most_rows_ = rounded_up(std::min(kMostInBlock, layer_.pixels), Format::kHeight);
-  const Scratch<Number> rows_{stages_rows_ || kUsesUnit ? most_rows_ * row_stride_ : 0, threads_};
+  const Scratch<Number> rows_{stages_rows_ || gathers_rows_ ? most_rows_ * row_stride_ : 0, threads_};
   const Scratch<Number> images_{
       stages_images_ ? layer_.batch * (layer_.padded_height * layer_.padded_width * layer_.channels + kGap) : 0};
   const Scratch<Word> last_lines_{kUsesUnit ? kUnitSide * kWidth : 0, threads_};  // a core dump has the stacks
   const Scratch<Steps> image_steps_{layer_.batch};
-  const Scratch<Range> line_ranges_{stages_images_ ? layer_.batch * layer_.height : 0};
+  const Scratch<Extremes> line_extremes_{kIsInt8 && stages_images_ ? layer_.batch * layer_.height : 0};
   const Scratch<Word> expanded_{Weights::kIsExpanded ? layer_.window_height * run_words_ * kWidth : 0, threads_};
 };
 

@@ -38,17 +38,6 @@ INLINE void prefetch(const Number* numbers, Index count) {
   for (Index n = 0; n < count; n += 64 / sizeof(Number)) __builtin_prefetch(numbers + n, 0, 3);
 }
 
-// Lane n of the result is the sum of the lanes of vector n.
-template <int Count = kLanes>
-INLINE Vector sums_of(const Vector* vectors) {
-  if constexpr (Count == 1) {
-    return *vectors;
-  } else {
-    const Vector low = sums_of<Count / 2>(vectors), high = sums_of<Count / 2>(vectors + Count / 2);
-    return picked<EvenRuns<Count / 2>>(low, high) + picked<OddRuns<Count / 2>>(low, high);
-  }
-}
-
 template <class Number>
 class Stretch {
  public:
@@ -106,7 +95,8 @@ class Stretch {
         for (; k < depth; k += kLanes) add(k, depth - k);
         UNROLLED for (int r = 0; r < Rows; ++r) products[r][n] = sums[r];
       }
-      for (Index r = 0; r < Rows; ++r) store(scores[r] + first, sums_of(products[r]));
+      for (Index r = 0; r < Rows; ++r)
+        store(scores[r] + first, each_combined(products[r], [](Vector a, Vector b) { return a + b; }));
     }
   }
 

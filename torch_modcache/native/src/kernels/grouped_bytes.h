@@ -52,10 +52,7 @@ class GroupedBytes {
   };
 
  public:
-  static bool suits(const Layer& l) {
-    const bool is_linear = l.is_pointwise() && l.down == 1 && l.across == 1;
-    return is_linear && l.channels % kGroup == 0;
-  }
+  static bool suits(const Layer& l) { return l.is_linear() && l.channels % kGroup == 0; }
 
   static void run(const Layer& l) {
     const Index groups = l.channels / kGroup, panels = pieces(l.features, kWidth);

@@ -7,28 +7,10 @@
 namespace modcache::native {
 namespace {
 
-struct Layer : Window {
-  explicit Layer(const LayerCall& call)
-      : Window(call.window),
-        x(call.x),
-        weights(call.weights),
-        extra(call.extra),
-        bias(call.bias),
-        residual(call.residual),
-        y(call.y),
-        stored_words(call.stored_words),
-        activation(call.activation) {}
-
-  Operand x, weights, extra, bias, residual, y;
-  Index stored_words;
+// What becomes of sums.
+struct Result {
+  Operand bias, residual, y;
   Activation activation;
-  Index batch = x.sizes[0], height = x.sizes[1], width = x.sizes[2], channels = x.sizes[3];
-  Index padded_height = top + height + bottom, padded_width = left + width + right;
-  Index out_height = y.sizes[1], out_width = y.sizes[2], features = y.sizes[3];
-  Index pixels = batch * out_height * out_width;
-
-  bool is_padded() const { return top || bottom || left || right; }
-  bool is_pointwise() const { return window_height == 1 && window_width == 1 && !is_padded(); }
 
   // Calls the function with another, which takes a place in the result, sums with their bias in them, and a count.
   // All that this one needs is a constant or a copy, so that the loops around it keep it in registers.
@@ -49,6 +31,44 @@ struct Layer : Window {
           });
         });
   }
+};
+
+// Goes through the pixels of a convolution's result, in their order in memory.
+struct Pixel {
+  Pixel(Index number, Index height, Index width)
+      : image(number / width / height),
+        row(number / width % height),
+        column(number % width),
+        height_(height),
+        width_(width) {}
+
+  void advance() {
+    if (++column < width_) return;
+    column = 0;
+    if (++row == height_) row = 0, ++image;
+  }
+
+  Index image, row, column;
+
+ private:
+  Index height_, width_;
+};
+
+struct Layer : Window, Result {
+  explicit Layer(const LayerCall& call)
+      : Window(call.window),
+        Result{Operand(call.bias), Operand(call.residual), Operand(call.y), call.activation},
+        x(call.x),
+        weights(call.weights),
+        extra(call.extra),
+        stored_words(call.stored_words) {}
+
+  Operand x, weights, extra;
+  Index stored_words;
+  Index batch = x.sizes[0], height = x.sizes[1], width = x.sizes[2], channels = x.sizes[3];
+  Index padded_height = top + height + bottom, padded_width = left + width + right;
+  Index out_height = y.sizes[1], out_width = y.sizes[2], features = y.sizes[3];
+  Index pixels = batch * out_height * out_width;
 };
 
 }  // namespace

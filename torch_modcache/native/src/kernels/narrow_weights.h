@@ -87,8 +87,8 @@ struct NarrowPanels {
 
 template <int Bits>
 void convolve_narrow(const Layer& layer) {
-  const bool is_linear = layer.is_pointwise() && layer.down == 1 && layer.across == 1;
-  if (is_linear && layer.pixels <= NarrowPanels<Bits>::kMostRows) return NarrowPanels<Bits>::multiply_few_rows(layer);
+  if (layer.is_linear() && layer.pixels <= NarrowPanels<Bits>::kMostRows)
+    return NarrowPanels<Bits>::multiply_few_rows(layer);
   Convolution<NarrowPanels<Bits>>(layer).run();
 }
 

@@ -3,17 +3,12 @@
 
 #include "arena.h"
 #include "isa/vectors.h"
+#include "kernels/prefetches.h"
 #include "kernels/table.h"
 #include "threads.h"
 
 namespace modcache::native {
 namespace {
-
-struct FetchNow {
-  INLINE void operator()(const char* start, Index bytes) const {
-    for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(start + byte, 0, 2);
-  }
-};
 
 struct Operand {
   void* data = nullptr;
@@ -41,10 +36,14 @@ struct Operand {
   INLINE void store_at(Index at, Vector x, Index count) const {
     is_bf16 ? store(as<Bf16>() + at, x, count) : store(as<float>() + at, x, count);
   }
-  template <class Fetch = FetchNow>
-  INLINE void prefetch(Index at, Index count, const Fetch& fetch = {}) const {
-    const Index size = is_bf16 ? sizeof(Bf16) : sizeof(float);
-    if (data) fetch(as<char>() + at * size, count * size);
+  Index element_bytes() const { return is_bf16 ? sizeof(Bf16) : sizeof(float); }
+  INLINE void prefetch(Index at, Index count) const {
+    const Index size = element_bytes();
+    for (Index byte = 0; byte < count * size; byte += 64) __builtin_prefetch(as<char>() + at * size + byte, 0, 2);
+  }
+  void fetch_later(Prefetches& ahead, Index at, Index rows, Index columns, Index stride) const {
+    const Index size = element_bytes();
+    if (data) ahead.add(as<char>() + at * size, rows, columns * size, stride * size);
   }
 };
 

@@ -1,7 +1,7 @@
 // The inner loop of every product: a few rows of single numbers, times a panel whose lines are vectors of words.
 #pragma once
 
-#include "isa/vectors.h"
+#include "kernels/prefetches.h"
 
 namespace modcache::native {
 namespace {
@@ -123,7 +123,9 @@ INLINE void multiply_rows(Tile tile, const void* const* rows, Index count, Index
     const Index height = shorter + (n < longer_tiles);
     for (Index r = 0; r < kRows; ++r) tile.rows[r] = rows[first + std::min(r, height - 1)];
     tile.ahead = panel + (tiles == 1 ? 32 * kWidth : tile.depth * tile.runs * (kWidth + n * tile.ahead_words));
-    start(first, height);
+    Prefetches ahead(1);
+    start(first, height, ahead);
+    ahead.step();
     alignas(64) float sums[kRows * kWidth];
     if (columns > kWidth - kLanes) {
       with_constant<kRows>(height, [&](auto constant) { multiply<Format, constant, kVectors>(tile, sums, kWidth); });

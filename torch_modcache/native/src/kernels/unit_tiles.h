@@ -2,6 +2,7 @@
 #pragma once
 
 #include "isa/tile_unit.h"
+#include "kernels/prefetches.h"
 #include "kernels/tiles.h"
 
 namespace modcache::native {
@@ -20,34 +21,6 @@ constexpr bool kIsOnTileUnit = Format::kWordStep > 1;
 
 // With fewer, the time goes to reading the weights either way.
 constexpr Index kFewestRowsForTileUnit = 4;
-
-// Memory that later tiles will need. A burst of requests would stall, so a few go out with each step of a product.
-class Prefetches {
- public:
-  void add(const void* start, Index bytes) {
-    if (bytes > 0 && count_ < kMost) stretches_[count_++] = {static_cast<const char*>(start), bytes}, bytes_ += bytes;
-  }
-
-  void divide_into(Index steps) { lines_in_step_ = pieces(bytes_, 64 * steps); }
-
-  INLINE void step() {
-    for (Index n = 0; n < lines_in_step_ && done_ < count_; ++n) {
-      Stretch& next = stretches_[done_];
-      __builtin_prefetch(next.start, 0, 2);
-      next.start += 64, next.bytes -= 64, done_ += next.bytes <= 0;
-    }
-  }
-
- private:
-  struct Stretch {
-    const char* start;
-    Index bytes;
-  };
-  static constexpr Index kMost = 4 * kUnitSide + 2;  // two for each row, the input and the weights
-
-  Stretch stretches_[kMost];
-  Index count_ = 0, done_ = 0, bytes_ = 0, lines_in_step_ = 0;
-};
 
 struct UnitTile {
   const void* rows;  // kHeight of them must be readable, and have room in the result
@@ -92,11 +65,10 @@ INLINE void multiply_rows_on_unit(UnitTile tile, Word* last_lines, Index columns
   for (Index n = 0; n < tiles; ++n) {
     const Index first = n * Format::kHeight;
     tile.rows = rows + first * tile.row_bytes, tile.height = std::min(Format::kHeight, count - first);
-    Prefetches ahead;
+    Prefetches ahead(steps * pieces(columns, 2 * kUnitSide));
     if (fetches_weights)
       ahead.add(tile.panel + tile.depth * kWidth + n * share_of_next_panel, share_of_next_panel * sizeof(Word));
-    start(first, tile.height, [&](const void* address, Index bytes) { ahead.add(address, bytes); });
-    ahead.divide_into(steps * pieces(columns, 2 * kUnitSide));
+    start(first, tile.height, ahead);
     tile.ahead = &ahead;
     alignas(64) float sums[Format::kHeight * kWidth];
     multiply_on_unit<Format>(tile, columns, sums, kWidth);

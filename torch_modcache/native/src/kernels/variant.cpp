@@ -1,14 +1,20 @@
 // All kernels, for the instructions that this file is compiled with. VARIANT is the name of that set.
 #include "kernels/attention.h"
+#include "kernels/attention_gradients.h"
 #include "kernels/cells.h"
+#include "kernels/columns.h"
 #include "kernels/decoding_attention.h"
 #include "kernels/depthwise.h"
+#include "kernels/draws.h"
+#include "kernels/fold.h"
 #include "kernels/fused.h"
+#include "kernels/grouped.h"
 #include "kernels/grouped_bytes.h"
 #include "kernels/linear.h"
 #include "kernels/narrow_weights.h"
 #include "kernels/packing.h"
 #include "kernels/pooling.h"
+#include "kernels/product.h"
 #include "kernels/winograd.h"
 
 #define JOINED(left, right) left##right
@@ -30,12 +36,6 @@ void convolve_in(const Layer& layer) {
 #endif
   Convolution<Panels<Format>>(layer).run();
 }
-
-#ifdef HAS_TILE_UNIT
-constexpr bool kHasTileUnit = true;
-#else
-constexpr bool kHasTileUnit = false;
-#endif
 
 void run_layer(const LayerCall& call) {
   const Layer layer(call);
@@ -59,14 +59,33 @@ void run_layer(const LayerCall& call) {
       return GroupedBytes<4>::run(layer);
     case LayerKind::kDepthwise:
       return layer.x.with_numbers([&](const auto* x) { convolve_depthwise(layer, x); });
+    case LayerKind::kGrouped:
+      return GroupedConvolution(layer).run();
   }
 }
 
 }  // namespace
 
 extern const Kernels TABLE_OF(VARIANT);
-const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT),     kHasTileUnit,  fused,        transpose_words, make_panels,
-                                   make_winograd_panels, run_layer,     linear,       max_pool,        attention,
-                                   decoding_attention,   advance_cells, retreat_cells};
+const Kernels TABLE_OF(VARIANT) = {NAME_OF(VARIANT),
+                                   kHasTileUnit,
+                                   fused,
+                                   transpose_words,
+                                   make_panels,
+                                   make_winograd_panels,
+                                   run_layer,
+                                   linear,
+                                   product,
+                                   weight_gradient,
+                                   fold,
+                                   max_pool,
+                                   column_sums,
+                                   column_moments,
+                                   attention,
+                                   decoding_attention,
+                                   attention_gradients,
+                                   draw_mask,
+                                   advance_cells,
+                                   retreat_cells};
 
 }  // namespace modcache::native

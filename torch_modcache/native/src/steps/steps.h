@@ -35,11 +35,25 @@ Action read_fused(Line& line);
 Action read_panels(Line& line);
 Action read_winograd_panels(Line& line);
 Action read_layer(Line& line);
+
+// chains.cpp
+Action read_chain(Line& line);
+
+// products.cpp
 Action read_product(Line& line);
+
+// images.cpp
 Action read_max_pool(Line& line);
+Action read_fold(Line& line);
+Action read_weight_gradient(Line& line);
+
+// columns.cpp
+Action read_sums(Line& line);
+Action read_moments(Line& line);
 
 // attention.cpp
 Action read_attention(Line& line);
+Action read_attention_gradients(Line& line);
 
 // recurrence.cpp
 Action read_recurrence(Line& line);
