@@ -51,6 +51,7 @@ bench: cpp-tools $(READY) library
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	CFLAGS="$(NO_AMX)" CXXFLAGS="$(NO_AMX)" CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
 		$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python
+	@! grep -q AuthenticAMD /proc/cpuinfo || $(BIN)/pip install --quiet torch==$(TORCH) 'zentorch==$(basename $(TORCH)).*'
 	@command -v espeak-ng >/dev/null || { $(install) espeak-ng; }
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds --benchmark-time-unit=ms $(BENCH)
 

@@ -32,9 +32,11 @@ def load_package(path):
     return lambda **inputs: run(*filter(torch.is_tensor, inputs.values()))
 
 
-def export_onnx(model, inputs, path):
+def export_onnx(model, inputs, path, dynamo=True):
     module = FirstOutput(model, inputs).eval()
-    torch.onnx.export(module, tuple(module.tensors.values()), path, input_names=list(module.tensors), verbose=False)
+    torch.onnx.export(
+        module, tuple(module.tensors.values()), path, input_names=list(module.tensors), verbose=False, dynamo=dynamo
+    )
 
 
 def load_onnx(path):
@@ -80,8 +82,8 @@ def load_precompiled(model, path):
     return lambda **inputs: run(model, inputs)
 
 
-def compile_frozen(model):
-    compiled = torch.compile(model)
+def compile_frozen(model, backend="inductor"):
+    compiled = torch.compile(model, backend=backend)
 
     def run(**inputs):
         with torch._inductor.config.patch(freezing=True):  # Dynamo reads it too, so it cannot be an option

@@ -1,10 +1,13 @@
-"""ONNX Runtime and OpenVINO at each precision. Both start from one export, and give a callable like the model."""
+"""The peers at each precision. Each gives a callable like the model.
+
+ONNX Runtime and OpenVINO start from one export.
+"""
 
 import os
 
 import peers
 import torch
-from deployed import TEXT, batch_of, model_of
+from deployed import EXPERTS, TEXT, batch_of, model_of
 
 os.environ["NNCF_CI"] = "1"  # which switches its telemetry off
 CALIBRATION_BATCHES = range(1, 5)  # batch 0 is the one that is timed
@@ -17,7 +20,13 @@ def _made(path, make):
 
 
 def _onnx_file(name, folder):
-    return _made(folder / f"{name}.onnx", lambda path: peers.export_onnx(model_of(name), batch_of(name, 0), path))
+    def export(path):
+        model = model_of(name)
+        if name == EXPERTS:  # only TorchScript's exporter can give each expert just its own tokens
+            model.set_experts_implementation("eager")
+        peers.export_onnx(model, batch_of(name, 0), path, dynamo=name != EXPERTS)
+
+    return _made(folder / f"{name}.onnx", export)
 
 
 def _arrays(inputs):
@@ -70,3 +79,14 @@ def openvino(name, precision, folder):
     )
     request = core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda **inputs: [torch.from_numpy(request.infer(_arrays(inputs), share_inputs=True, share_outputs=True)[0])]
+
+
+def zentorch(name, precision, _):
+    import zentorch  # noqa: F401 - which registers its back end
+
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    torch.compiler.reset()
+    run = peers.compile_frozen(model_of(name).to(dtype), "zentorch")
+    return lambda **inputs: [
+        run(**{key: one.to(dtype) if one.is_floating_point() else one for key, one in inputs.items()})[0].float()
+    ]

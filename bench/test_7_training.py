@@ -5,8 +5,8 @@ import statistics
 
 import pytest
 import torch
-from figures import FIGURES, load, run_script, steady
-from workloads import training_inputs, training_step
+from figures import FIGURES, run_script, steady
+from workloads import ADAMW, TRAINED, loss_of, model_to_train, training_step
 
 import torch_modcache as modcache
 
@@ -20,23 +20,24 @@ def assert_same_gradients(fast, model, inputs):
     for one in (fast, model):
         torch.manual_seed(0)
         one.zero_grad()
-        one(**inputs)[0].sin().mean().backward()
+        loss_of(one, inputs).backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in one.parameters() if weight.grad is not None]))
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[1].norm()  # rounding flips a few ReLUs
 
 
-@pytest.mark.parametrize("name", ["MiniLM-L6", "ResNet-50"])
+@pytest.mark.parametrize("name", TRAINED)
 def test_training_step(record, name):
-    model, inputs = load(name)
-    inputs = training_inputs(inputs)
+    model, inputs = model_to_train(name)
     torch.compiler.reset()
     ways = {"eager": lambda model: model, "torch.compile": torch.compile, "modcache": modcache.wrap}
-    peers = {label: way(copy.deepcopy(model).train()) for label, way in ways.items()}
-    steps = {label: training_step(peer, inputs) for label, peer in peers.items()}
+    peers = {label: way(copy.deepcopy(model)) for label, way in ways.items()}
+    steps = {label: training_step(peer, inputs, ADAMW) for label, peer in peers.items()}
     for step in [*steps.values()] * 2:
         step()
-    assert_same_gradients(peers["modcache"], model.train(), inputs)
+    assert_same_gradients(peers["modcache"], model, inputs)
     record(f"training, {name}", steady("Training step", name, steps, SECONDS)["modcache"])
+    row = FIGURES["Training step"][name]
+    row["vs the faster"] = min(row["vs eager"], row["vs torch.compile"])
     assert modcache.report(peers["modcache"]).eager_calls == 1
 
 

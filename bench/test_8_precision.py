@@ -1,6 +1,7 @@
-"""Each precision beside ONNX Runtime and OpenVINO, with what it costs in accuracy."""
+"""Each precision beside ONNX Runtime, OpenVINO and zentorch, with what it costs in accuracy."""
 
 import functools
+import importlib.util
 import statistics
 
 import precision_peers
@@ -19,6 +20,9 @@ PEERS = {
     "int8": {"ONNX Runtime": precision_peers.onnx_runtime, "OpenVINO": precision_peers.openvino},
     "bf16": {"OpenVINO": precision_peers.openvino},
 }
+if importlib.util.find_spec("zentorch"):  # `make bench` installs it on AMD's processors
+    for _precision in ("float32", "bf16"):
+        PEERS[_precision]["zentorch"] = precision_peers.zentorch
 
 
 def wrapped(model, inputs, precision):

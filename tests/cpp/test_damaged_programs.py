@@ -20,7 +20,8 @@ from torch_modcache.encryption import container
 pytestmark = [pytest.mark.cpp, pytest.mark.filterwarnings("ignore:no packed plan takes a batch of 1")]
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 STEPS = """reshape permute slice select expand cat pad embedding arange fused panels layer product max_pool attention
-recurrence torch float32 bf16 int8 int4 winograd depthwise"""
+recurrence torch float32 bf16 int8 int4 winograd depthwise grouped chain fold grouped_product weight_gradient sums
+moments attention_gradients"""
 
 
 def test_mutated_programs_and_operands_under_the_sanitizers():

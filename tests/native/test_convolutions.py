@@ -146,3 +146,23 @@ def test_a_layer_that_others_read_is_no_link():
     program = Lowered(lambda x, one, other: convolve(y := functional.conv2d(x, one), other) + y, *given, frozen=[1, 2])
     assert program.steps == ["layer", "layer"]
     program.check(*given)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True], ids=["live", "frozen"])
+@pytest.mark.parametrize("has_shift", [False, True], ids=["scaled", "shifted"])
+def test_a_convolution_takes_in_a_factor_for_each_feature(is_frozen, has_shift):
+    def function(x, weight, bias, factors, shifts):
+        scaled = PLAIN["window"](x, weight, None if has_shift else bias) * factors.view(1, -1, 1, 1)
+        return (scaled + shifts[:, None, None] if has_shift else scaled).relu()
+
+    given = [*PLAIN["window"].operands(), torch.randn(70), torch.randn(70)]
+    program = Lowered(function, *given, frozen=range(1, 5) if is_frozen else ())
+    assert program.steps[-1] == "layer"
+    check(program, given)
+
+
+def test_a_factor_for_each_column_stays_apart():
+    given = [torch.randn(shape) for shape in [(1, 4, 5, 5), (5, 4, 1, 1), (5,)]]
+    program = Lowered(lambda x, weight, factors: functional.conv2d(x, weight) * factors, *given, frozen=[1, 2])
+    assert program.steps == ["layer", "fused"]
+    program.check(*given)

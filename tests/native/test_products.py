@@ -6,6 +6,8 @@ import pytest
 import torch
 from programs import Lowered, assert_near, run_step
 
+from torch_modcache.native.library import NativeError
+
 LARGE = 512  # rows, from which a tile unit is used
 
 
@@ -72,3 +74,15 @@ def test_batched_products_are_lowered(variant):
     program = Lowered(torch.bmm, *given)
     for batch, rows, depth, columns in [(3, 9, 5, 20), (2, 1, 7, 3), (0, 9, 5, 20), (2, 9, 0, 20)]:
         program.check(torch.randn(batch, rows, depth), torch.randn(depth, columns).expand(batch, -1, -1))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 1e-2)], ids=str)
+def test_each_expert_takes_its_own_rows(variant, dtype, tolerance):
+    def experts(x, weights, offsets):
+        return torch.nn.functional.grouped_mm(x, weights.mT, offs=offsets)
+
+    x, weights = torch.randn(200, 48).to(dtype), torch.randn(5, 40, 48).to(dtype)
+    program = Lowered(experts, x, weights, offsets := torch.tensor([1, 1, 30, 190, 200], dtype=torch.int32))
+    assert_near(*(results[0] for results in program.both(x, weights, offsets)), tolerance)
+    with pytest.raises(NativeError, match="offsets"):
+        program.run([x, weights, offsets + 1], [x[:, :40]])

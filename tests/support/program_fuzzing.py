@@ -20,6 +20,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_modcache as modcache
+from torch_modcache import internals
 from torch_modcache.native.running import ProgramFunction
 
 # As torch numbers them. The runtime passes complex64 on without knowing it.
@@ -32,7 +33,7 @@ ODD_NUMBERS = [-1, -2, 12, 96, 255, 2**16, 2**31, 2**32 + 1, 2**48, 2**62, 2**63
 ODD_WORDS = ["", "_", "[", "]", "(", ")", ";", "\n", "\0", "nan", "s0", "s9", "(// 1 0)", "(** 2 64)", "(+ " * 40]
 KINDRED_WORDS = [
     ["float32", "bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"],
-    ["float32", "bf16", "int8", "int8_weights", "int4", "winograd", "depthwise"],
+    ["float32", "bf16", "int8", "int8_weights", "int4", "winograd", "depthwise", "grouped"],
     ["none", "relu", "relu6", "gelu", "silu", "hardswish"],
     ["tanh", "gru", "lstm"],
 ]
@@ -87,6 +88,22 @@ def _attention(self, query, cache, mask):
     return masked, functional.scaled_dot_product_attention(cache, cache, cache, is_causal=True)
 
 
+def _other_products(self, x, experts, offsets):
+    return torch.bmm(experts, experts.mT), functional.grouped_mm(x, experts.mT, offs=offsets)
+
+
+def _gradients(self, x, heads):
+    aten, norm = torch.ops.aten, self.norm
+    normed, *statistics = internals.batch_norm_functional(
+        x, norm.weight, None, norm.bias, norm.weight, True, 0.1, 1e-5
+    )[:3]
+    of_norm = aten.native_batch_norm_backward(normed, x, norm.weight, None, None, *statistics, True, 1e-5, [True] * 3)
+    settings = [[2, 2], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3]
+    of_convolution = aten.convolution_backward(x[:, :, ::2, ::2], x, self.convolution.weight, [16], *settings)
+    attended = internals.cpu_attention(heads, heads, heads, 0.0, True)
+    return of_norm, of_convolution, internals.cpu_attention_gradients(*[heads] * 4, *attended, 0.0, True)
+
+
 def _models():
     def layers():
         return nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.LayerNorm(96), nn.Linear(96, 70))
@@ -103,6 +120,16 @@ def _models():
         yield nn.Linear(6, 33), [torch.randn(rows, 6)], {}
     for precision in (None, "int8"):
         yield images(), [torch.randn(1, 3, 12, 13)], {"freeze": True, "precision": precision}
+    light = [nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.Conv2d(16, 16, 1), nn.GroupNorm(4, 16)]
+    others = [nn.Conv2d(16, 16, 3, groups=4), nn.Conv2d(16, 9, 2, dilation=2), nn.ConvTranspose2d(9, 17, 3, 2)]
+    yield nn.Sequential(*light, *others), [torch.randn(2, 3, 7, 9)], {"freeze": True}
+    yield (
+        Forward(_other_products),
+        [torch.randn(9, 8), torch.randn(2, 12, 8), torch.tensor([0, 0], dtype=torch.int32)],
+        {},
+    )
+    trained = Forward(_gradients, norm=nn.BatchNorm2d(16), convolution=nn.Conv2d(16, 16, 3))
+    yield trained, [torch.randn(2, 16, 16, 17), torch.randn(2, 2, 5, 8)], {}
     for queries in (1, 6):
         operands = [torch.randn(2, 2, queries, 8), torch.randn(2, 1, 5, 8), torch.randn(2, 1, queries, 5 + queries)]
         yield Forward(_attention), operands, {}

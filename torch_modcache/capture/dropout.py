@@ -6,6 +6,7 @@ A draw must follow the seed, so it runs apart from compiled code. Left whole, ea
 import torch
 from torch import fx
 
+from torch_modcache import internals
 from torch_modcache.plan.expressions import example
 from torch_modcache.symbolic.traced import VALUE
 
@@ -18,7 +19,7 @@ def has_a_fused_kernel(x: torch.Tensor) -> bool:
 
 def can_draw_ahead(source: fx.Node, p: float, train: bool | None) -> bool:
     x = source.meta[VALUE]
-    if not (train and 0 < p < 1 and x.is_contiguous()) or source.target is aten.empty_strided.default:
+    if not (train and 0 < p < 1 and x.is_contiguous()) or x.is_complex() or source.target is aten.empty_strided.default:
         return False
     # The fused kernel's draws follow the alignment of its input, which is known only for a fresh tensor.
     return (
@@ -33,4 +34,6 @@ def with_mask_drawn_ahead(x: torch.Tensor, p: float) -> tuple[torch.Tensor, torc
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         return (wide * mask * (1 / (1 - p))).to(x.dtype), mask
     mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)  # the CPU draws the same for any dtype
-    return x * (mask.to(x.dtype) / (1 - p)), mask
+    with internals.no_modes():
+        factor = (torch.ones((), dtype=x.dtype, device="cpu") / (1 - p)).item()  # rounded as in eager
+    return aten.native_dropout_backward.default(x, mask, factor), mask  # whose gradient keeps only the mask

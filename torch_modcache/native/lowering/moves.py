@@ -264,6 +264,15 @@ def _products(site: Site) -> Slot:
     return site.step("product", site.slot(), site.slot("mat2"), None)
 
 
+@_for("_grouped_mm.default")
+def _grouped_product(site: Site) -> Slot:
+    left, given = site.example(), site.given
+    is_of_experts = (left.ndim, site.example("mat2").ndim) == (2, 3) and given["offs"] and not given["bias"]
+    if not (is_of_experts and left.dtype in FLOATS and site.node.meta[VALUE].dtype is left.dtype):
+        raise Unsupported
+    return site.step("grouped_product", site.slot(), site.slot("mat2"), site.slot("offs"))
+
+
 @_for("mm.default addmm.default")
 def _product(site: Site) -> Slot:
     *bias, left, right = site.node.args[:3]

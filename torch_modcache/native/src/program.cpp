@@ -41,6 +41,7 @@ constexpr StepKind kStepKinds[] = {
     {"layer", read_layer},
     {"chain", read_chain},
     {"product", read_product},
+    {"grouped_product", read_grouped_product},
     {"fold", read_fold},
     {"weight_gradient", read_weight_gradient},
     {"sums", read_sums},

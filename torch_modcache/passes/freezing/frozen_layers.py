@@ -98,13 +98,22 @@ def joined(tensors: Any) -> Any:
     return torch.cat(list(tensors)) if tensors[1:] else tensors[0]
 
 
-def factors_and_shifts(bias: Any, gain: Any, shift: Any, mean: Any, variance: Any, epsilon: float) -> tuple[Any, Any]:
-    """For each feature, what a batch norm multiplies by, and what it makes of the bias of the layer before it."""
-    wide = torch.promote_types(variance.dtype, torch.float32)
-    factors = (variance.to(wide) + epsilon).rsqrt()
-    factors = factors if gain is None else factors * gain
-    shifts = (-mean if bias is None else bias - mean) * factors
-    return factors, shifts if shift is None else shifts + shift
+def factors_and_shifts(
+    bias: Any, gain: Any, shift: Any, mean: Any = None, variance: Any = None, epsilon: float = 0
+) -> tuple[Any, Any]:
+    """For each feature, what a batch norm multiplies by, and what it makes of the bias of the layer before it.
+
+    Without statistics, it only has a gain and a shift.
+    """
+    if variance is None:
+        factors = gain.flatten()
+    else:
+        factors = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + epsilon).rsqrt()
+        factors = factors if gain is None else factors * gain
+        bias = -mean if bias is None else bias - mean
+    if bias is None:
+        return factors, None if shift is None else shift.flatten()
+    return factors, bias * factors if shift is None else bias * factors + shift.flatten()
 
 
 def folded(weight: Weight, bias: Any, *norm: Any) -> tuple[Weight, Any]:

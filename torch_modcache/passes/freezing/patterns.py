@@ -183,7 +183,7 @@ def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
         is_served &= operands[0].dtype is torch.float32 or not saves_statistics
         if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
             layer = Attention(operands[0].dtype, "float32", _follows_a_lowered_layer(given["query"]))
-            node.replace_all_uses_with(new := _add(layer, node, given))
+            _bypass(node, new := _add(layer, node, given))  # fx would keep it, since it can draw
             yield new
 
 
@@ -207,6 +207,28 @@ def _take_in_batch_norm(node: fx.Node, layer: Convolution, freezing: Freezing) -
             node.update_arg(_NORM, (*norm.args[1:5], norm.args[6]))
             _bypass(result, node)
             node.graph.erase_node(norm)
+
+
+def _take_in_scaling(node: fx.Node, layer: Convolution, freezing: Freezing) -> None:
+    """A factor and then a shift for each feature, which is how detectors write a batch norm that never trains."""
+
+    def operand_of(user: Any, target: Any, source: fx.Node) -> Any:
+        if not (user and user.target is target and not user.kwargs and user.args[0] is source):
+            return None
+        other, result = user.args[1], node.meta[VALUE]
+        if not (isinstance(other, fx.Node) and (other in freezing.constant or layer.has_live_weights)):
+            return None
+        by_feature = [1, _shape(node)[1], *[1] * (result.ndim - 2)]
+        fits = _shape(other) in (by_feature, by_feature[1:]) and not other.meta.get(IS_SIZED_BY_CALL)
+        return other if fits and other.meta[VALUE].dtype is result.dtype is torch.float32 else None
+
+    scaled = _only_user(node)
+    if not node.args[_NORM] and (factors := operand_of(scaled, aten.mul.Tensor, node)):
+        shifts = operand_of(shifted := _only_user(scaled), aten.add.Tensor, scaled)
+        (shifted if shifts else scaled).prepend(node)  # so that both are ready
+        node.update_arg(_NORM, (factors, shifts))
+        for done in (shifted, scaled) if shifts else (scaled,):
+            _bypass(done, node)
 
 
 def _take_in_residual(node: fx.Node, _: Convolution, freezing: Freezing) -> None:
@@ -241,6 +263,7 @@ class _Pattern(NamedTuple):
 _PATTERNS = [
     _Pattern(_take_in_padding, (Convolution,), needs_our_kernel=True),
     _Pattern(_take_in_batch_norm, (Convolution,), needs_our_kernel=False),
+    _Pattern(_take_in_scaling, (Convolution,), needs_our_kernel=True),
     _Pattern(_take_in_residual, (Convolution,), needs_our_kernel=True),
     _Pattern(_take_in_activation, (Convolution, Linear), needs_our_kernel=True),
 ]

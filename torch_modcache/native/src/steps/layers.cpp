@@ -50,6 +50,18 @@ void require_fitting_weights(LayerCall& call) {
   }
 }
 
+Tensor run_layer(const Frame& frame, Slot result, const LayerOperands& given, const LayerSettings& settings) {
+  const Tensor x = (settings.kind == LayerKind::kGrouped ? as_float_image : as_image)(frame, *given.x);
+  const Tensor bias = for_whole_panels(frame, given.bias, settings.features);
+  const Dtype dtype = dtype_for_kernels(settings.dtype);
+  const Dims shape = shape_after(x.shape(), settings.window, settings.features);
+  const Tensor y = frame.new_contiguous(dtype == settings.dtype ? result : kNoSlot, dtype, shape);
+  const Tensor residual = given.residual ? as_image(frame, *given.residual) : Tensor();
+  require(!given.residual || have_same_shape(residual, y), "the residual has another shape than the result");
+  compute_layer(frame, {&x, given.weights, given.extra, &bias, given.residual ? &residual : nullptr}, settings, y);
+  return converted(frame, from_image(frame, y, given.x->rank), settings.dtype, result);
+}
+
 }  // namespace
 
 Tensor for_whole_panels(const Frame& frame, const Tensor* by_feature, Index features) {
@@ -71,18 +83,6 @@ void compute_layer(const Frame& frame, const LayerOperands& given, const LayerSe
                  given.residual, &y,      settings.window, 0,           settings.activation};
   require_fitting_weights(call);
   if (y.count()) frame.kernels->layer(call);
-}
-
-Tensor run_layer(const Frame& frame, Slot result, const LayerOperands& given, const LayerSettings& settings) {
-  const Tensor x = (settings.kind == LayerKind::kGrouped ? as_float_image : as_image)(frame, *given.x);
-  const Tensor bias = for_whole_panels(frame, given.bias, settings.features);
-  const Dtype dtype = dtype_for_kernels(settings.dtype);
-  const Dims shape = shape_after(x.shape(), settings.window, settings.features);
-  const Tensor y = frame.new_contiguous(dtype == settings.dtype ? result : kNoSlot, dtype, shape);
-  const Tensor residual = given.residual ? as_image(frame, *given.residual) : Tensor();
-  require(!given.residual || have_same_shape(residual, y), "the residual has another shape than the result");
-  compute_layer(frame, {&x, given.weights, given.extra, &bias, given.residual ? &residual : nullptr}, settings, y);
-  return converted(frame, from_image(frame, y, given.x->rank), settings.dtype, result);
 }
 
 Tensor panels_of(const Frame& frame, Slot result, Tensor weights, const Tensor* factors) {

@@ -40,7 +40,6 @@ struct LayerWords {
 };
 
 LayerKind read_layer_kind(Line& line);
-Tensor run_layer(const Frame& frame, Slot result, const LayerOperands& given, const LayerSettings& settings);
 // Checks the weights, and runs the kernel. The images and the bias are as it takes them, and have their planned shapes.
 void compute_layer(const Frame& frame, const LayerOperands& given, const LayerSettings& settings, const View& y);
 // With no tensor, zeros.

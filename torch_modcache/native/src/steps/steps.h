@@ -41,6 +41,7 @@ Action read_chain(Line& line);
 
 // products.cpp
 Action read_product(Line& line);
+Action read_grouped_product(Line& line);
 
 // images.cpp
 Action read_max_pool(Line& line);
