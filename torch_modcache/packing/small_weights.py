@@ -7,7 +7,7 @@ import torch
 
 from torch_modcache.guards.stream import tensor_digest
 from torch_modcache.passes.rewriting import Rewriter
-from torch_modcache.plan.graph import Graph, Lowered, TensorSpec, values_in
+from torch_modcache.plan.graph import Graph, Lowered, TensorSpec
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 from torch_modcache.plan.plan import Plan
 
@@ -85,7 +85,7 @@ def _part_of(
     numbered = list(enumerate(graph.nodes, len(graph.inputs)))
     for value, node in reversed(numbered):
         if value in needed and value not in stops:
-            needed.update(values_in([node.args, list(node.kwargs.values())]))
+            needed.update(node.operands())
     read = [position for position in range(len(graph.inputs)) if position in needed]
     inputs = [*((position, graph.inputs[position]) for position in read), *given]
     numbers = {value: number for number, (value, _) in enumerate(inputs)}

@@ -13,7 +13,7 @@ import torch
 from torch_modcache import internals
 from torch_modcache.operators.quantizing import INT4_GROUP, Weight
 from torch_modcache.passes.rewriting import Rewriter, Transcript
-from torch_modcache.plan.graph import Graph, Lowered, Node, decode_argument, find_operator, values_in
+from torch_modcache.plan.graph import Graph, Lowered, Node, decode_argument, find_operator
 from torch_modcache.plan.plan import Plan, Subgraph
 
 _SMALLEST_TABLE = 4096  # elements. Smaller ones, such as those of relative positions, save nothing.
@@ -73,7 +73,7 @@ def sites_in(plan: Plan, subgraph: Subgraph) -> Iterator[Site]:
     paths = {position: plan.weights[value - first] for position, value in frozen.items()}
     made: Any = {position: _without_data(graph.inputs[position]) for position in paths}
     for position, node in enumerate(() if subgraph.eager_reason else graph.nodes):
-        number, used = len(graph.inputs) + position, values_in([node.args, list(node.kwargs.values())])
+        number, used = len(graph.inputs) + position, node.operands()
         operands = _OPERANDS.get(node.operator)
         is_lookup = operands and operands.role is Role.EMBEDDING  # even of fixed rows, as of positions
         if used and all(value in made for value in used) and not is_lookup:

@@ -72,6 +72,10 @@ class Node(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
 
+    def operands(self) -> list[int]:
+        """The numbers of the values that it reads."""
+        return values_in([self.args, list(self.kwargs.values())])
+
 
 class Lowered(NamedTuple):
     """Marks a weight that the graph rounds to a lower precision and widens again. Code may skip the widening, and
@@ -152,7 +156,7 @@ class Graph:
 
     def is_consistent(self) -> bool:
         """Whether every value is made before it is used."""
-        uses = [*(values_in([node.args, list(node.kwargs.values())]) for node in self.nodes), self.outputs]
+        uses = [*map(Node.operands, self.nodes), self.outputs]
         in_order = all(value in range(known) for known, used in enumerate(uses, len(self.inputs)) for value in used)
         return in_order and len(self.outputs) == len(self.output_specs)
 

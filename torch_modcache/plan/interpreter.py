@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_modcache.plan.graph import Graph, decode_argument, find_operator, runnable, values_in
+from torch_modcache.plan.graph import Graph, decode_argument, find_operator, runnable
 
 
 def call_operator(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -21,7 +21,7 @@ class Interpreter:
             self._output_positions.setdefault(value, []).append(position)
         last_use = {len(graph.inputs) + position: position for position in range(len(graph.nodes))}
         for position, node in enumerate(graph.nodes):
-            last_use |= dict.fromkeys(values_in([node.args, list(node.kwargs.values())]), position)
+            last_use |= dict.fromkeys(node.operands(), position)
         self._dead_after: list[list[int]] = [[] for _ in graph.nodes]
         for value, position in last_use.items():
             self._dead_after[position].append(value)

@@ -1,5 +1,6 @@
 """The work on frozen weights that is done once, before their code first runs."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_modcache.plan.graph import Graph, Node, values_in
+from torch_modcache.plan.graph import Graph, Node
 from torch_modcache.plan.interpreter import Interpreter, call_operator
 
 
@@ -35,19 +36,29 @@ class Preparation:
     def parts(self) -> list[Part]:
         """Plans for other calls prepare each layer's weights alike, even where they differ in something else."""
         graph, first = self.graph, len(self.graph.inputs)
-        groups: dict[int, set[int]] = {}  # for each value that a node makes: all that are joined to it
+        joined_to = list(range(first + len(graph.nodes)))  # each value leads to the one that stands for its group
+
+        def group_of(value: int) -> int:
+            while joined_to[value] != value:
+                joined_to[value] = joined_to[joined_to[value]]
+                value = joined_to[value]
+            return value
+
         for value, node in enumerate(graph.nodes, first):
-            joined = {value}.union(*(groups[one] for one in _operands_of(node) if one >= first))
-            groups |= dict.fromkeys(joined, joined)
-        positions: dict[int, list[int]] = {}
+            for operand in node.operands():
+                if operand >= first:
+                    joined_to[group_of(operand)] = value
+        values, positions = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+        for value in range(first, len(joined_to)):
+            values[group_of(value)].append(value)
         for position, value in enumerate(graph.outputs):
-            positions.setdefault(min(groups.get(value, [value])), []).append(position)
-        return [self._part(sorted(groups.get(start, [])), some) for start, some in positions.items()]
+            positions[group_of(value)].append(position)
+        return [self._part(values[group], some) for group, some in positions.items()]
 
     def _part(self, values: list[int], positions: list[int]) -> Part:
         graph, first = self.graph, len(self.graph.inputs)
         nodes, outputs = [graph.nodes[value - first] for value in values], [graph.outputs[n] for n in positions]
-        used = [*(one for node in nodes for one in _operands_of(node)), *outputs]
+        used = [*(one for node in nodes for one in node.operands()), *outputs]
         reads = list(dict.fromkeys(one for one in used if one < first))
         numbers = {value: number for number, value in enumerate([*reads, *values])}
         part = Graph(
@@ -65,10 +76,6 @@ class Preparation:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Preparation":
         return cls(Graph.from_json(data["graph"]), data["reads"], data["keeps"])
-
-
-def _operands_of(node: Node) -> list[int]:
-    return values_in([node.args, list(node.kwargs.values())])
 
 
 def _renumbered(node: Node, numbers: dict[int, int]) -> Node:
