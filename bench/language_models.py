@@ -1,6 +1,8 @@
 """The language models of the benchmarks, their text, and how their tokens are timed."""
 
+import contextlib
 import functools
+import sys
 import time
 from unittest import mock
 
@@ -28,19 +30,27 @@ def real_text(rows, length):
 
 
 def token_times(model, ids, tokens, clock=time.perf_counter):
-    """The start, and when each greedy token is known: that is when transformers' rules are asked whether to stop."""
-    times, must_stop = [], transformers.MaxLengthCriteria.__call__
+    """The start, and when each greedy token is known: that is when the rules are first asked whether to stop."""
+    times, must_stop = {}, transformers.MaxLengthCriteria.__call__  # by the length of the sequences
 
-    def noting(*args, **kwargs):
-        times.append(clock())
-        return must_stop(*args, **kwargs)
+    def noting_theirs(criterion, sequences, *args, **kwargs):
+        times.setdefault(sequences.shape[1], clock())
+        return must_stop(criterion, sequences, *args, **kwargs)
+
+    def noting_ours(endings, length, latest):
+        times[length] = clock()
+        return may_come(endings, length, latest)
 
     settings = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
-    with mock.patch.object(transformers.MaxLengthCriteria, "__call__", noting):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(transformers.MaxLengthCriteria, "__call__", noting_theirs))
+        if endings := getattr(sys.modules.get("torch_modcache.huggingface.token_loop"), "Endings", None):
+            may_come = endings.may_come  # earlier releases ask transformers after each token
+            patches.enter_context(mock.patch.object(endings, "may_come", noting_ours))
         start = clock()
         model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     assert len(times) == tokens
-    return [start, *times]
+    return [start, *times.values()]
 
 
 def perplexity(logits_of, ids):

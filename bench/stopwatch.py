@@ -6,11 +6,10 @@ from torch_modcache.native.library import library
 
 
 class Stopwatch:
-    def __init__(self, monkeypatch, others=()):
-        """`others`: the owners and names of further functions to count."""
+    def __init__(self, monkeypatch):
         self.seconds, native = 0.0, library().c
-        for owner, name in ((native, "modcache_run"), (native, "modcache_resume"), *others):
-            monkeypatch.setattr(owner, name, self._around(getattr(owner, name)))
+        for name in ("modcache_run", "modcache_run_on_caches", "modcache_resume"):
+            monkeypatch.setattr(native, name, self._around(getattr(native, name)))
 
     def _around(self, function):
         def timed(*args):

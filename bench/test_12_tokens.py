@@ -5,7 +5,6 @@ import statistics
 import time
 
 import pytest
-import transformers
 from figures import FIGURES, run_script
 from language_models import language_model, real_text, token_times
 from stopwatch import Stopwatch
@@ -21,13 +20,13 @@ def between_tokens(times):
 
 @pytest.mark.parametrize("precision", [None, "int8"])
 def test_own_python_for_a_token(record, monkeypatch, precision):
-    """All of a token but the plan's native call, and transformers' stopping rules."""
+    """All of a token but the plan's native call, which also chooses the greedy token."""
     fast = modcache.wrap(language_model("SmolLM2-135M"), precision=precision, background=False, strict=True)
     for _ in range(3):
         whole = between_tokens(token_times(fast, ids := real_text(1, 32), 40))
     eager_calls = modcache.report(fast).eager_calls
-    others = Stopwatch(monkeypatch, [(transformers.StoppingCriteriaList, "__call__")])
-    own = between_tokens(token_times(fast, ids, TOKENS, lambda: time.perf_counter() - others.seconds))
+    native = Stopwatch(monkeypatch)
+    own = between_tokens(token_times(fast, ids, TOKENS, lambda: time.perf_counter() - native.seconds))
     assert modcache.report(fast).eager_calls == eager_calls
     FIGURES["A decoded token of SmolLM2-135M"][precision or "as loaded"] = {
         "our own Python (ms)": record("our own Python", own) * 1e3,

@@ -43,14 +43,14 @@ class Digits:
 @pytest.fixture
 def in_streaks(monkeypatch):
     """An item for each token that a streak has computed."""
-    computed, logits = [], Streak.logits
+    computed, compute = [], Streak._compute
 
     def counting(*args, **kwargs):
-        result = logits(*args, **kwargs)
-        computed.extend([1] * (result is not None))
-        return result
+        is_done = compute(*args, **kwargs)
+        computed.extend([1] * is_done)
+        return is_done
 
-    monkeypatch.setattr(Streak, "logits", counting)
+    monkeypatch.setattr(Streak, "_compute", counting)
     return computed
 
 

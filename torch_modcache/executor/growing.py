@@ -4,39 +4,31 @@ Rows go only where no tensor looks yet, and only after every subgraph has succee
 """
 
 import weakref
-from array import array
 from collections.abc import Mapping, Sequence
 from operator import is_
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.guards.call import EarlierCalls
-from torch_modcache.native.growing_cache import GrowingCache
+from torch_modcache.native.growing_cache import CachesOfACall, GrowingCache
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Append, Plan
-
-# For each of a plan's appends, group after group: a tensor, or the library's handle on one.
-Rows: TypeAlias = "list[torch.Tensor] | array[int]"
 
 
 class _Buffer:
     """The library's buffer, with the tensors that Python has of it."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], dim: int) -> None:
-        self._cache, self._storage = GrowingCache(tensors, dim), 0
+        self.cache, self._storage = GrowingCache(tensors, dim), 0
         self.tensors: Sequence[torch.Tensor] = ()
         self._earlier: list[weakref.ref[torch.Tensor]] = []
-        self._take_views()
+        self.take_views()
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         """One that has been given other `data` no longer uses the storage."""
         return len(tensors) == len(self.tensors) and all(map(is_, tensors, self.tensors)) and self._other_users() >= 0
-
-    def append(self, rows: Rows, length: int) -> None:
-        self._cache.append(rows, length)
-        self._take_views()
 
     def release_earlier(self) -> bool:
         """Those from before the latest rows. False: somebody holds further views, which cannot be found."""
@@ -55,8 +47,8 @@ class _Buffer:
     def _other_users(self) -> int:
         return int(internals.storage_use_count(self._storage)) - self._own_users
 
-    def _take_views(self) -> None:
-        self._stacked, earlier = self._cache.stacked(), list(map(weakref.ref, self.tensors))
+    def take_views(self) -> None:
+        self._stacked, earlier = self.cache.stacked(), list(map(weakref.ref, self.tensors))
         with internals.BelowAutogradViews():  # or autograd would keep the buffer alive for a released tensor
             self.tensors = self._stacked.unbind()
         if (storage := internals.storage_address(self._stacked)) != self._storage:  # it is new, or has moved
@@ -96,11 +88,18 @@ class GrowingCaches:
                     inputs[append.input] = view
         return inputs
 
-    def append(self, plan: Plan, rows: Rows, sizes: Mapping[str, int]) -> None:
-        start = 0
+    def for_library(self, plan: Plan) -> CachesOfACall:
+        return CachesOfACall([self._buffers[group[0].input].cache for group in plan.appends_alike])
+
+    def append(self, plan: Plan, outputs: list[torch.Tensor], lengths: Sequence[int]) -> None:
+        """The rows that are among the plan's outputs. The `lengths` are from `lengths_after`."""
+        for group, length in zip(plan.appends_alike, lengths, strict=True):
+            self._buffers[group[0].input].cache.append([outputs[append.output] for append in group], length)
+
+    def take_views(self, plan: Plan) -> None:
+        """Until then, Python's tensors lack the new rows."""
         for group in plan.appends_alike:
-            self._buffers[group[0].input].append(rows[start : start + len(group)], evaluate(group[0].length, sizes))
-            start += len(group)
+            self._buffers[group[0].input].take_views()
 
     def tensors_of(self, group: list[Append]) -> Sequence[torch.Tensor]:
         return self._buffers[group[0].input].tensors
@@ -123,6 +122,11 @@ class GrowingCaches:
             old.release()
         new = self._buffers[group[0].input] = _Buffer(tensors, group[0].dim)
         return new
+
+
+def lengths_after(plan: Plan, sizes: Mapping[str, int]) -> list[int]:
+    """Of each group of growing tensors, once a call has added its rows."""
+    return [evaluate(group[0].length, sizes) for group in plan.appends_alike]
 
 
 def laid_out_by_copying(plan: Plan, inputs: list[torch.Tensor], sizes: Mapping[str, int]) -> list[torch.Tensor]:

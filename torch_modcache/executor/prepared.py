@@ -98,10 +98,6 @@ class JointWatch:
             watch = self.latest = Watch(weights)
         _this_call.watch = watch
 
-    def start_call_untested(self) -> None:
-        """For one that follows another, with nothing between them that could change a weight."""
-        _this_call.watch = self.latest
-
     @staticmethod
     def end_call() -> None:
         _this_call.watch = None

@@ -1,20 +1,32 @@
 """The values of one pass through a plan, and their copies on other devices."""
 
-from array import array
 from typing import Any
 
 import torch
 
 from torch_modcache import internals
 from torch_modcache.devices import find_device
+from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.in_place import InPlaceWrites
 from torch_modcache.executor.runnable import Runner
 from torch_modcache.executor.schedule import ReadySubgraph, Schedule
 from torch_modcache.executor.transfers import transfer
+from torch_modcache.native.growing_cache import CachesOfACall
 
 
 class Run:
-    __slots__ = ("copies", "failures", "in_place", "is_profiled", "ran_code", "rows", "schedule", "state", "values")
+    __slots__ = (
+        "caches",
+        "copies",
+        "failures",
+        "in_place",
+        "is_profiled",
+        "ran_code",
+        "rows_left_in",
+        "schedule",
+        "state",
+        "values",
+    )
 
     def __init__(self, schedule: Schedule | None, values: Any, state: list[torch.Tensor]) -> None:
         """With no `schedule`, it runs on eager kernels where the plain model does, and their errors pass through.
@@ -26,7 +38,8 @@ class Run:
         self.failures = 0
         self.in_place: InPlaceWrites | None = None  # None: partial writes make copies too
         self.ran_code = False
-        self.rows: array[int] | None = None  # if it is not None, a stretch may leave its handles on new rows here
+        self.caches: GrowingCaches | None = None  # if a stretch may read them itself, and leave its new rows there
+        self.rows_left_in: CachesOfACall | None = None  # once one has
         self.is_profiled: bool = internals.is_profiling()
 
     def arguments_for(self, ready: ReadySubgraph) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """Runs a plan at one set of sizes. Inference, training and packed models all go through its one loop."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import is_, itemgetter
@@ -11,7 +10,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.executor.faults import Failure, InputRefused, Unavailable, blame_code, blame_device
-from torch_modcache.executor.growing import GrowingCaches, laid_out_by_copying
+from torch_modcache.executor.growing import GrowingCaches, laid_out_by_copying, lengths_after
 from torch_modcache.executor.in_place import InPlaceWrites
 from torch_modcache.executor.layouts import Layout, conform
 from torch_modcache.executor.results import Results, require_own_memory
@@ -20,7 +19,7 @@ from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
 from torch_modcache.executor.stretches import Stretch
-from torch_modcache.native.library import free_tensors, why_missing
+from torch_modcache.native.library import why_missing
 from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
@@ -108,8 +107,7 @@ class SizedPlan:
         run = Run(schedule, [*inputs, *state, *self._blanks], state)
         if in_place and plan.updates:
             run.in_place = InPlaceWrites()
-        if caches:
-            run.rows = array("Q")
+        run.caches = caches
         joint_watch = self.router.joint_watch if schedule else None
         while True:
             try:
@@ -117,7 +115,7 @@ class SizedPlan:
                     joint_watch.start_call(state)
                 self._forward(run)
                 if caches:
-                    caches.append(plan, run.rows or self._rows_among(run.values), self.sizes)
+                    self._add_rows(run, caches)
                 return run
             except BaseException as error:
                 if random:
@@ -127,12 +125,9 @@ class SizedPlan:
                 if not isinstance(error, _StartAgain):
                     raise
             finally:
-                if run.rows:
-                    free_tensors(run.rows)
-                    run.rows = None
                 if joint_watch:
                     joint_watch.end_call()
-            run.values, run.ran_code = [*inputs, *state, *self._blanks], False
+            run.values, run.ran_code, run.rows_left_in = [*inputs, *state, *self._blanks], False, None
 
     def arithmetic(self) -> Arithmetic:
         """That of the forward subgraphs, as the schedule has them now."""
@@ -204,19 +199,24 @@ class SizedPlan:
         """The buffers are the library's. Without it, a cache is copied as it is outside `generate`."""
         return caches if self.plan.appends and not why_missing() else None
 
-    def _rows_among(self, values: list[Any]) -> list[torch.Tensor]:
-        outputs = self._results.outputs_among(values)
-        return [outputs[append.output] for group in self.plan.appends_alike for append in group]
+    def _add_rows(self, run: Run, caches: GrowingCaches) -> None:
+        lengths = lengths_after(self.plan, self.sizes)
+        if run.rows_left_in:
+            run.rows_left_in.keep_rows(lengths)
+        else:
+            caches.append(self.plan, self._results.outputs_among(run.values), lengths)
+        caches.take_views(self.plan)
 
     def _ran_in_one_call(self, run: Run, stretch: Stretch) -> bool:
         """If not, its subgraphs run one by one, which shows each to a profiler, and shows which one fails."""
         if run.failures or run.is_profiled or not stretch.health.available:
             return False
+        caches = run.caches.for_library(self.plan) if run.caches and stretch.can_use_caches else None
         try:
-            stretch.run(run.values, self.sizes, run.rows)
+            stretch.run(stretch.operands(run.values), run.values, self.sizes, caches)
         except Exception:  # an operator that Python calls may raise anything
             return False
-        run.ran_code = True
+        run.ran_code, run.rows_left_in = True, caches
         return True
 
     def _forward(self, run: Run) -> None:

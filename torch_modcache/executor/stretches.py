@@ -11,8 +11,9 @@ import torch
 from torch_modcache.executor.prepared import Frozen, current_watch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.staleness import Watch
-from torch_modcache.native.library import take_tensors, tensor_array
-from torch_modcache.native.running import ProgramFunction, ProgramSequence, Stage
+from torch_modcache.native.growing_cache import CachesOfACall
+from torch_modcache.native.library import tensor_array
+from torch_modcache.native.running import CacheWiring, ProgramFunction, ProgramSequence, Stage
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.plan import Plan
 
@@ -46,42 +47,67 @@ class _Prepared(NamedTuple):
     addresses: "array[int]"
 
 
+class Operands(NamedTuple):
+    """The tensors of a call, as the library takes them. They serve further calls while the weights are unchanged."""
+
+    addresses: "array[int]"
+    prepared: _Prepared  # which this keeps alive
+
+
 class Stretch:
     def __init__(self, plan: Plan, start: int, members: Sequence[Member]) -> None:
         self.stop, self.members = start + len(members), members
         self.health = members[0].route.device.health
         written = [value for member in members for value in member.route.subgraph.writes]
         later = plan.results.union(*(subgraph.reads for subgraph in plan.subgraphs[self.stop :]))
-        self._rows = _rows_among(written, plan) if len(members) == len(plan.subgraphs) else []
-        self._results = [value for value in written if value in later and value not in self._rows] + self._rows
+        rows = _rows_among(written, plan) if len(members) == len(plan.subgraphs) else []
+        self._results = [value for value in written if value in later and value not in rows] + rows
         self._given = sorted({value for member in members for value in member.reads()}.difference(written))
         self._dead = [value for dead in plan.dead_after[start : self.stop] for value in dead if value in self._given]
         self._symbols = list(dict.fromkeys(name for member in members for name in member.route.subgraph.symbols))
-        self._sequence = self._joined(written)
+        counts = [len(one.frozen.preparation.graph.outputs) if one.frozen else 0 for one in members]
+        # For the plan's values, those of the sequence. Its prepared weights lie between the given and the written.
+        self._numbers = {value: number for number, value in enumerate(self._given)}
+        self._numbers |= {value: number for number, value in enumerate(written, len(self._given) + sum(counts))}
+        self._sequence = self._joined(counts)
+        self._on_caches = self._joined_to_caches(plan, self._results[: -len(rows)]) if rows else None
         self._prepared: _Prepared | None = None
         for position, member in enumerate(members):
             member.route.time_by(self._sequence, position)
 
     @property
-    def keeps_rows(self) -> bool:
-        """Whether it is a whole plan, whose caches' new rows stay in the library."""
-        return bool(self._rows)
+    def can_use_caches(self) -> bool:
+        """Whether it is a whole plan, whose growing tensors and their new rows need not be Python's."""
+        return self._on_caches is not None
 
-    def run(self, values: list[Any], sizes: Mapping[str, int], rows: "array[int] | None") -> None:
-        """If it raises, the values are as they were.
-
-        The new rows of a whole plan's caches need not become Python's tensors, so `rows` gets the handles on them.
-        """
+    def operands(self, values: list[Any]) -> Operands:
         prepared, watch = self._prepared, current_watch()
         if prepared is None or prepared.watch is not watch:
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepare(values, watch)
-        given = tensor_array(map(values.__getitem__, self._given)) + prepared.addresses
-        handles = self._sequence.run_to_handles(given, [sizes[name] for name in self._symbols])
-        if self._rows and rows is not None:
-            rows += handles[-len(self._rows) :]
-            del handles[-len(self._rows) :]
-        for value, tensor in zip(self._results, take_tensors(handles), strict=False):
+        return Operands(tensor_array(map(values.__getitem__, self._given)) + prepared.addresses, prepared)
+
+    def replace(self, operands: Operands, value: int, tensor: torch.Tensor) -> None:
+        """One of the plan's inputs. The caller keeps the tensor alive."""
+        if value in self._numbers:
+            operands.addresses[self._numbers[value]] = tensor_array([tensor])[0]
+
+    def run(
+        self,
+        operands: Operands,
+        values: list[Any],
+        sizes: Mapping[str, int],
+        caches: CachesOfACall | None,
+        best_tokens: "array[int] | None" = None,
+    ) -> None:
+        """Puts its results among the values. If it raises, they are as they were.
+
+        With the plan's `caches`, it reads those, and leaves their new rows in them. It can then fill
+        `best_tokens` from its one result, in place of returning that.
+        """
+        sequence = self._on_caches if caches and self._on_caches else self._sequence
+        results = sequence.run(operands.addresses, [sizes[name] for name in self._symbols], caches, best_tokens)
+        for value, tensor in zip(self._results, results, strict=False):
             values[value] = tensor
         for value in self._dead:
             values[value] = None
@@ -97,11 +123,10 @@ class Stretch:
         self._prepared = prepared if is_covered else None
         return prepared
 
-    def _joined(self, written: list[int]) -> ProgramSequence:
-        counts = [len(one.frozen.preparation.graph.outputs) if one.frozen else 0 for one in self.members]
+    def _joined(self, counts: list[int]) -> ProgramSequence:
+        """The `counts` are of each member's prepared weights."""
         next_prepared, given_count = len(self._given), len(self._given) + sum(counts)
-        numbers = {value: number for number, value in enumerate(self._given)}
-        numbers |= {value: number for number, value in enumerate(written, given_count)}
+        numbers = self._numbers
         stages = []
         for member, count in zip(self.members, counts, strict=True):
             assert member.program
@@ -110,6 +135,16 @@ class Stretch:
             stages.append(Stage(member.program.loaded, reads, symbols))
             next_prepared += count
         return ProgramSequence(stages, given_count, len(self._symbols), [numbers[value] for value in self._results])
+
+    def _joined_to_caches(self, plan: Plan, results: list[int]) -> ProgramSequence:
+        caches = [
+            CacheWiring(
+                [self._numbers.get(append.input, -1) for append in group],
+                [self._numbers[plan.output_values[append.output]] for append in group],
+            )
+            for group in plan.appends_alike
+        ]
+        return self._sequence.on_caches([self._numbers[value] for value in results], caches)
 
 
 def _rows_among(written: list[int], plan: Plan) -> list[int]:

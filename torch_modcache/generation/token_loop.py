@@ -17,23 +17,17 @@ from torch_modcache.dispatch.dispatcher import Dispatcher
 from torch_modcache.dispatch.streak import Constancy, Streak
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.generation.caches import generating
+from torch_modcache.generation.progress import FEEDS, NextArguments, Sequences, can_follow
 from torch_modcache.generation.token_bans import original_of
 from torch_modcache.guards.guards import same
 from torch_modcache.huggingface import token_loop as theirs
+from torch_modcache.native.token_rules import best_tokens
 from torch_modcache.partial.diversion import serve_part
 from torch_modcache.reporting.journal import Answer
 
 # From a wrapper to what its calls go straight to, if anything.
 FindDispatcher = Callable[[Any], Dispatcher | None]
 _TURNS_ALWAYS_TRIED = 16
-
-# From an argument of forward for one token, and the token that follows, to that argument for it.
-_FOLLOWING: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "tokens": lambda _, token: token.unsqueeze(1),
-    "positions": lambda positions, _: positions + 1,
-    "steps": lambda steps, _: steps + 1,
-    "mask": lambda mask, _: torch.constant_pad_nd(mask, (0, 1), 1),
-}
 
 
 class _Thread(threading.local):
@@ -97,8 +91,8 @@ class _TokenLoop:
         self.latest_call: dict[str, Any] | None = None
         self._foreseen: _Foreseen | None = None
         self._has_ended = torch.tensor([False], device="cpu")  # for each row, from the first token on
+        self._have_any_ended = self._have_all_ended = False
         self._idle_turns = 0
-        self._scores: torch.Tensor | None = None
 
     def as_criteria(self) -> Any:
         base: type = type(self._rules.criteria)
@@ -108,92 +102,88 @@ class _TokenLoop:
 
     def _after_their_token(self, sequences: torch.Tensor) -> torch.Tensor:
         """Returns which rows have ended."""
-        call, arguments, token = self.latest_call, self.arguments, sequences[:, -1].clone()
-        if not self._is_last(sequences, token) and call:
+        call, arguments, tokens = self.latest_call, self.arguments, sequences[:, -1].tolist()
+        self._ask_criteria(sequences)
+        self._stream(tokens)
+        if call and not self._have_all_ended:
             self._idle_turns += 1
             # A streak takes two tries in a row.
             if self._idle_turns <= _TURNS_ALWAYS_TRIED or (self._idle_turns // 2).bit_count() == 1:
-                serve_part(lambda *_: self._try_streak(call, arguments, sequences, token), (), {})
+                serve_part(lambda *_: self._try_streak(call, arguments, sequences, tokens), (), {})
         return self._has_ended
 
-    def _is_last(self, sequences: torch.Tensor, token: torch.Tensor) -> bool:
+    def _ask_criteria(self, sequences: torch.Tensor) -> None:
         self._has_ended = self._has_ended | self._rules.criteria(sequences, None)
-        if self._rules.streamer is not None:
-            self._stream(token.clone())
-        return all(self._has_ended.tolist())
+        by_row = self._has_ended.tolist()
+        self._have_any_ended, self._have_all_ended = any(by_row), all(by_row)
 
-    def _stream(self, token: torch.Tensor) -> None:
+    def _stream(self, tokens: list[int]) -> None:
         """The streamer may call wrapped models, which must not take the buffers that hold a streak's only cache."""
+        if self._rules.streamer is None:
+            return
         generating.caches = _thread.loop = None
         try:
-            self._rules.streamer.put(token)
+            self._rules.streamer.put(torch.tensor(tokens, device="cpu"))
         finally:
             generating.caches, _thread.loop = self._caches, self
 
     def _try_streak(
-        self, call: dict[str, Any], arguments: dict[str, Any], sequences: torch.Tensor, token: torch.Tensor
+        self, call: dict[str, Any], arguments: dict[str, Any], sequences: torch.Tensor, tokens: list[int]
     ) -> Answer:
         model, foreseen, self._foreseen = self.dispatcher.model, self._foreseen, None
         tensors = (name for name, value in call.items() if isinstance(value, torch.Tensor))
-        feeds = {name: feed for name in tensors if (feed := huggingface.feed_for(name, model, False)) in _FOLLOWING}
-        if "tokens" not in feeds.values() or not self._is_direct():
+        feeds = {name: feed for name in tensors if (feed := huggingface.feed_for(name, model, False)) and feed in FEEDS}
+        are_usual = "tokens" in feeds.values() and all(can_follow(call[name], feed) for name, feed in feeds.items())
+        if not (are_usual and self._is_direct()):
             return Answer(None, False)
-        # After a prompt, only its last position counts.
-        changing = [call[name] if feed == "mask" else call[name][..., -1:] for name, feed in feeds.items()]
-        following = [_FOLLOWING[feed] for feed in feeds.values()]
-        changing = [follow(tensor, token) for follow, tensor in zip(following, changing, strict=True)]
-        kwargs = {**call, **dict(zip(feeds, changing, strict=True))}
+        changing = NextArguments(call, feeds, tokens)
+        kwargs = {**call, **dict(zip(feeds, changing.tensors, strict=True))}
         if not (streak := self.dispatcher.streak_from(kwargs, feeds, self._caches)):
             return Answer(None, False)
         length = sequences.shape[1]
         if foreseen and foreseen.constancy == streak.constancy and _are_same(foreseen.kwargs, call):
-            changing = self._run(streak, sequences, changing, following)
-        self._foreseen = _Foreseen({**call, **dict(zip(feeds, changing, strict=True))}, streak.constancy)
+            self._run(streak, sequences, changing)
+        self._foreseen = _Foreseen({**call, **dict(zip(feeds, changing.tensors, strict=True))}, streak.constancy)
         if not (count := sequences.shape[1] - length):
             return Answer(None, False)
         self._idle_turns = 0
-        if not self._has_ended.all():
+        if not self._have_all_ended:
             theirs.note_tokens(model, arguments, count)
         return Answer(None, True, streak.sized)
 
-    def _run(
-        self, streak: Streak, sequences: torch.Tensor, changing: list[torch.Tensor], following: list[Any]
-    ) -> list[torch.Tensor]:
-        """Lengthens the sequences in place. Returns the changing arguments of the call that must come next."""
+    def _run(self, streak: Streak, sequences: torch.Tensor, changing: NextArguments) -> None:
+        """Lengthens the sequences in place, and leaves the changing arguments of the call that must come next."""
         journal, is_trusted = self.dispatcher.session.journal, theirs.is_standard_streamer(self._rules.streamer)
-        longer, is_last = sequences, False
+        longer, endings = Sequences(sequences), theirs.Endings(self._rules.criteria)
         try:
-            while not is_last and (is_trusted or self._is_direct()):
-                if (logits := streak.logits(changing, tests_the_model=not is_trusted)) is None:
+            while not self._have_all_ended and (is_trusted or self._is_direct()):
+                if (tokens := self._chosen(streak, longer, changing.tensors, tests_the_model=not is_trusted)) is None:
                     break
                 journal.compiled_calls += 1
-                token = self._chosen(longer, logits)
-                longer = torch.cat([longer, token.unsqueeze(1)], 1)
-                is_last = self._is_last(longer, token)
-                changing = [follow(tensor, token) for follow, tensor in zip(following, changing, strict=True)]
+                if self._have_any_ended and self._rules.filler is not None:
+                    chosen = torch.tensor(tokens, device="cpu")
+                    tokens = torch.where(self._has_ended, self._rules.filler, chosen).tolist()
+                longer.add(tokens)
+                if endings.may_come(longer.length, tokens) or not is_trusted:
+                    self._ask_criteria(longer.tensor())
+                self._stream(tokens)
+                changing.follow(tokens)
         finally:
             streak.finish()
-        sequences.data = longer
-        return changing
+        sequences.data = longer.tensor()
 
-    def _chosen(self, sequences: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        rules, scores = self._rules, self._in_float32(logits[:, -1])
+    def _chosen(
+        self, streak: Streak, sequences: Sequences, changing: list[torch.Tensor], tests_the_model: bool
+    ) -> list[int] | None:
+        rules = self._rules
+        if not (rules.processors or rules.do_sample):
+            return streak.best_tokens(changing, tests_the_model)
+        if (logits := streak.logits(changing, tests_the_model)) is None:
+            return None
+        scores = logits[:, -1].float()
         for processor in rules.processors:
-            scores = processor(sequences, scores)
-        if rules.do_sample:
-            token = torch.multinomial(scores.softmax(1), 1).squeeze(1)
-        else:  # NumPy's takes the same first largest score or NaN, with vector instructions
-            token = torch.from_numpy(scores.numpy().argmax(1))
-        if rules.filler is None or len(token) == 1:
-            return token
-        return torch.where(self._has_ended, rules.filler, token)
-
-    def _in_float32(self, scores: torch.Tensor) -> torch.Tensor:
-        """Each token's go to the same memory. The allocator would map new pages for so many."""
-        if scores.dtype is torch.float32:
-            return scores
-        self._scores = scores.float() if self._scores is None else self._scores.copy_(scores)
-        return self._scores
+            scores = processor(sequences.tensor(), scores)
+        return torch.multinomial(scores.softmax(1), 1).flatten().tolist() if rules.do_sample else best_tokens(scores)
 
 
 @functools.cache

@@ -24,6 +24,23 @@ _STANDARD_STREAMERS = {"TextStreamer", "TextIteratorStreamer", "AsyncTextIterato
 _COLLECTED = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
+class Endings:
+    """Tells where the stopping criteria must be asked. After any other token they would let each row go on."""
+
+    def __init__(self, criteria: Any) -> None:
+        self._limits = [one for one in criteria if type(one).__name__ == "MaxLengthCriteria"]
+        ends = [one for one in criteria if type(one).__name__ == "EosTokenCriteria"]
+        self._tokens = {token for one in ends for token in one.eos_token_id.flatten().tolist()}
+        self._has_others = len(self._limits) + len(ends) < len(criteria)
+
+    def may_come(self, length: int, tokens: list[int]) -> bool:
+        """The `tokens` are the last of rows of this length."""
+        for limit in self._limits:  # which warns once the model has run out of positions
+            if length >= limit.max_length or length > (limit.max_position_embeddings or length):
+                return True
+        return self._has_others or not self._tokens.isdisjoint(tokens)
+
+
 class Loop(NamedTuple):
     """The arguments of one."""
 

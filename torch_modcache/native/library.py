@@ -66,11 +66,14 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "run": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, POINTER(Stop)]),
     "resume": (c_int, [POINTER(Stop), c_void_p, c_int64]),
     "abandon": (None, [POINTER(Stop)]),
-    "free_tensors": (None, [c_void_p, c_int64]),
     "new_cache": (c_void_p, [c_void_p, c_int64, c_int64]),
     "append_rows": (c_int, [c_void_p, c_void_p, c_int64]),
     "view_of_cache": (c_void_p, [c_void_p]),
     "free_cache": (None, [c_void_p]),
+    "add_cache": (c_int, [c_void_p, c_void_p, c_void_p, c_int64]),
+    "run_on_caches": (c_int, [*[c_void_p] * 3, c_int64, *[c_void_p] * 4, c_int, POINTER(Stop)]),
+    "keep_rows": (c_int, [c_void_p, c_int64]),
+    "best_tokens": (c_int, [c_void_p, c_void_p, c_int64]),
     "adjust_scores": (c_int, [c_void_p, c_void_p, c_int64, c_void_p, c_int64]),
     "read_words": (None, [c_void_p, c_int64, c_void_p]),
     "words_are": (c_int, [c_void_p, c_int64, c_char_p]),
@@ -156,10 +159,6 @@ def take_tensors(handles: Iterable[int]) -> list[torch.Tensor]:
     capsules = [_new_capsule(handle, None, None) for handle in handles]
     tensors: list[torch.Tensor] = internals.aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
     return tensors
-
-
-def free_tensors(handles: "array[int]") -> None:
-    library().c.modcache_free_tensors(*handles.buffer_info())
 
 
 def _tensors_are_single_pointers() -> bool:

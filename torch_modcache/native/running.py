@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache.native.growing_cache import CachesOfACall
 from torch_modcache.native.library import Status, Stop, library, take_tensors, tensor_array
 from torch_modcache.native.program import Program
 from torch_modcache.native.torch_calls import TorchCall
@@ -54,6 +55,13 @@ class Stage(NamedTuple):
     symbols: Sequence[int]  # positions among the sequence's sizes
 
 
+class CacheWiring(NamedTuple):
+    """For each tensor of a growing cache, two values of a sequence."""
+
+    inputs: Sequence[int]  # that it stands in for, or -1
+    rows: Sequence[int]  # that get appended to it
+
+
 class Timing(NamedTuple):
     seconds: float
     seconds_in_torch: float
@@ -74,31 +82,53 @@ class ProgramSequence:
         weakref.finalize(self, native.c.modcache_free_sequence, self._handle).atexit = False
         self._native, self._no_results = native, array("Q", [0] * len(results))
         self._seconds = array("d", [0] * 2 * len(stages))
+        self._cache_count = 0
+
+    def on_caches(self, results: Sequence[int], caches: Sequence[CacheWiring]) -> "ProgramSequence":
+        """The same programs, reading from these caches and leaving rows in them. Their calls count for `timing`."""
+        other = ProgramSequence(self._stages, *self._counts, results)
+        other._seconds, other._cache_count = self._seconds, len(caches)
+        for cache in caches:
+            inputs, rows = array("q", cache.inputs), array("q", cache.rows)
+            if self._native.c.modcache_add_cache(other._handle, _address(inputs), _address(rows), len(rows)):
+                raise self._native.error()
+        return other
 
     def timing(self, stage: int) -> Timing:
         """Of the latest call."""
         return Timing(*self._seconds[2 * stage : 2 * stage + 2])
 
-    def run(self, given: "array[int]", sizes: Sequence[int]) -> list[torch.Tensor]:
-        """`given` is from `tensor_array`. The GIL is free while steps run."""
-        return take_tensors(self.run_to_handles(given, sizes))
+    def run(
+        self,
+        given: "array[int]",
+        sizes: Sequence[int],
+        caches: CachesOfACall | None = None,
+        best_tokens: "array[int] | None" = None,
+    ) -> list[torch.Tensor]:
+        """`given` is from `tensor_array`. The GIL is free while steps run.
 
-    def run_to_handles(self, given: "array[int]", sizes: Sequence[int]) -> "array[int]":
-        """The caller must take or free each."""
-        if (len(given), len(sizes)) != self._counts:
+        With caches it can fill `best_tokens` from its first result, and then returns nothing.
+        """
+        if (len(given), len(sizes)) != self._counts or len(caches.handles if caches else ()) != self._cache_count:
             raise ValueError("the program takes another number of tensors or sizes")
         c, stop, results, size_array = self._native.c, Stop(), self._no_results[:], array("q", sizes)
         # Python handles Ctrl-C only in its main thread, and only while that runs Python.
         may_pause = threading.current_thread() is threading.main_thread()
         arrays = _address(size_array), _address(given), _address(results), _address(self._seconds)
         try:
-            status = c.modcache_run(self._handle, *arrays, may_pause, stop)
+            if caches:
+                tokens = best_tokens.buffer_info() if best_tokens else (None, 0)
+                status = c.modcache_run_on_caches(
+                    self._handle, _address(caches.handles), *tokens, *arrays, may_pause, stop
+                )
+            else:
+                status = c.modcache_run(self._handle, *arrays, may_pause, stop)
             while status != _DONE:
                 status = self._resume(status, stop)
         finally:
             if stop.call:
                 c.modcache_abandon(stop)
-        return results
+        return [] if best_tokens else take_tensors(results)
 
     def _resume(self, status: int, stop: Stop) -> int:
         if status == Status.FAILED:

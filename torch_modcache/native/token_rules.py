@@ -1,12 +1,13 @@
-"""The library's penalties, bans, forced tokens and limits on sampling. src/interface.h describes the fields."""
+"""The library's penalties, bans, forced tokens, limits on sampling and greedy choice. src/interface.h has more."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from ctypes import POINTER, c_double, c_int64
 
 import torch
 
-from torch_modcache.native.library import library
+from torch_modcache.native.library import library, tensor_array
 
 
 class Tokens(ctypes.Structure):
@@ -39,3 +40,18 @@ class TokenRules(ctypes.Structure):
         ):
             raise ValueError(str(native.error()))
         return scores
+
+
+def library_reads(logits: torch.Tensor) -> bool:
+    is_usual = logits.dtype in (torch.float32, torch.bfloat16, torch.float16) and logits.ndim in (2, 3)
+    return is_usual and logits.is_cpu and logits.stride(-1) == 1
+
+
+def best_tokens(logits: torch.Tensor) -> list[int]:
+    """The argmax of each row in float32. Logits of more than two dimensions count only at their last position."""
+    if not library_reads(logits):
+        return (logits[:, -1] if logits.ndim > 2 else logits).float().argmax(-1).tolist()
+    tokens, given, native = array("q", [0] * logits.shape[0]), tensor_array([logits]), library()
+    if native.c.modcache_best_tokens(given.buffer_info()[0], *tokens.buffer_info()):
+        raise native.error()
+    return tokens.tolist()

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 
+#include "best_tokens.h"
 #include "copying.h"
+#include "prefetch.h"
 #include "variants.h"
 
 namespace modcache::native {
 namespace {
 
 constexpr auto kTimeBetweenPauses = std::chrono::milliseconds(100);
+constexpr char kCachesDoNotFit[] = "the caches do not fit the programs";
 
 Handle handle_at(ModcacheTensors tensors, Index position) {
   return const_cast<void**>(static_cast<void* const*>(tensors)) + position;
@@ -27,9 +30,15 @@ class Running {
 
 }  // namespace
 
-Call::Call(const Sequence& sequence, const CallArguments& arguments)
+Call::Call(const Sequence& sequence, const CallArguments& arguments, const std::vector<GrowingCache*>& caches)
     : sequence_(sequence), arguments_(arguments), values_(sequence.value_count - sequence.given_count) {
   frame_.kernels = &kernels_in_use(), frame_.arena = arena_.get();
+  require(caches.size() == sequence.cache_sizes.size(), kCachesDoNotFit);
+  for (std::size_t n = 0; n < caches.size(); ++n) {
+    const Tensor& stacked = caches_.emplace_back(Cache{caches[n], taken_from_torch(caches[n]->stacked())}).stacked;
+    require(stacked.sizes[0] == sequence.cache_sizes[n] && bytes_of(stacked.dtype), kCachesDoNotFit);
+    stacked.memory->holds_a_result = true;
+  }
 }
 
 int Call::advance(ModcacheStop& stop) {
@@ -40,6 +49,7 @@ int Call::advance(ModcacheStop& stop) {
     if (!has_started_stage_) start_stage();
     while (step_number_ < stage().program->steps.size()) {
       const Step& next = step();
+      prefetch(next.dead);
       if (next.action) {
         next.action(frame_);
       } else if (const TorchOperator& needed = stage().program->operators[next.operator_number]; needed.bound) {
@@ -81,13 +91,26 @@ void Call::start_stage() {
   for (const Index position : next.symbols) frame_.symbols.push_back(arguments_.sizes[position]);
   frame_.values.resize(std::max<std::size_t>(frame_.values.size(), next.program->value_count));
   frame_.will_leave = next.will_leave;
+  // The weights have pushed torch's objects out of the processor's caches. In so short a loop the misses overlap.
+  for (const Index value : next.reads) {
+    if (char* data; value < sequence_.given_count && sequence_.cache_places[value].cache == CachePlace::kNoCache)
+      torch_api.get_data(handle_at(arguments_.given, value), &data);
+  }
   for (std::size_t slot = 0; slot < next.reads.size(); ++slot) {
     const Index value = next.reads[slot], made = value - sequence_.given_count;
-    frame_.values[slot] = made < 0 ? borrowed_from_torch(handle_at(arguments_.given, value)) : values_[made];
+    frame_.values[slot] = made < 0 ? given_value(value) : values_[made];
   }
   // The frame holds them now, and lets go of each after its last use.
   for (const Index value : next.dead) values_[value - sequence_.given_count].memory.reset();
   has_started_stage_ = true, step_number_ = 0;
+}
+
+Tensor Call::given_value(Index value) const {
+  const CachePlace place = sequence_.cache_places[value];
+  if (place.cache == CachePlace::kNoCache) return borrowed_from_torch(handle_at(arguments_.given, value));
+  Tensor tensor = caches_[place.cache].stacked;
+  select(tensor, 0, place.tensor);
+  return tensor;
 }
 
 void Call::finish_step() {
@@ -98,6 +121,7 @@ void Call::finish_step() {
 void Call::finish_stage() {
   const Stage& done = stage();
   Index value = done.first_write;
+  for (const Result& result : done.program->results) prefetch(result.shape);
   for (const Result& result : done.program->results) {
     const Tensor& tensor = frame_[result.slot];
     const Dims shape = values_of(result.shape, frame_.symbols.data());
@@ -108,9 +132,13 @@ void Call::finish_stage() {
       kept = fit_to_leave(tensor, values_of(result.strides, frame_.symbols.data()));
       kept.memory->holds_a_result = true;
     }
+    if (const CachePlace place = sequence_.cache_places[value]; place.cache != CachePlace::kNoCache)
+      copy(frame_, tensor, caches_[place.cache].growing->room_for(place.tensor, tensor));
     ++value;
   }
-  for (Slot slot = 0; slot < done.program->value_count; ++slot) frame_.values[slot].memory.reset();
+  // Its steps have let go of all others.
+  for (Slot slot = 0; slot < done.program->input_count; ++slot) frame_.values[slot].memory.reset();
+  for (const Result& result : done.program->results) frame_.values[result.slot].memory.reset();
   for (const Index dead : done.dead) values_[dead - sequence_.given_count].memory.reset();
   if (double* const seconds = arguments_.seconds) {
     seconds[2 * stage_number_] = std::chrono::duration<double>(Clock::now() - stage_start_).count();
@@ -145,6 +173,10 @@ Tensor Call::fit_to_leave(const Tensor& tensor, const Dims& strides) const {
 }
 
 void Call::hand_over_results() {
+  if (arguments_.best_tokens) {
+    const Tensor& logits = values_[sequence_.results.at(0) - sequence_.given_count];
+    return find_best_tokens(logits, arguments_.best_tokens, arguments_.rows);
+  }
   std::vector<OwnedHandle> handles;
   for (const Index value : sequence_.results) handles.push_back(for_torch(values_[value - sequence_.given_count]));
   for (std::size_t n = 0; n < handles.size(); ++n) arguments_.results[n] = handles[n].release();

@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Frame {
   const Tensor& operator[](Slot slot) const {
-    require(values[slot].memory != nullptr, "an operand is None");
+    require(bool(values[slot].memory), "an operand is None");
     return values[slot];
   }
   const Tensor* optional(Slot slot) const { return slot == kNoSlot ? nullptr : &(*this)[slot]; }

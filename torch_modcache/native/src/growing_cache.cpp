@@ -42,23 +42,44 @@ GrowingCache::GrowingCache(const Handle* tensors, Index count, Index dim) : coun
 }
 
 void GrowingCache::append(const Handle* rows, Index length) {
-  const Index added = checked(rows[0]).sizes[dim_];
-  require(length >= 0 && length - length_ <= added, "a cache would be longer than its rows");
+  make_room(checked(rows[0]).sizes[dim_]);
+  write(rows, start_ + length_, added_);
+  keep_rows(length);
+}
+
+View GrowingCache::room_for(Index tensor, const View& rows) {
+  require_alike(rows.sizes, rows.rank, rows.dtype, torch_api.cpu);
+  make_room(rows.sizes[dim_]);
+  View room = rows;
+  room.data = memory_.data + (tensor * memory_.capacity + start_ + length_) * strides_[dim_] * bytes_of(dtype_);
+  std::copy_n(strides_.numbers, strides_.rank, room.strides);
+  return room;
+}
+
+void GrowingCache::keep_rows(Index length) {
+  require(length >= 0 && length - length_ <= added_, "a cache would be longer than its rows");
+  start_ += length_ + added_ - length, length_ = length, added_ = 0;
+}
+
+GrowingCache::Operand GrowingCache::checked(Handle handle) const {
+  const Operand operand(handle);
+  require_alike(operand.sizes, operand.rank, operand.dtype, operand.device_type);
+  return operand;
+}
+
+void GrowingCache::require_alike(const Index* sizes, Index rank, Dtype dtype, std::int32_t device_type) const {
+  bool is_alike = rank == sizes_.rank && dtype == dtype_ && device_type == device_type_;
+  for (int dim = 0; is_alike && dim < sizes_.rank; ++dim) is_alike = dim == dim_ || sizes[dim] == sizes_[dim];
+  require(is_alike, "a tensor is unlike the others of its cache");
+}
+
+void GrowingCache::make_room(Index added) {
   if (added > memory_.capacity - start_ - length_) {
     Buffer larger = new_buffer(length_, added);
     require_success(torch_api.copy(view(larger, 0, count_, 0, length_).get(), stacked().get(), 0));
     memory_ = std::move(larger), start_ = 0;
   }
-  write(rows, start_ + length_, added);
-  start_ += length_ + added - length, length_ = length;
-}
-
-GrowingCache::Operand GrowingCache::checked(Handle handle) const {
-  const Operand operand(handle);
-  bool is_alike = operand.rank == sizes_.rank && operand.dtype == dtype_ && operand.device_type == device_type_;
-  for (int dim = 0; is_alike && dim < sizes_.rank; ++dim) is_alike = dim == dim_ || operand.sizes[dim] == sizes_[dim];
-  require(is_alike, "a tensor is unlike the others of its cache");
-  return operand;
+  added_ = added;
 }
 
 GrowingCache::Buffer GrowingCache::new_buffer(Index length, Index added) const {

@@ -13,6 +13,10 @@ class GrowingCache {
   void append(const Handle* rows, Index length);
   OwnedHandle stacked() const { return view(memory_, 0, count_, start_, length_); }
 
+  // An append in two parts, for a cache on the CPU: the caller fills the room of each tensor, and then keeps them all.
+  View room_for(Index tensor, const View& rows);
+  void keep_rows(Index length);
+
  private:
   struct Operand;
   struct Buffer {
@@ -22,6 +26,8 @@ class GrowingCache {
   };
 
   Operand checked(Handle handle) const;
+  void require_alike(const Index* sizes, Index rank, Dtype dtype, std::int32_t device_type) const;
+  void make_room(Index added);
   Buffer new_buffer(Index length, Index added) const;
   // Rows of some of the tensors, stacked.
   OwnedHandle view(const Buffer& buffer, Index first_tensor, Index tensors, Index first_row, Index rows) const;
@@ -34,6 +40,7 @@ class GrowingCache {
   Dims sizes_, strides_;  // of one tensor, whose growing dimension is outermost
   Buffer memory_;
   Index start_ = 0, length_;
+  Index added_ = 0;  // the rows that wait to be kept
 };
 
 }  // namespace modcache::native

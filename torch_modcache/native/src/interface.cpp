@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "best_tokens.h"
 #include "call.h"
 #include "growing_cache.h"
 #include "token_scores.h"
@@ -99,9 +100,7 @@ void modcache_free_sequence(ModcacheSequence* sequence) { delete sequence; }
 
 int modcache_run(const ModcacheSequence* sequence, const int64_t* sizes, ModcacheTensors given,
                  ModcacheOwnedTensor* results, double* seconds, int may_pause, ModcacheStop* stop) {
-  stop->call = nullptr;
-  const CallArguments arguments{sizes, given, results, seconds, may_pause != 0};
-  return advance_after(stop, [&] { stop->call = new ModcacheCall(*sequence, arguments); });
+  return modcache_run_on_caches(sequence, nullptr, nullptr, 0, sizes, given, results, seconds, may_pause, stop);
 }
 
 int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count) {
@@ -112,10 +111,6 @@ int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count) 
 }
 
 void modcache_abandon(ModcacheStop* stop) { delete std::exchange(stop->call, nullptr); }
-
-void modcache_free_tensors(const ModcacheOwnedTensor* tensors, int64_t count) {
-  for (Index n = 0; n < count; ++n) torch_api.delete_tensor(tensors[n]);
-}
 
 ModcacheCache* modcache_new_cache(void* const* tensors, int64_t count, int64_t dim) {
   return or_else<ModcacheCache*>(nullptr, [&] { return new ModcacheCache(tensors, count, dim); });
@@ -131,9 +126,31 @@ ModcacheOwnedTensor modcache_view_of_cache(const ModcacheCache* cache) {
 
 void modcache_free_cache(ModcacheCache* cache) { delete cache; }
 
+int modcache_add_cache(ModcacheSequence* sequence, const int64_t* inputs, const int64_t* rows, int64_t count) {
+  return status_of([&] { sequence->add_cache(inputs, rows, count); });
+}
+
+int modcache_run_on_caches(const ModcacheSequence* sequence, ModcacheCache* const* caches, int64_t* tokens,
+                           int64_t rows, const int64_t* sizes, ModcacheTensors given, ModcacheOwnedTensor* results,
+                           double* seconds, int may_pause, ModcacheStop* stop) {
+  stop->call = nullptr;
+  return advance_after(stop, [&] {
+    const std::vector<GrowingCache*> each(caches, caches + (caches ? sequence->cache_sizes.size() : 0));
+    stop->call = new ModcacheCall(*sequence, {sizes, given, results, seconds, may_pause != 0, tokens, rows}, each);
+  });
+}
+
+int modcache_keep_rows(ModcacheCache* cache, int64_t length) {
+  return status_of([&] { cache->keep_rows(length); });
+}
+
 int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
                            int64_t vocabulary) {
   return status_of([&] { adjust_scores(*rules, sequences, length, scores, vocabulary); });
+}
+
+int modcache_best_tokens(ModcacheTensors logits, int64_t* tokens, int64_t rows) {
+  return status_of([&] { find_best_tokens(borrowed_from_torch(const_cast<Handle>(logits)), tokens, rows); });
 }
 
 void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words) {

@@ -75,7 +75,6 @@ int modcache_run(const ModcacheSequence* sequence, const int64_t* sizes, Modcach
 int modcache_resume(ModcacheStop* stop, ModcacheTensors tensors, int64_t count);
 /* Ends a call that has stopped. */
 void modcache_abandon(ModcacheStop* stop);
-void modcache_free_tensors(const ModcacheOwnedTensor* tensors, int64_t count);
 
 /* Copies key/value tensors that are alike into one buffer on their device, with room to grow along `dim`, which it lays
  * outermost. `tensors` and `rows` have a pointer to an at::Tensor for each. The caller keeps those. */
@@ -86,6 +85,18 @@ int modcache_append_rows(ModcacheCache* cache, void* const* rows, int64_t length
 /* Of all its tensors, stacked. */
 ModcacheOwnedTensor modcache_view_of_cache(const ModcacheCache* cache);
 void modcache_free_cache(ModcacheCache* cache);
+
+/* Makes a sequence work on one more cache. For each tensor of that cache, `inputs` has the given value that it stands
+ * in for, or -1, and `rows` has the value with its new rows. */
+int modcache_add_cache(ModcacheSequence* sequence, const int64_t* inputs, const int64_t* rows, int64_t count);
+/* As modcache_run, with a cache on the CPU for each that was added. It ignores the tensors that these stand in for.
+ * The new rows go where no view looks, so however the call ends, each cache holds what it held.
+ * With `tokens` it returns no tensors. Those get what modcache_best_tokens makes of its first result. */
+int modcache_run_on_caches(const ModcacheSequence* sequence, ModcacheCache* const* caches, int64_t* tokens,
+                           int64_t rows, const int64_t* sizes, ModcacheTensors given, ModcacheOwnedTensor* results,
+                           double* seconds, int may_pause, ModcacheStop* stop);
+/* After such a call is done, appends its rows. Each tensor then keeps its last `length`. */
+int modcache_keep_rows(ModcacheCache* cache, int64_t length);
 
 typedef struct {
   const int64_t* tokens;
@@ -107,6 +118,9 @@ typedef struct {
  * takes the best of each row, or draws from its softmax with torch's generator. */
 int modcache_adjust_scores(const ModcacheTokenRules* rules, const int64_t* sequences, int64_t length, float* scores,
                            int64_t vocabulary);
+/* For each of the rows of one tensor of float logits, as [rows, vocabulary] or [rows, positions, vocabulary], the
+ * best token at the last position. As in torch's argmax, that is the first largest, and a NaN is larger than any. */
+int modcache_best_tokens(ModcacheTensors logits, int64_t* tokens, int64_t rows);
 
 /* For a host that watches many objects of its own for a change. */
 void modcache_read_words(const uintptr_t* const* addresses, int64_t count, uintptr_t* words);

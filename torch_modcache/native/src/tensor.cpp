@@ -16,14 +16,18 @@ Index bytes_in(const View& view) {
 
 }  // namespace
 
-Dims::Dims(std::initializer_list<Index> given) : Dims(given.begin(), given.size()) {}
-
-Dims::Dims(const Index* given, int count) : rank(count) { std::copy_n(given, count, numbers); }
-
 void Dims::push_back(Index number) {
   require(rank < kMostDims, kTooManyDims);
   numbers[rank++] = number;
 }
+
+SharedMemory SharedMemory::make() {
+  SharedMemory shared;
+  shared.memory_ = new Memory;
+  return shared;
+}
+
+void SharedMemory::destroy(Memory* memory) { delete memory; }
 
 Memory::~Memory() {
   if (arena) arena->give_back(start, bytes);
@@ -71,6 +75,12 @@ Index span_of(const View& view) {
   return view.count() ? span : 0;
 }
 
+void select(View& view, int dim, Index index) {
+  if (view.count()) view.data += index * view.strides[dim] * bytes_of(view.dtype);
+  for (--view.rank; dim < view.rank; ++dim)
+    view.sizes[dim] = view.sizes[dim + 1], view.strides[dim] = view.strides[dim + 1];
+}
+
 Tensor new_tensor(Arena* arena, Dtype dtype, const Dims& sizes, const Dims& strides) {
   require(bytes_of(dtype) && sizes.rank == strides.rank, "a new tensor's dtype or strides are not valid");
   require_valid_shape(sizes.numbers, sizes.rank);
@@ -78,7 +88,7 @@ Tensor new_tensor(Arena* arena, Dtype dtype, const Dims& sizes, const Dims& stri
   tensor.dtype = dtype, tensor.rank = sizes.rank;
   std::copy_n(sizes.numbers, sizes.rank, tensor.sizes);
   std::copy_n(strides.numbers, sizes.rank, tensor.strides);
-  tensor.memory = std::make_shared<Memory>();
+  tensor.memory = SharedMemory::make();
   Memory& memory = *tensor.memory;
   memory.bytes = bytes_in(tensor);
   if (arena) {
@@ -108,7 +118,7 @@ Tensor borrowed_from_torch(Handle handle) {
   std::copy_n(sizes, rank, tensor.sizes);
   std::copy_n(strides, rank, tensor.strides);
   require(tensor.data || !tensor.count(), "a tensor has no data");
-  tensor.memory = std::make_shared<Memory>();
+  tensor.memory = SharedMemory::make();
   tensor.memory->start = tensor.data, tensor.memory->bytes = bytes_in(tensor), tensor.memory->handle = handle;
   return tensor;
 }

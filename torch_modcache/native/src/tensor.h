@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <utility>
 
 #include "arena.h"
 #include "torch_api.h"
@@ -11,8 +12,10 @@ namespace modcache::native {
 // Sizes or strides.
 struct Dims {
   Dims() = default;
-  Dims(std::initializer_list<Index> numbers);
-  Dims(const Index* numbers, int rank);
+  Dims(std::initializer_list<Index> given) : Dims(given.begin(), given.size()) {}
+  Dims(const Index* given, int count) : rank(count) {
+    for (int dim = 0; dim < count; ++dim) numbers[dim] = given[dim];
+  }
 
   void push_back(Index number);
   Index& operator[](int dim) { return numbers[dim]; }
@@ -20,6 +23,30 @@ struct Dims {
 
   int rank = 0;
   Index numbers[kMostDims] = {};
+};
+
+struct Memory;
+
+// Shares a Memory. Only the thread that runs the call does that, so unlike std::shared_ptr it needs no atomic count.
+class SharedMemory {
+ public:
+  SharedMemory() = default;
+  SharedMemory(const SharedMemory& other);
+  SharedMemory(SharedMemory&& other) noexcept : memory_(std::exchange(other.memory_, nullptr)) {}
+  ~SharedMemory() { reset(); }
+  SharedMemory& operator=(SharedMemory other) noexcept { return std::swap(memory_, other.memory_), *this; }
+
+  static SharedMemory make();
+  void reset();
+
+  explicit operator bool() const { return memory_; }
+  Memory& operator*() const { return *memory_; }
+  Memory* operator->() const { return memory_; }
+
+ private:
+  static void destroy(Memory* memory);
+
+  Memory* memory_ = nullptr;
 };
 
 struct Memory {
@@ -34,14 +61,23 @@ struct Memory {
   Arena* arena = nullptr;   // if it came from there
   Handle handle = nullptr;  // else torch's tensor, whose first element is at `start`
   bool owns_handle = false;
-  bool holds_a_result = false;     // so another result, which the caller may change by itself, needs a copy
-  std::shared_ptr<Memory> lender;  // if an operator of torch's has returned a view of its operand
+  bool holds_a_result = false;  // so another result, which the caller may change by itself, needs a copy
+  SharedMemory lender;          // if an operator of torch's has returned a view of its operand
+  Index users = 1;
 };
+
+inline SharedMemory::SharedMemory(const SharedMemory& other) : memory_(other.memory_) {
+  if (memory_) ++memory_->users;
+}
+
+inline void SharedMemory::reset() {
+  if (Memory* const memory = std::exchange(memory_, nullptr); memory && !--memory->users) destroy(memory);
+}
 
 struct Tensor : View {
   Dims shape() const { return Dims(sizes, rank); }
 
-  std::shared_ptr<Memory> memory;  // null for None, and for a value that is no longer needed
+  SharedMemory memory;  // null for None, and for a value that is no longer needed
 };
 
 // Refuses sizes that are negative or beyond the limit.
@@ -52,6 +88,8 @@ Dims contiguous_strides(const Dims& sizes);
 bool has_strides(const View& view, const Dims& strides);
 // From the first element to the last, in elements.
 Index span_of(const View& view);
+// Leaves what is at this index, without that dimension. The caller has checked both.
+void select(View& view, int dim, Index index);
 
 // With no arena, torch allocates it.
 Tensor new_tensor(Arena* arena, Dtype dtype, const Dims& sizes, const Dims& strides);

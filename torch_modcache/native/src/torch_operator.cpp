@@ -91,8 +91,8 @@ void TorchOperator::keep(Frame& frame, std::vector<OwnedHandle> handles) const {
   for (std::size_t n = 0; n < results.size(); ++n) {
     Tensor& result = frame.values[results[n]] = handles[n] ? taken_from_torch(std::move(handles[n])) : Tensor();
     for (const Slot operand : operands) {
-      const std::shared_ptr<Memory>& own = frame.values[operand].memory;
-      const std::shared_ptr<Memory>& source = own && own->lender ? own->lender : own;
+      const SharedMemory& own = frame.values[operand].memory;
+      const SharedMemory& source = own && own->lender ? own->lender : own;
       if (result.memory && source && (source->contains(result.data) || own->contains(result.data)))
         result.memory->lender = source;
     }

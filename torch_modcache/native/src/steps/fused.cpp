@@ -1,6 +1,7 @@
 // A chain of elementwise operators and row reductions, as one step.
 #include <algorithm>
 
+#include "prefetch.h"
 #include "steps/steps.h"
 
 namespace modcache::native {
@@ -31,6 +32,7 @@ class Fused {
   }
 
   void operator()(Frame& frame) const {
+    prefetch(inputs_), prefetch(demands_), prefetch(outputs_), prefetch(results_), prefetch(code_);
     const View* inputs[kMostFusedInputs];
     for (std::size_t n = 0; n < inputs_.size(); ++n) {
       inputs[n] = &frame[inputs_[n].slot];
@@ -71,6 +73,12 @@ class Fused {
     unsigned row_inputs = 0;  // and for those on which it depends other than through a reduction
   };
 
+  // On the shape of a value that is stored or reduced.
+  struct Demand {
+    Value value;
+    bool has_one_per_row;
+  };
+
   void read_instruction(Line& line) {
     require(code_.size() < kMostInstructions, "a fused step is too long");
     Instruction next{Operation::kLoad};
@@ -92,6 +100,7 @@ class Fused {
       const Output& output = outputs_.emplace_back(Output{line.dtype(), name != "store"});
       read_operand(kind_of(output.dtype));
       has_reductions_ |= output.has_one_per_row;
+      demands_.push_back({values_[next.operands[0]], output.has_one_per_row});
       if (output.dtype == Dtype::kFloat32 && !output.has_one_per_row) code_[next.operands[0]].output = next.tensor;
     } else if (name == "float") {
       next.operation = Operation::kConstant, next.number = line.real(), value.kind = 'f';
@@ -106,7 +115,10 @@ class Fused {
       require(signature != std::end(kSignatures), "an instruction is unknown");
       next.operation = signature->operation, value.kind = signature->result;
       for (const char kind : signature->operands) read_operand(kind);
-      if (is_reduction(next.operation)) has_reductions_ = true, value.row_inputs = 0;
+      if (is_reduction(next.operation)) {
+        has_reductions_ = true, value.row_inputs = 0;
+        demands_.push_back({values_[next.operands[0]], false});
+      }
     }
     code_.push_back(next), values_.push_back(value);
   }
@@ -149,10 +161,7 @@ class Fused {
       for (int own = 0, dim = shape.rank - inputs[n]->rank; dim < shape.rank; ++own, ++dim)
         filling[dim] |= (inputs[n]->sizes[own] == shape[dim]) << n;
     }
-    for (const Instruction& instruction : code_) {
-      const bool is_per_row = instruction.operation == Operation::kStoreOnePerRow;
-      if (!(is_per_row || instruction.operation == Operation::kStore || is_reduction(instruction.operation))) continue;
-      const Value& value = values_[instruction.operands[0]];
+    for (const auto& [value, is_per_row] : demands_) {
       for (int dim = 0; dim < shape.rank; ++dim) {
         const bool is_last = dim == shape.rank - 1;
         const bool is_filled = filling[dim] & (is_last ? value.row_inputs : value.inputs);
@@ -191,6 +200,7 @@ class Fused {
   std::vector<Output> outputs_;
   std::vector<Instruction> code_;
   std::vector<Value> values_;
+  std::vector<Demand> demands_;
   std::vector<std::pair<std::size_t, Size>> sizes_;  // the constants that depend on the call
   int registers_ = 0;
   bool has_reductions_ = false;

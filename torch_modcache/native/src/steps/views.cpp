@@ -10,11 +10,26 @@ void require_dim(const Tensor& tensor, int dim) {
   require(dim < tensor.rank && bytes_of(tensor.dtype), "the tensor has no such dimension, or is for torch alone");
 }
 
-void remove_dim(Tensor& tensor, int dim) {
-  std::copy(tensor.sizes + dim + 1, tensor.sizes + tensor.rank, tensor.sizes + dim);
-  std::copy(tensor.strides + dim + 1, tensor.strides + tensor.rank, tensor.strides + dim);
-  --tensor.rank;
-}
+// Sizes of a step. Mostly they are all constants, and are then read without a visit to each.
+class Sizes {
+ public:
+  explicit Sizes(std::vector<Size> sizes) {
+    const auto is_constant = [](const Size& size) { return size.kind == Size::Kind::kConstant; };
+    if (sizes.size() <= kMostDims && std::all_of(sizes.begin(), sizes.end(), is_constant)) {
+      constants_ = values_of(sizes, nullptr);
+    } else {
+      varying_ = std::move(sizes);
+    }
+  }
+
+  Dims in(const Frame& frame) const {
+    return varying_.empty() ? constants_ : values_of(varying_, frame.symbols.data());
+  }
+
+ private:
+  std::vector<Size> varying_;
+  Dims constants_;
+};
 
 // One size may be -1, for all that the others leave.
 void complete_shape(Dims& shape, Index count) {
@@ -52,13 +67,12 @@ bool find_strides(const View& old, const Dims& shape, Dims& strides) {
 
 Tensor reshaped(const Frame& frame, const Tensor& tensor, Dims shape, Slot result) {
   complete_shape(shape, tensor.count());
-  Dims strides = shape;
-  const bool is_a_view = !tensor.is_contiguous() && find_strides(tensor, shape, strides);
-  Tensor made = is_a_view ? tensor : contiguous(frame, tensor, result);
-  if (!is_a_view) strides = contiguous_strides(shape);
+  Dims strides = contiguous_strides(shape), found = strides;
+  const bool is_contiguous = tensor.is_contiguous(), is_strided = !is_contiguous && find_strides(tensor, shape, found);
+  if (is_strided) strides = found;
+  Tensor made = is_contiguous || is_strided ? tensor : contiguous(frame, tensor, result);
   made.rank = shape.rank;
-  std::copy_n(shape.numbers, shape.rank, made.sizes);
-  std::copy_n(strides.numbers, shape.rank, made.strides);
+  for (int dim = 0; dim < shape.rank; ++dim) made.sizes[dim] = shape[dim], made.strides[dim] = strides[dim];
   return made;
 }
 
@@ -80,8 +94,8 @@ Tensor expanded(const Tensor& tensor, const Dims& shape) {
 
 Action read_reshape(Line& line) {
   const Slot result = line.result(), x = line.value();
-  return [=, shape = line.sizes()](Frame& frame) {
-    frame.values[result] = reshaped(frame, frame[x], values_of(shape, frame.symbols.data()), result);
+  return [=, shape = Sizes(line.sizes())](Frame& frame) {
+    frame.values[result] = reshaped(frame, frame[x], shape.in(frame), result);
   };
 }
 
@@ -101,9 +115,7 @@ Action read_flatten(Line& line) {
 
 Action read_permute(Line& line) {
   const Slot result = line.result(), x = line.value();
-  return [=, dims = line.sizes()](Frame& frame) {
-    frame.values[result] = permuted(frame[x], values_of(dims, frame.symbols.data()));
-  };
+  return [=, dims = Sizes(line.sizes())](Frame& frame) { frame.values[result] = permuted(frame[x], dims.in(frame)); };
 }
 
 Action read_unsqueeze(Line& line) {
@@ -125,15 +137,13 @@ Action read_squeeze(Line& line) {
     Tensor& made = frame.values[result] = frame[x];
     require_dim(made, dim);
     require(made.sizes[dim] == 1, "a dimension that is removed has more than one element");
-    remove_dim(made, dim);
+    select(made, dim, 0);
   };
 }
 
 Action read_expand(Line& line) {
   const Slot result = line.result(), x = line.value();
-  return [=, shape = line.sizes()](Frame& frame) {
-    frame.values[result] = expanded(frame[x], values_of(shape, frame.symbols.data()));
-  };
+  return [=, shape = Sizes(line.sizes())](Frame& frame) { frame.values[result] = expanded(frame[x], shape.in(frame)); };
 }
 
 Action read_expand_as(Line& line) {
@@ -170,8 +180,7 @@ Action read_select(Line& line) {
     require_dim(made, dim);
     const Index length = made.sizes[dim], given = index.value(frame.symbols.data());
     require(given >= -length && given < length, "an index is out of range");
-    if (made.count()) made.data += (given < 0 ? given + length : given) * made.strides[dim] * bytes_of(made.dtype);
-    remove_dim(made, dim);
+    select(made, dim, given < 0 ? given + length : given);
   };
 }
 
