@@ -17,6 +17,7 @@ from torch_modcache.passes.freezing.frozen_layers import (
     Linear,
     widening,
 )
+from torch_modcache.passes.freezing.lookups import round_after_lookups
 from torch_modcache.passes.operators import is_view, named_arguments
 from torch_modcache.plan.expressions import example
 from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
@@ -54,6 +55,8 @@ class _Stored(NamedTuple):
 
 
 def rewrite(graph: fx.Graph, freezing: Freezing) -> None:
+    if freezing.has_own_kernels:
+        round_after_lookups(graph)
     layers = [*_linears(graph, freezing), *_convolutions(graph, freezing), *_attentions(graph, freezing)]
     graph.eliminate_dead_code()
     for node in layers:
