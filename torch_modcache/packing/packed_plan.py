@@ -20,6 +20,7 @@ from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
 from torch_modcache.precision.monitor import PrecisionMonitor
+from torch_modcache.process.garbage import return_free_memory
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.session.session import Session
 from torch_modcache.session.uses import Use
@@ -45,6 +46,7 @@ class PackedPlan:
         self._build, self._session, self._runner = builder_of(data["result"]), session, PlanRunner(session)
         self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
         self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
+        self._has_run = False
 
     def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any:
         session, sized = self._session, self._at_sizes(sizes)
@@ -56,6 +58,9 @@ class PackedPlan:
             run = run or sized.compute(None, inputs, self.state, True, caches)  # for the error of the plain model
             results = sized.finish(run.values, caches)
             result = self._build(results if caches else self._on_their_own(results, inputs), sized.numbers)
+        if not self._has_run:  # preparing the weights and checking the code have made large temporaries
+            self._has_run = True
+            return_free_memory()
         session.conclude(answer := Answer(result, run.ran_code, sized))
         return session.journal.count(answer)
 
