@@ -1,6 +1,5 @@
 """The models, and the tables that the run ends with. A column named "vs ..." is a ratio: above 1 we are faster."""
 
-import ctypes
 import gc
 import json
 import os
@@ -14,6 +13,7 @@ import torch
 
 from torch_modcache.demo.examples import load_example
 from torch_modcache.demo.timing import take_turns
+from torch_modcache.process.garbage import return_free_memory
 
 # Name, and tokens for a text model. Batch 1, fp32.
 MODELS = {
@@ -76,6 +76,6 @@ def run_script(name, *arguments, **environment):
 
 def private_megabytes():
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    return_free_memory()
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6
