@@ -25,14 +25,14 @@ def assert_same(fast, model, *args, **options):
 @pytest.fixture
 def copies(monkeypatch):
     """The lengths with which a cache has first been seen in a new buffer."""
-    lengths, take_views = [], growing._Buffer._take_views
+    lengths, take_views = [], growing._Buffer.take_views
 
     def noting(self):
         storage = self._storage
         take_views(self)
         lengths.extend([self.tensors[0].shape[2]] * (self._storage != storage))
 
-    monkeypatch.setattr(growing._Buffer, "_take_views", noting)
+    monkeypatch.setattr(growing._Buffer, "take_views", noting)
     return lengths
 
 
