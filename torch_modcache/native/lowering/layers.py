@@ -38,9 +38,17 @@ class LayerStep(KernelStep):
 
     def __init__(self, layer: FrozenLayer, kind: str, features: int, window: Window) -> None:
         is_rough = layer.may_round and layer.activation is Activation.GELU
+        self.kind, self.window = kind.replace(" ", "_"), window
         activation = "rough_gelu" if is_rough else layer.activation.value
-        self.kind, self.window, self.dtype = kind.replace(" ", "_"), window, dtype_name(layer.kept_dtype)
-        super().__init__(f"layer {self.kind}", (features, str(window), activation, self.dtype))
+        super().__init__(f"layer {self.kind}", (features, str(window), activation, dtype_name(layer.kept_dtype)))
+
+    @property
+    def dtype(self) -> Any:
+        return self.settings[-1]
+
+    @dtype.setter
+    def dtype(self, name: str) -> None:
+        self.settings = (*self.settings[:-1], name)
 
 
 class _Packed(NamedTuple):

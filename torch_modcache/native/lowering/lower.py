@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_modcache.native.lowering.attention import lower_attention_gradients
+from torch_modcache.native.lowering.byte_images import pass_bytes
 from torch_modcache.native.lowering.chains import join_chains
 from torch_modcache.native.lowering.columns import lower_columns
 from torch_modcache.native.lowering.convolutions import rewrite_convolutions
@@ -49,6 +50,7 @@ def lower(graph: Graph, examples: Mapping[str, int], frozen: Collection[int] = (
                 patterns.rewrite(typed, patterns.Freezing(constant, has_own_kernels=True))
                 lower_layers(typed)
                 join_chains(typed)
+                pass_bytes(typed)
                 lower_attention_gradients(typed)
                 lower_columns(typed, constant)
                 decompose(typed)

@@ -160,9 +160,9 @@ INLINE Words widened(Halves halves) {
 }
 
 // GCC would convert between bytes and words one by one.
-INLINE Words widened(Bytes bytes) {
+INLINE Words widened(const std::uint8_t* bytes) {
   Words words;
-  asm("vpmovzxbd %1, %0" : "=v"(words) : "m"(bytes));
+  asm("vpmovzxbd %1, %0" : "=v"(words) : "m"(*reinterpret_cast<const Bytes*>(bytes)));
   return words;
 }
 

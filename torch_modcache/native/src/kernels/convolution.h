@@ -33,19 +33,24 @@ class Convolution {
   explicit Convolution(const Layer& layer) : layer_(layer) {}
 
   void run() const {
-    const Index panels = pieces(layer_.features, kWidth), blocks = count_blocks(panels);
-    const Tasks tasks(blocks * panels, threads_);
+    // A pixel's bytes need the range of all its features.
+    const Index panels = pieces(layer_.features, kWidth), blocks = count_blocks(panels),
+                parts = gives_bytes_ ? 1 : panels;
+    const Tasks tasks(blocks * parts, threads_);
     in_parallel(threads_, [&] {
       if (stages_images_) layer_.x.with_numbers([&](auto x) { stage_images(x); });
       [[maybe_unused]] const typename Format::ThreadSetup setup;
       Pixels block;
       tasks.share_out([&](Index task) {
-        const Index number = task / panels, start = start_of_block(number, blocks);
+        const Index number = task / parts, start = start_of_block(number, blocks),
+                    stop = start_of_block(number + 1, blocks);
+        if (start == stop) return;
         if (start != block.start) {
-          block.start = start, block.count = start_of_block(number + 1, blocks) - start;
-          layer_.x.with_numbers([&](auto x) { find_rows(x, block); });
+          block.start = start, block.count = stop - start;
+          takes_bytes_ ? find_rows_of_bytes(block) : layer_.x.with_numbers([&](auto x) { find_rows(x, block); });
         }
-        compute(block, task % panels);
+        for (Index panel = task % parts; panel < panels; panel += parts) compute(block, panel);
+        if (gives_bytes_) write_bytes(block);
       });
     });
   }
@@ -62,7 +67,7 @@ class Convolution {
     const Index blocks = pieces(layer_.pixels, kMostInBlock);
     const bool has_few_pixels =
         layer_.pixels < Format::kHeight * threads_ || (panels >= 4 * threads_ && layer_.pixels < run_ / 2);
-    return has_few_pixels ? blocks : rounded_up(blocks, threads_);
+    return has_few_pixels && !gives_bytes_ ? blocks : rounded_up(blocks, threads_);
   }
 
   // A tile unit takes as long for one row as for a whole block of them.
@@ -128,6 +133,29 @@ class Convolution {
     }
   }
 
+  void find_rows_of_bytes(Pixels& block) const {
+    const Layer& l = layer_;
+    Pixel pixel(block.start, l.out_height, l.out_width);
+    for (Index n = 0; n < block.count; ++n, pixel.advance()) {
+      const Index number = (pixel.image * l.height + pixel.row * l.down) * l.width + pixel.column * l.across;
+      const BytePixel read{l.x, number};
+      block.rows[n] = read.bytes(), block.steps[n] = read.steps();
+    }
+    if (gathers_rows_) gather_rows(block);
+  }
+
+  void write_bytes(const Pixels& block) const {
+    const Index features = layer_.features;
+    for (Index first = 0; first < block.count; first += kLanes) {
+      const Bf16* const rows = unrounded_.part(this_thread()) + first * features;
+      Steps steps[kLanes];
+      find_steps(
+          block.count - first, [=](Index n) { return extremes_of(rows + n * features, features); }, steps);
+      for (Index n = 0; n < std::min<Index>(kLanes, block.count - first); ++n)
+        BytePixel{layer_.y, block.start + first + n}.write(rows + n * features, steps[n]);
+    }
+  }
+
   // Each window becomes one row.
   void gather_rows(Pixels& block) const {
     const Layer& l = layer_;
@@ -152,20 +180,25 @@ class Convolution {
     const Layer& l = layer_;
     const Index feature = panel * kWidth, columns = std::min<Index>(kWidth, l.features - feature);
     const void* const weights = Weights::panel(l, panel, expanded_.part(this_thread()));
-    // What the next task will write and add is fetched during this one, and so is the next block's input.
-    const bool is_last = feature + kWidth >= l.features;
-    const Index next = is_last ? (block.start + block.count) * l.features : block.start * l.features + feature + kWidth;
-    const Index input_share =
-        stages_rows_ && l.down * l.across == 1 ? pieces(l.channels, pieces(l.features, kWidth)) : 0;
-    const Index next_input = (block.start + block.count) * l.channels + panel * block.count * input_share;
+    // What the next task will write and add is fetched during this one. So is a share of what the next block takes
+    // whole.
+    const Index panels = pieces(l.features, kWidth), next_block = block.start + block.count;
+    const Index next = panel == panels - 1 ? next_block * l.features : block.start * l.features + feature + kWidth;
     const auto start = [&](Index first, Index height, Prefetches& ahead) {
-      if (l.pixels * std::max(l.features, l.channels) < kCachedNumbers) return;
-      l.y.fetch_later(ahead, next + first * l.features, height, columns, l.features);
-      l.residual.fetch_later(ahead, next + first * l.features, height, columns, l.features);
-      l.x.fetch_later(ahead, next_input + first * input_share, height, input_share, input_share);
+      if (!fetches_ahead_) return;
+      const auto fetch_share = [&](const Operand& image) {
+        const Index share = pieces(image.sizes[3], panels),
+                    at = next_block * image.sizes[3] + (panel * block.count + first) * share;
+        ahead.add(image.from(at).data, height * share * image.element_bytes());
+      };
+      for (const Operand* image : {&l.y, &l.residual})
+        image->is_bytes ? fetch_share(*image)
+                        : image->fetch_later(ahead, next + first * l.features, height, columns, l.features);
+      if (l.is_linear() && (stages_rows_ || takes_bytes_)) fetch_share(l.x);
     };
+    const Result result = result_of(block);
     const auto finish_tile = [&](Index first, Index height, const float* sums) {
-      finish(sums, block.start + first, height, feature, columns, block.steps + first);
+      finish(result, block, first, height, feature, columns, sums);
     };
     if constexpr (kUsesUnit) {
       const UnitTile tile{rows_.part(this_thread()), Index(row_stride_ * sizeof(Number)), block.count,
@@ -180,19 +213,32 @@ class Convolution {
     }
   }
 
-  __attribute__((noinline)) void finish(const float* sums, Index pixel, Index height, Index feature, Index columns,
-                                        const Steps* steps) const {
-    const Index features = layer_.features, first = pixel * features + feature;
+  // From the block's first pixel on, and without anything that is of bytes.
+  Result result_of(const Pixels& block) const {
+    const Index first = block.start * layer_.features;
+    const View unrounded{reinterpret_cast<char*>(unrounded_.part(this_thread())), Dtype::kBfloat16};
+    return {layer_.bias, layer_.residual.is_bytes ? Operand(nullptr) : layer_.residual.from(first),
+            gives_bytes_ ? Operand(&unrounded) : layer_.y.from(first), layer_.activation};
+  }
+
+  __attribute__((noinline)) void finish(const Result& result, const Pixels& block, Index row, Index height,
+                                        Index feature, Index columns, const float* sums) const {
+    const Index features = layer_.features, first = row * features + feature;
     const float *const biases = layer_.bias.as<float>() + feature, *const extra = layer_.extra.as<float>();
-    const Index extra_stride = rounded_up(features, kFeaturesInPanel);
-    layer_.with_writer([&](auto write) __attribute__((always_inline)) {
+    const Index extra_stride = rounded_up(features, kFeaturesInPanel), added_stride = features + kPixelTrailer;
+    const Steps* const steps = block.steps + row;
+    const std::uint8_t* const added =
+        kIsInt8 && layer_.residual.is_bytes ? BytePixel{layer_.residual, block.start + row}.bytes() : nullptr;
+    result.with_writer([&](auto write) __attribute__((always_inline)) {
       const auto write_column = [&](Index f, Index count) __attribute__((always_inline)) {
         const Vector bias = load(biases + f), scale = Weights::kHasScales ? load(extra + feature + f) : Vector{};
         const Vector total = kIsInt8 ? load(extra + extra_stride + feature + f) : Vector{};
         for (Index r = 0; r < height; ++r) {
           Vector sum = load(sums + r * kWidth + f);
           if constexpr (kIsInt8) sum = (to_floats((Integers)sum) - steps[r].zero * total) * steps[r].step;
-          write(first + r * features + f, Weights::kHasScales ? sum * scale + bias : sum + bias, count);
+          sum = Weights::kHasScales ? sum * scale + bias : sum + bias;
+          if (added) sum += BytePixel::values(added + r * added_stride, features, feature + f);
+          write(first + r * features + f, sum, count);
         }
       };
       Index f = 0;
@@ -210,7 +256,11 @@ class Convolution {
   const Index threads_ = threads_for(layer_.pixels * layer_.window_height * run_ * layer_.features);
   const bool is_ready_ = !kIsInt8 && layer_.x.is_bf16 == std::is_same_v<Number, Bf16> && !layer_.is_padded() &&
                          run_ == layer_.window_width * layer_.channels;
-  const bool stages_rows_ = !is_ready_ && layer_.is_pointwise(), stages_images_ = !is_ready_ && !stages_rows_;
+  const bool takes_bytes_ = kIsInt8 && layer_.x.is_bytes, gives_bytes_ = kIsInt8 && layer_.y.is_bytes;
+  const bool stages_rows_ = !is_ready_ && !takes_bytes_ && layer_.is_pointwise();
+  const bool stages_images_ = !is_ready_ && !layer_.is_pointwise();
+  const bool fetches_ahead_ =
+      !layer_.is_in_cache && layer_.pixels * std::max(layer_.features, layer_.channels) >= kCachedNumbers;
   const bool gathers_rows_ = kUsesUnit || layer_.is_dilated();
   const Index row_words_ = layer_.window_height * run_words_;
   const Index padded_row_ = rounded_up(row_words_, Format::kWordStep) * kPerWord<Format>;
@@ -220,6 +270,7 @@ class Convolution {
   const Scratch<Number> images_{
       stages_images_ ? layer_.batch * (layer_.padded_height * layer_.padded_width * layer_.channels + kGap) : 0};
   const Scratch<Word> last_lines_{kUsesUnit ? kUnitSide * kWidth : 0, threads_};  // a core dump has the stacks
+  const Scratch<Bf16> unrounded_{gives_bytes_ ? most_rows_ * layer_.features : 0, threads_};
   const Scratch<Steps> image_steps_{layer_.batch};
   const Scratch<Extremes> line_extremes_{kIsInt8 && stages_images_ ? layer_.batch * layer_.height : 0};
   const Scratch<Word> expanded_{Weights::kIsExpanded ? layer_.window_height * run_words_ * kWidth : 0, threads_};

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kPixels = 7;  // of one row, which are computed together
 
-Index columns_read(const Layer& l) { return (kPixels - 1) * l.across + l.window_width; }
+Index columns_read(const Layer& l) { return (rounded_up(l.out_width, kPixels) - 1) * l.across + l.window_width; }
 
 // Adds one row of the pixels' windows to their sums, for one vector of channels.
 template <int Width, int Across, class Number>
@@ -35,7 +35,7 @@ INLINE void add_row(Vector (&sums)[kPixels], const Number* const* columns, const
   }
 }
 
-// `read` has the address of each input pixel under the windows, row by row.
+// `read` has the address of each input pixel under the windows of a whole line, row by row.
 template <int Width, int Across, class Number>
 void compute_pixels(const Layer& layer, const Number* const* read, Index first, Index count) {
   const Index channels = layer.channels, height = layer.window_height, width = layer.window_width,
@@ -75,17 +75,16 @@ void convolve_depthwise(const Layer& l, const Number* x) {
   tasks.run([&](Index line) {
     const Number **const read = addresses.part(this_thread()), *const zeros = padding.part();
     const Index image = line / l.out_height, top = line % l.out_height * l.down - l.top;
-    for (Index start = 0; start < l.out_width; start += kPixels) {
-      const Number** address = read;
-      for (Index row = top; row < top + l.window_height; ++row) {
-        const Index left = start * l.across - l.left, width = row >= 0 && row < l.height ? l.width : 0;
-        const Index before = (image * l.height + row) * l.width, channels = l.channels;
-        for (Index column = left; column < left + columns; ++column) {
-          *address++ = column >= 0 && column < width ? x + (before + column) * channels : zeros;
-        }
-      }
-      compute(l, read, line * l.out_width + start, std::min<Index>(kPixels, l.out_width - start));
+    const Index left = std::min(l.left, columns), channels = l.channels;
+    for (Index n = 0, row = top; n < l.window_height; ++n, ++row) {
+      const Index width = row >= 0 && row < l.height ? std::min(l.width, columns - left) : 0;
+      const Number** const inside = std::fill_n(read + n * columns, left, zeros);
+      const Index before = (image * l.height + row) * l.width * channels;
+      for (Index column = 0; column < width; ++column) inside[column] = x + before + column * channels;
+      std::fill_n(inside + width, columns - left - width, zeros);
     }
+    for (Index start = 0; start < l.out_width; start += kPixels)
+      compute(l, read + start * l.across, line * l.out_width + start, std::min<Index>(kPixels, l.out_width - start));
   });
 }
 

@@ -26,7 +26,7 @@ struct Held {
 enum class Truth : std::uint8_t {};
 
 INLINE Vector load(const Truth* address) {
-  return widened(*reinterpret_cast<const Bytes*>(address)) != 0 ? all_of(1) : Vector{};
+  return widened(reinterpret_cast<const std::uint8_t*>(address)) != 0 ? all_of(1) : Vector{};
 }
 INLINE void store(Truth* address, Vector x) { *reinterpret_cast<Bytes*>(address) = lowest_bytes((Words)(x != 0) & 1); }
 

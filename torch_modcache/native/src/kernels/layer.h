@@ -61,13 +61,17 @@ struct Layer : Window, Result {
         x(call.x),
         weights(call.weights),
         extra(call.extra),
-        stored_words(call.stored_words) {}
+        stored_words(call.stored_words),
+        channels(channels_of(*call.x)),
+        features(channels_of(*call.y)),
+        is_in_cache(call.is_in_cache) {}
 
   Operand x, weights, extra;
-  Index stored_words;
-  Index batch = x.sizes[0], height = x.sizes[1], width = x.sizes[2], channels = x.sizes[3];
+  Index stored_words, channels, features;
+  bool is_in_cache;
+  Index batch = x.sizes[0], height = x.sizes[1], width = x.sizes[2];
   Index padded_height = top + height + bottom, padded_width = left + width + right;
-  Index out_height = y.sizes[1], out_width = y.sizes[2], features = y.sizes[3];
+  Index out_height = y.sizes[1], out_width = y.sizes[2];
   Index pixels = batch * out_height * out_width;
 };
 

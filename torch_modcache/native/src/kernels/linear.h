@@ -51,7 +51,7 @@ template <int Rows, class Number>
 void by_dot_products(const Linear<Number>& op) {
   const Scratch<float> x(Rows * op.depth);
   convert(op.x, x.part(), Rows * op.depth);
-  parallel_for(op.threads(), pieces(op.features, kLanes), [&](Index task) {
+  Tasks(pieces(op.features, kLanes), op.threads()).run([&](Index task) {
     const Index first = task * kLanes;
     float sums[Rows][kLanes];
     for (Index f = 0; f < kLanes; f += kDotFeatures) dot_products<Rows>(op, x.part(), first + f, sums, f);

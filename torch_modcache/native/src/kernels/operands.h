@@ -13,11 +13,12 @@ namespace {
 struct Operand {
   void* data = nullptr;
   const Index *sizes = nullptr, *strides = nullptr;
-  bool is_bf16 = false;
+  bool is_bf16 = false, is_bytes = false;
 
   explicit Operand(const View* view) {
-    if (view)
-      data = view->data, sizes = view->sizes, strides = view->strides, is_bf16 = view->dtype == Dtype::kBfloat16;
+    if (!view) return;
+    data = view->data, sizes = view->sizes, strides = view->strides;
+    is_bf16 = view->dtype == Dtype::kBfloat16, is_bytes = view->dtype == Dtype::kUint8;
   }
 
   template <class Number>
@@ -36,7 +37,12 @@ struct Operand {
   INLINE void store_at(Index at, Vector x, Index count) const {
     is_bf16 ? store(as<Bf16>() + at, x, count) : store(as<float>() + at, x, count);
   }
-  Index element_bytes() const { return is_bf16 ? sizeof(Bf16) : sizeof(float); }
+  Index element_bytes() const { return is_bytes ? 1 : is_bf16 ? sizeof(Bf16) : sizeof(float); }
+  Operand from(Index at) const {
+    Operand rest = *this;
+    if (data) rest.data = as<char>() + at * element_bytes();
+    return rest;
+  }
   INLINE void prefetch(Index at, Index count) const {
     const Index size = element_bytes();
     for (Index byte = 0; byte < count * size; byte += 64) __builtin_prefetch(as<char>() + at * size + byte, 0, 2);

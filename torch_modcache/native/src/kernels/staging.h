@@ -1,6 +1,7 @@
 // Brings a layer's input into the format that its products take.
 #pragma once
 
+#include "kernels/operands.h"
 #include "kernels/tiles.h"
 
 namespace modcache::native {
@@ -42,7 +43,7 @@ INLINE Extremes extremes_of(const Number* numbers, Index count) {
 }
 
 // A value is `step * (byte - zero)`. Zero is exact, since padding and ReLU make many of them.
-struct Steps {
+struct __attribute__((packed)) Steps {
   float step = 1, zero = 0, bytes_for_one = 1;  // the step is NaN if any value is not finite
 };
 
@@ -86,6 +87,26 @@ template <class To>
 INLINE void stage_zeros(To* to, Index count, const Steps& steps) {
   if (count) std::memset(to, static_cast<int>(steps.zero), count * sizeof(To));
 }
+
+// One pixel of an image of bytes. Its trailer starts with its steps.
+struct BytePixel {
+  const Operand& image;
+  Index number, channels = image.sizes[3] - kPixelTrailer;
+
+  std::uint8_t* bytes() const { return image.as<std::uint8_t>() + number * image.sizes[3]; }
+  Steps steps() const { return *reinterpret_cast<const Steps*>(bytes() + channels); }
+
+  void write(const Bf16* numbers, const Steps& steps) const {
+    stage(numbers, bytes(), channels, steps);
+    std::memset(bytes() + channels, 0, kPixelTrailer);
+    std::memcpy(bytes() + channels, &steps, sizeof steps);
+  }
+
+  static INLINE Vector values(const std::uint8_t* bytes, Index channels, Index first) {
+    const Steps& steps = *reinterpret_cast<const Steps*>(bytes + channels);
+    return (to_floats((Integers)widened(bytes + first)) - steps.zero) * steps.step;
+  }
+};
 
 }  // namespace
 }  // namespace modcache::native

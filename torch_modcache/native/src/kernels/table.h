@@ -12,6 +12,11 @@ constexpr Index kFewestDepthwiseChannels = 16, kWinogradChannelStep = 16, kInt4G
 // A number that is not zero follows Winograd's weights if they need the direct way.
 constexpr Index kWinogradPoints = 36, kWinogradTrailer = 16;
 
+// Between int8 layers an image may be of bytes. Each pixel then ends in so many more, which say what its bytes stand
+// for.
+constexpr Index kPixelTrailer = 64;
+inline Index channels_of(const View& image) { return image.sizes[3] - (image.dtype == Dtype::kUint8) * kPixelTrailer; }
+
 enum class Activation { kNone, kRelu, kRelu6, kGelu, kGeluByTanh, kSilu, kHardswish, kRoughGelu };
 enum class LayerKind { kFloat32, kBfloat16, kInt8, kInt8Weights, kInt4, kWinograd, kDepthwise, kGrouped };
 
@@ -36,6 +41,7 @@ struct LayerCall {
   Window window;
   Index stored_words;  // of each feature, for one row of the window
   Activation activation;
+  bool is_in_cache = false;  // whether its input or its result is, since it is a band of a chain
 };
 
 // Each operand is [batch, head, position, feature], with contiguous features. The mask's features are the keys.

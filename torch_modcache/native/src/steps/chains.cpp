@@ -88,6 +88,7 @@ class Chain {
   void compute(std::size_t position, const Band& band, const Tensor* residual, const Tensor& y) const {
     const Link& link = links_[position];
     LayerSettings settings = link.settings;
+    settings.is_in_cache = true;
     Window& window = settings.window;
     const Index start = band.row * window.down - window.top,
                 stop = start + (band.rows - 1) * window.down + window.rows_spanned();

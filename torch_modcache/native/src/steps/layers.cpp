@@ -24,7 +24,8 @@ void require_weights(const View* tensor, Index element_bytes, Index features, In
 void require_fitting_weights(LayerCall& call) {
   constexpr Index kWeightsInWord[] = {1, 2, 4, 4, 8, 1, 1, 1};  // by kind
   const Window& window = call.window;
-  const Index channels = call.x->sizes[3], features = call.y->sizes[3], padded = rounded_up(features, kFeaturesInPanel);
+  const Index channels = channels_of(*call.x), features = channels_of(*call.y),
+              padded = rounded_up(features, kFeaturesInPanel);
   call.stored_words = pieces(window.window_width * channels, kWeightsInWord[static_cast<int>(call.kind)]);
   if (call.kind == LayerKind::kDepthwise) {
     require(channels == features && channels >= kFewestDepthwiseChannels && !window.is_dilated(), kWeightsDoNotFit);
@@ -50,16 +51,33 @@ void require_fitting_weights(LayerCall& call) {
   }
 }
 
+void require_whole_lines_of_bytes(LayerKind kind, Index channels) {
+  require(kind == LayerKind::kInt8 && channels > 0 && channels % kPixelTrailer == 0, "the layer cannot work on bytes");
+}
+
+Tensor as_operand(const Frame& frame, const Tensor& given, LayerKind kind) {
+  if (given.dtype != Dtype::kUint8) return (kind == LayerKind::kGrouped ? as_float_image : as_image)(frame, given);
+  Tensor image = contiguous(frame, permuted(given, {0, 2, 3, 1}));
+  require_whole_lines_of_bytes(kind, channels_of(image));
+  return image;
+}
+
 Tensor run_layer(const Frame& frame, Slot result, const LayerOperands& given, const LayerSettings& settings) {
-  const Tensor x = (settings.kind == LayerKind::kGrouped ? as_float_image : as_image)(frame, *given.x);
-  const Tensor bias = for_whole_panels(frame, given.bias, settings.features);
-  const Dtype dtype = dtype_for_kernels(settings.dtype);
-  const Dims shape = shape_after(x.shape(), settings.window, settings.features);
+  const Tensor x = as_operand(frame, *given.x, settings.kind),
+               bias = for_whole_panels(frame, given.bias, settings.features);
+  require(x.dtype != Dtype::kUint8 || settings.window.is_pointwise(), "only a pointwise layer takes bytes");
+  const bool gives_bytes = settings.dtype == Dtype::kUint8;
+  if (gives_bytes) require_whole_lines_of_bytes(settings.kind, settings.features);
+  const Dtype dtype = gives_bytes ? settings.dtype : dtype_for_kernels(settings.dtype);
+  const Dims shape = shape_after(x.shape(), settings.window, settings.features + gives_bytes * kPixelTrailer);
   const Tensor y = frame.new_contiguous(dtype == settings.dtype ? result : kNoSlot, dtype, shape);
-  const Tensor residual = given.residual ? as_image(frame, *given.residual) : Tensor();
-  require(!given.residual || have_same_shape(residual, y), "the residual has another shape than the result");
+  const Tensor residual = given.residual ? as_operand(frame, *given.residual, settings.kind) : Tensor();
+  require(!given.residual ||
+              (std::equal(y.sizes, y.sizes + 3, residual.sizes) && channels_of(residual) == settings.features),
+          "the residual has another shape than the result");
   compute_layer(frame, {&x, given.weights, given.extra, &bias, given.residual ? &residual : nullptr}, settings, y);
-  return converted(frame, from_image(frame, y, given.x->rank), settings.dtype, result);
+  const Tensor made = from_image(frame, y, given.x->rank);
+  return gives_bytes ? made : converted(frame, made, settings.dtype, result);
 }
 
 }  // namespace
@@ -79,8 +97,8 @@ Tensor for_whole_panels(const Frame& frame, const Tensor* by_feature, Index feat
 }
 
 void compute_layer(const Frame& frame, const LayerOperands& given, const LayerSettings& settings, const View& y) {
-  LayerCall call{settings.kind,  given.x, given.weights,   given.extra, given.bias,
-                 given.residual, &y,      settings.window, 0,           settings.activation};
+  LayerCall call{settings.kind,   given.x, given.weights,       given.extra,         given.bias, given.residual, &y,
+                 settings.window, 0,       settings.activation, settings.is_in_cache};
   require_fitting_weights(call);
   if (y.count()) frame.kernels->layer(call);
 }

@@ -28,6 +28,7 @@ struct LayerSettings {
   Window window;
   Activation activation;
   Dtype dtype;
+  bool is_in_cache = false;
 };
 
 // All of a layer's words but its input.
