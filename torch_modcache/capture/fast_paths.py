@@ -42,10 +42,12 @@ class FastPaths:
             Tensor.to_padded_tensor: _only_from(_ENCODER, self._pad),
         }
 
-    def require_no_nested(self, func: Any, name: str, args: Any) -> None:
+    def require_no_nested(self, func: Any, args: Any) -> None:
         """A layer may leave its fast path, and what it then does with a nested tensor is not followed."""
-        is_followed = name in ("__get__", "dim", "size") or func in _TAKE_NESTED
-        if self._nested and not is_followed and any(id(arg) in self._nested for arg in args):
+        if not self._nested:
+            return
+        is_followed = getattr(func, "__name__", "") in ("__get__", "dim", "size") or func in _TAKE_NESTED
+        if not is_followed and any(id(arg) in self._nested for arg in args):
             self._watcher.refuse(_NESTS)
 
     def _nest(self, x: Tensor, present: Tensor, mask_check: bool) -> Tensor:

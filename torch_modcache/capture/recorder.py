@@ -54,7 +54,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def placeholder(self, spec: TensorSpec) -> fx.Node:
         node = self.graph.placeholder(f"input{len(self._alive)}")
-        self._bind(node, self.world.tensor(spec))
+        self.bind(node, self.world.tensor(spec))
         return node
 
     def node_of(self, tensor: torch.Tensor) -> fx.Node:
@@ -70,6 +70,13 @@ class Recorder(internals.TorchDispatchMode):
                 node = self._nodes[id(tensor)] = self.placeholder(TensorSpec.of(tensor))
             self.weights.append((node, tensor))
         return self._nodes[id(tensor)]
+
+    def known_node(self, tensor: torch.Tensor) -> fx.Node | None:
+        return self._nodes.get(id(tensor))
+
+    def copy_of(self, node: fx.Node, counterpart: Callable[[fx.Node], fx.Node]) -> fx.Node:
+        """The same operator once more, on the counterparts of its inputs."""
+        return self._in_scope(node.target, *fx.node.map_arg((node.args, node.kwargs), counterpart))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         hook = sys.getprofile()
@@ -144,7 +151,7 @@ class Recorder(internals.TorchDispatchMode):
             if can_stand_for(result, fake_args[0]):
                 # Forward goes on with the same tensor, and may yet change its shape. So the new node takes it over.
                 replace_value(node_args[0], result)
-                self._bind(self._add(pure, node_args, node_kwargs), args[0])
+                self.bind(self._add(pure, node_args, node_kwargs), args[0])
                 return args[0]
         # In inference mode, a view of an ordinary weight is ordinary too.
         is_ordinary_view = func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference()
@@ -155,7 +162,7 @@ class Recorder(internals.TorchDispatchMode):
             result = func(*fake_args, **fake_kwargs)
         if func is aten.detach.default and _is_fresh(node_args[0]):
             # Torch detaches what a factory returns if anyone else holds it, as this recorder does.
-            self._bind(node_args[0], result)
+            self.bind(node_args[0], result)
             return result
         if func is aten.detach.default and self._flow and not args[0].requires_grad:
             # It stops no gradient now, and must not stop those of values that are written into it later.
@@ -170,7 +177,7 @@ class Recorder(internals.TorchDispatchMode):
             )
         if result is None or _has_tensors(result):
             self.mutates |= internals.schema(func).is_mutable
-            self._bind(self._add(func, node_args, node_kwargs), result)
+            self.bind(self._add(func, node_args, node_kwargs), result)
         if func in _DECOMPOSED_BATCH_NORMS and args[0].is_cpu and args[0].ndim < 4:
             with self:  # the real kernel returns a contiguous tensor, where the fake one keeps the input's strides
                 return result[0].contiguous(), *result[1:]
@@ -192,7 +199,7 @@ class Recorder(internals.TorchDispatchMode):
     def _detached(self, tensor: torch.Tensor) -> fx.Node:
         source = self.node_of(tensor)
         node = self._add(aten.detach.default, (source,), {})
-        self._bind(node, aten.detach.default(source.meta[VALUE]))
+        self.bind(node, aten.detach.default(source.meta[VALUE]))
         return node
 
     def _refuse_hidden_effects(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -223,18 +230,20 @@ class Recorder(internals.TorchDispatchMode):
         if real.ndim:
             source = self.placeholder(TensorSpec.of(kept))
             self.constants.append((source, kept))
-            self._bind(self._add(aten.clone.default, (source,), {}), fake)
+            self.bind(self._add(aten.clone.default, (source,), {}), fake)
         else:
-            self._bind(self._add(aten.full.default, ([], number), {"dtype": real.dtype, "device": real.device}), fake)
+            self.bind(self._add(aten.full.default, ([], number), {"dtype": real.dtype, "device": real.device}), fake)
         return fake
 
     def _add(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
-        args, kwargs = _map_instances((tuple(args), kwargs), SYMBOLIC, SymbolicArgument)
+        return self._in_scope(func, *_map_instances((tuple(args), kwargs), SYMBOLIC, SymbolicArgument))
+
+    def _in_scope(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
         node = self.graph.call_function(func, args, kwargs)
         node.meta[SCOPE], node.meta[REGION] = self.watcher.scope, self.watcher.region
         return node
 
-    def _bind(self, node: fx.Node, result: Any) -> None:
+    def bind(self, node: fx.Node, result: Any) -> None:
         node.meta[VALUE] = result
         if isinstance(result, torch.Tensor):
             known = self._nodes.get(id(result))
@@ -245,7 +254,7 @@ class Recorder(internals.TorchDispatchMode):
         elif isinstance(result, list | tuple):
             for position, item in enumerate(result):
                 if _has_tensors(item):
-                    self._bind(self._add(operator.getitem, (node, position), {}), item)
+                    self.bind(self._add(operator.getitem, (node, position), {}), item)
 
 
 _DECOMPOSED_BATCH_NORMS = (
@@ -269,20 +278,26 @@ class MethodMonitor(TorchFunctionMode):
         | {internals.BASE, internals.IS_VIEW}
     )
 
-    def __init__(self, watcher: TraceWatcher) -> None:
+    def __init__(self, watcher: TraceWatcher, replay: Callable[..., Any]) -> None:
+        """`replay` is given each call first, behind the function that makes it."""
         super().__init__()
+        self._replay = replay
         self._watcher, self._has_gradients = watcher, torch.is_grad_enabled()
         self._fast_paths = FastPaths(watcher)
         # Each stands in for a function of torch's, or declines with NotImplemented.
         self._versions = CONSTRUCTOR_VERSIONS | WHOLE_VERSIONS | self._fast_paths.versions
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._fast_paths.require_no_nested(func, args)
+        return self._replay(self._monitored, func, args, kwargs or {})
+
+    def _monitored(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name in self._METHODS:
             self._watcher.refuse(f"forward reads a tensor's memory from Python ({name})")
         if name in ("grad", "retain_grad") and self._has_gradients:
             self._watcher.refuse(f"forward asks for gradients of its own ({name})")
-        if _reads_weight_as_number(name, args, kwargs or {}):
+        if _reads_weight_as_number(name, args, kwargs):
             self._watcher.refuse(_READS_VALUES)
         if name in ("__get__", "__set__", "requires_grad_"):
             attribute = getattr(getattr(func, "__self__", None), "__name__", "requires_grad")
@@ -293,14 +308,13 @@ class MethodMonitor(TorchFunctionMode):
         fact = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
         if fact in self._UNGUARDED_FACTS and not _is_asked_by_a_library():
             self._watcher.refuse(f"forward reads a tensor's .{fact}, which no guard watches", NeedsInterpreter)
-        self._fast_paths.require_no_nested(func, name, args)
-        if func in self._versions and (result := self._versions[func](*args, **(kwargs or {}))) is not NotImplemented:
+        if func in self._versions and (result := self._versions[func](*args, **kwargs)) is not NotImplemented:
             return result
         is_custom = isinstance(func, internals.OpOverload | internals.OpOverloadPacket) and not str(func).startswith(
             "aten."
         )
         self._watcher.in_custom_operator = is_custom and torch.is_grad_enabled()
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         self._watcher.in_custom_operator = False
         if name == "one_hot":
             # It checks its classes only on real tensors. This unused lookup refuses the same values.
@@ -313,7 +327,7 @@ class MethodMonitor(TorchFunctionMode):
 
 def _is_asked_by_a_library() -> bool:
     """For the function that the monitor has been handed. Those that torch has written in Python add frames."""
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(4)  # beyond the monitor's two frames, and the replay's between them
     while frame.f_globals.get("__name__") in ("torch.overrides", internals.TENSOR_MODULE):
         frame = frame.f_back
     return is_library(frame.f_globals.get("__name__"))

@@ -14,6 +14,7 @@ from torch_modcache.capture.batch_sizes import batch_sizes_left_symbolic
 from torch_modcache.capture.fast_paths import fast_paths_open
 from torch_modcache.capture.flow import GradientFlow, one_kind_of_checkpoint
 from torch_modcache.capture.recorder import MethodMonitor, Recorder
+from torch_modcache.capture.replay import Replays
 from torch_modcache.capture.watcher import Refusal, TraceWatcher
 from torch_modcache.capture.whole import restore_originals
 from torch_modcache.errors import CaptureError, summarize
@@ -104,7 +105,7 @@ def _run_forward(
         fast_paths_open(),
         batch_sizes_left_symbolic(),
         recording(recorder),
-        MethodMonitor(watcher),
+        MethodMonitor(watcher, Replays(recorder).call),
         watcher.watching(),
     ):
         outcome = outcome_of(model.forward, args, kwargs, containers)

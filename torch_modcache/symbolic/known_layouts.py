@@ -17,11 +17,11 @@ _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.la
 _NEVER_REMEMBERED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-class _Unusual(Exception):
+class Unusual(Exception):
     """Its results may depend on more than layouts and plain arguments, or have more to them than a layout."""
 
 
-class _Layout(NamedTuple):
+class FakeLayout(NamedTuple):
     shape: tuple[Any, ...]  # each number is an int, or a symbolic one's expression
     strides: tuple[Any, ...]
     offset: Any
@@ -29,10 +29,10 @@ class _Layout(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Any) -> "_Layout":
+    def of(cls, tensor: Any) -> "FakeLayout":
         is_usual = type(tensor) is internals.FakeTensor and tensor.constant is None and tensor.layout is torch.strided
         if not is_usual or tensor.is_conj() or tensor.is_neg():
-            raise _Unusual
+            raise Unusual
         shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
         if internals.has_symbolic_sizes(tensor):
             shape, strides, offset = tuple(map(_hashable, shape)), tuple(map(_hashable, strides)), _hashable(offset)
@@ -43,14 +43,14 @@ def _hashable(number: Any) -> Any:
     return number if type(number) is int else number.node.expr
 
 
-class _Pattern(NamedTuple):
+class Pattern(NamedTuple):
     meta: torch.Tensor
     size_in_bytes: Any
     device: torch.device
 
 
 class _Results(NamedTuple):
-    patterns: list[_Pattern]
+    patterns: list[Pattern]
     container: type | None  # None: there is one result, by itself
 
 
@@ -64,6 +64,7 @@ class KnownLayoutsMode(internals.FakeTensorMode):
         self.cache_enabled = False
         # What an operator has assumed of the symbols is a condition of this trace alone.
         self._known = {} if has_symbols else self._known_of_fixed_sizes
+        self._metas: dict[Hashable, torch.Tensor] = {}
 
     @contextmanager
     def assuming_nothing(self) -> Iterator[None]:
@@ -80,32 +81,34 @@ class KnownLayoutsMode(internals.FakeTensorMode):
             return super().dispatch(func, types, args, kwargs)
         try:
             key = _key_of(func, args, kwargs or {})
-        except _Unusual:
+        except Unusual:
             key = None
         if known := self._known.get(key):
-            tensors = self._made(known.patterns, args[0] if _is_view(func) else None)
+            tensors = self.made(known.patterns, args[0] if _is_view(func) else None)
             return known.container(tensors) if known.container else tensors[0]
         result = super().dispatch(func, types, args, kwargs)
         if key and (usual := _usual_results(result, func, args, kwargs or {})):
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
             container = None if isinstance(result, torch.Tensor) else type(result)
-            self._known[key] = _Results(list(map(self._pattern_of, usual)), container)
+            self._known[key] = _Results(list(map(self.pattern_of, usual)), container)
         return result
 
-    def _pattern_of(self, fake: Any) -> _Pattern:
-        with internals.in_meta_kernel(self), internals.NoPythonDispatcher(), self.shape_env.suppress_guards():
-            meta = torch.empty(0, dtype=fake.dtype, device="meta")
-            meta.set_(meta.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
-        return _Pattern(meta, fake.untyped_storage().nbytes(), fake.fake_device)
+    def pattern_of(self, fake: Any) -> Pattern:
+        key = FakeLayout.of(fake), torch.is_inference_mode_enabled()
+        if (meta := self._metas.get(key)) is None:
+            with internals.in_meta_kernel(self), internals.NoPythonDispatcher(), self.shape_env.suppress_guards():
+                meta = self._metas[key] = torch.empty(0, dtype=fake.dtype, device="meta")
+                meta.set_(meta.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+        return Pattern(meta, fake.untyped_storage().nbytes(), fake.fake_device)
 
-    def _made(self, patterns: list[_Pattern], viewed: torch.Tensor | None) -> list[torch.Tensor]:
+    def made(self, patterns: list[Pattern], viewed: torch.Tensor | None) -> list[torch.Tensor]:
         with internals.in_meta_kernel(self), internals.NoPythonDispatcher():
             metas = [_like(one, viewed) for one in patterns]
         return [internals.FakeTensor(self, meta, one.device) for meta, one in zip(metas, patterns, strict=True)]
 
 
-def _like(pattern: _Pattern, viewed: torch.Tensor | None) -> torch.Tensor:
+def _like(pattern: Pattern, viewed: torch.Tensor | None) -> torch.Tensor:
     """`empty_strided` and `set_` would work out again how much storage the sizes need."""
     owner = torch.empty(pattern.size_in_bytes, dtype=torch.uint8, device="meta") if viewed is None else viewed
     meta = pattern.meta.data
@@ -125,7 +128,7 @@ def _follows_from_layouts(func: Any) -> bool:
 
 def _key_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
     # A view can reach beyond its operand, which only the storage limits.
-    room = _hashable(args[0].untyped_storage().nbytes()) if _is_view(func) and _Layout.of(args[0]) else None
+    room = _hashable(args[0].untyped_storage().nbytes()) if _is_view(func) and FakeLayout.of(args[0]) else None
     modes = torch.get_default_dtype(), torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     return func, _keys(args), tuple(kwargs), _keys(kwargs.values()), room, modes
 
@@ -139,15 +142,15 @@ def _key(argument: Any) -> Any:
         return type(argument), argument  # since 1, 1.0 and True are equal
     if type(argument) is torch.SymInt:
         return torch.SymInt, argument.node.expr
-    return _keys(argument) if isinstance(argument, list | tuple) else _Layout.of(argument)
+    return _keys(argument) if isinstance(argument, list | tuple) else FakeLayout.of(argument)
 
 
 def _usual_results(result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
     """None unless each result views the first operand, as the schema says, or else has memory of its own."""
     tensors = list(result) if type(result) in (list, tuple) else [result]
     try:
-        layouts = list(map(_Layout.of, tensors))
-    except _Unusual:
+        layouts = list(map(FakeLayout.of, tensors))
+    except Unusual:
         return None
     given = [*args, *kwargs.values()]
     given += [item for one in given if isinstance(one, list | tuple) for item in one]

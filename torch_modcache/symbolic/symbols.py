@@ -1,6 +1,6 @@
 """Tensors without data whose sizes may be symbols, and the conditions that tracing puts on those symbols."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -30,6 +30,7 @@ class SymbolicWorld:
         self.examples = dict(examples)
         self.sizes: dict[str, Any] = {}
         self._names: dict[str, str] = {}
+        self._patterns: dict[Hashable, Any] = {}
         for name, value in examples.items():
             source = internals.ConstantSource(name)
             symbol = self._shapes.create_symbol(value, source, dynamic_dim=internals.DimDynamic.DYNAMIC)
@@ -40,10 +41,15 @@ class SymbolicWorld:
         return self._names[sympy_name]
 
     def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        key = repr(spec), torch.is_inference_mode_enabled()
+        if pattern := self._patterns.get(key):  # as for the weights and the cache of each layer
+            return self.mode.made([pattern], None)[0]
         shape = [evaluate(size, self.sizes) for size in spec.shape]
         strides = [evaluate(stride, self.sizes) for stride in spec.strides]
         with self.mode:
-            return torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype), device=spec.device)
+            tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, spec.dtype), device=spec.device)
+        self._patterns[key] = self.mode.pattern_of(tensor)
+        return tensor
 
     @contextmanager
     def any_convolution_kernel(self) -> Iterator[None]:
