@@ -38,7 +38,7 @@ def may_trace(session: Session, model: torch.nn.Module, call: Call) -> bool:
     options = session.options
     if not (options.background and session.may_fork) or options.strict or options.check:
         return False
-    if session.is_warming_up and not session.warm_up_waits:
+    if session.is_warming_up and not session.end_of_gathering:
         return False
     if call.modes.deterministic or (call.modes.grad and is_training(model)):
         return False
@@ -79,7 +79,7 @@ class BackgroundTrace:
         self.observed, self._session = observed.without_result(), session
         self._requested: list[Requested] = []
         trace, follow_up = partial(_trace, attempts, session), partial(_store_and_compile, session, self._requested)
-        self.task = tracing_process.start(trace, follow_up, session.warm_up_waits if session.is_warming_up else None)
+        self.task = tracing_process.start(trace, follow_up, session.end_of_gathering)
         session.journal.traces += 1
         # Those that the plan will have if all goes well.
         self._inputs, _ = generalize(observed.call.tensors, next(iter(attempts.dynamic), []))

@@ -61,7 +61,6 @@ class Session:
         self.rivals = Rivals(self.journal)
         self.learners: WeakSet[Learner] = WeakSet()
         self.may_fork = True
-        self.warm_up_waits: threading.Event | None = None  # while a warm-up gathers traces to run side by side
         self.divisions = 0  # how often a module has turned out not to be one graph, or has been divided another way
         self.cause_of_division = ""
         self.is_review_due = False  # whether the share of compiled arithmetic may have changed
@@ -69,6 +68,7 @@ class Session:
         self._reviewed_choices: WeakSet[Choice] = WeakSet()
         self._latest_work: dict[Any, Work | None] = {}
         self._warming_threads: list[int] = []
+        self._gathering_threads: dict[int, threading.Event] = {}
         # Engines are as large as the model, so they never go to a shared tier.
         self._engine_cache = EncryptedCodeCache(secret, store.local(), self.journal) if secret and store else None
         self._finder = CodeFinder(CodeSources(options, store, self.journal, packed))
@@ -136,15 +136,21 @@ class Session:
         finally:
             self._warming_threads.remove(thread)
 
+    @property
+    def end_of_gathering(self) -> threading.Event | None:
+        """What a trace waits for, if this thread is inside `traces_gathered`."""
+        return self._gathering_threads.get(threading.get_ident())
+
     @contextlib.contextmanager
     def traces_gathered(self) -> Iterator[None]:
         """A warm-up's traces are forked, and start together afterwards. Sooner, they would stall torch's threads."""
-        self.warm_up_waits = waits = threading.Event()
+        thread = threading.get_ident()
+        end = self._gathering_threads[thread] = threading.Event()
         try:
             yield
         finally:
-            self.warm_up_waits = None
-            waits.set()
+            self._gathering_threads.pop(thread, None)
+            end.set()
 
     def conclude(self, answer: Answer, label: Any = "") -> None:
         """After each of the user's calls. Under `torch.compile` those are graphs, each with a `label` of its own."""
