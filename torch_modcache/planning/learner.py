@@ -227,7 +227,7 @@ class Learner:
 
     def _observed(self, call: Call, seen: Observation) -> Observed:
         session = self._session
-        observed = Observed.of(self._model, self._name, call, seen, session.options)
+        observed = Observed.of(self._model, self._name, call, seen, session.options, session.is_warming_up)
         if reason := observed.missing_kernels:  # under the topic by which the search for code would warn
             session.journal.warn_once(reason, f"precision is not lowered, since our kernels are missing: {reason}")
         elif session.options.precision and not observed.options.precision:

@@ -62,9 +62,18 @@ class Observed:
     request: PlacementRequest
     parts: dict[str, str]  # of its plan's key
     missing_kernels: str | None  # why, if that keeps the precision from being lowered
+    is_rehearsed: bool  # by a warm-up
 
     @classmethod
-    def of(cls, model: torch.nn.Module, name: str, call: Call, seen: Observation, options: Options) -> Self:
+    def of(
+        cls,
+        model: torch.nn.Module,
+        name: str,
+        call: Call,
+        seen: Observation,
+        options: Options,
+        is_rehearsed: bool = False,
+    ) -> Self:
         trains = torch.is_grad_enabled() and any(t.requires_grad for t in chain(call.tensors, model.parameters()))
         options = for_training(options) if trains else options
         missing_kernels = None
@@ -80,7 +89,7 @@ class Observed:
             accelerators=_accelerators_of(model, call),
             operators=seen.stream.calls_digest() if seen.stream else "",
         )
-        return cls(model, name, call, seen, options, request, parts, missing_kernels)
+        return cls(model, name, call, seen, options, request, parts, missing_kernels, is_rehearsed)
 
     def __repr__(self) -> str:
         return f"Observed({self.parts['model class']} on {[shape for shape, _ in self.layouts]})"
@@ -174,6 +183,8 @@ class Traced:
             observed.call,
             inputs,
             binding.state or [],
+            # A warm-up goes on to measure the code of each of these many plans, and that takes less time.
+            simulates=not (observed.is_rehearsed and observed.call.modes.generating),
         )
         return Verified(replace(self, record=self.record.with_choice(choice), plan=choice.plan), form, distance)
 

@@ -56,8 +56,12 @@ def first_choice(
     call: Call,
     inputs: list[torch.Tensor],
     state: list[torch.Tensor],
+    simulates: bool,
 ) -> tuple[Choice, Distance]:
-    """From the call that the plan was made from. `prefix` is the name of the plan's module in the wrapped model."""
+    """From the call that the plan was made from. `prefix` is the name of the plan's module in the wrapped model.
+
+    Unless it `simulates`, no layer is widened yet. The monitor measures every plan before that answers a call.
+    """
     sites = [list(sites_in(plan, subgraph)) for subgraph in plan.subgraphs]
     all_sites, names = list(itertools.chain.from_iterable(sites)), _names_of_layers(plan, model, prefix, state)
     asked = {site.path: _asked_for(precision, names[site.path]) for site in all_sites}
@@ -80,7 +84,7 @@ def first_choice(
         operations, others = _operations_in(choice, example)
         choice = dataclasses.replace(choice, operations=operations, other_operations=0 if is_by_hand else others)
         simulation, chosen = Simulation(choice, example, largest_byte()), narrowest
-        if not simulation.is_telling(simulation.distance(chosen)):
+        if not (simulates and simulation.is_telling(simulation.distance(chosen))):
             return choice, UNMEASURED
         if simulation.distance(chosen).error > choice.allowed_error:
             chosen = widened(simulation, chosen, MARGIN * choice.allowed_error) or chosen

@@ -10,7 +10,7 @@ import torch
 
 from torch_modcache import internals
 from torch_modcache.checking.choice import Choice, Precisions
-from torch_modcache.checking.distance import Distance, Example, results_to_measure
+from torch_modcache.checking.distance import UNMEASURED, Distance, Example, results_to_measure
 from torch_modcache.checking.simulation import Simulation
 from torch_modcache.checking.widening import cost_of, widened, widest_of
 from torch_modcache.executor.router import Router
@@ -92,7 +92,9 @@ class PrecisionMonitor:
             self._plain_calls -= 1
             return Verdict.TOO_INEXACT
         if is_warming_up and is_generating:
-            # Until the code can be measured, this would only repeat the simulation that the plan was chosen by.
+            if sized.router.awaits_measurement and not _is_compared(schedule):
+                schedule = _after_a_first_run(sized, schedule, call, state)
+            # Until the code can be measured, one simulation that fits is enough.
             has_news = _is_compared(schedule) or not self.distance.error <= self.choice.allowed_error
             is_due, is_scheduled = sized.router.awaits_measurement and has_news, False
         elif is_warming_up:
@@ -135,11 +137,11 @@ class PrecisionMonitor:
             if not simulation.is_telling(distance):
                 self._fitting.update(enumerate(magnitudes))
                 return Verdict.FITS
-            self.distance = distance
+            is_untried, self.distance = is_warming_up and self.distance is UNMEASURED, distance
             self.note_inputs(call)
             if distance.error > choice.allowed_error:
                 # One token says little, but otherwise a choice that has fitted no real call deserves no patience.
-                is_patient = call.modes.generating or (self._is_proven and not is_warming_up)
+                is_patient = not is_untried if call.modes.generating else self._is_proven and not is_warming_up
                 return self._after_an_excess(simulation, is_patient)
             self._excesses.append(False)
             self._excesses_in_a_row = 0
@@ -222,6 +224,13 @@ def _measured(
         actual = results_to_measure(sized.plan, values, choice.predicts_tokens)
     with exactly():
         return example.distance(actual, simulation.exact) if actual else simulation.distance(choice.chosen)
+
+
+def _after_a_first_run(sized: SizedPlan, schedule: Schedule, call: Call, state: list[torch.Tensor]) -> Schedule:
+    """That compares the code with its graphs, so a warm-up need not make the whole call again to measure it."""
+    with internals.DisableAutocast():
+        sized.compute(schedule, call.tensors, state)
+    return sized.settle(state)
 
 
 def _is_compared(schedule: Schedule) -> bool:

@@ -21,6 +21,7 @@ from torch_modcache.session.session import Session
 from torch_modcache.wrapper.saved_state import SavedState
 
 _MOST_REHEARSALS = 24
+_MOST_FURTHER_ROUNDS = 4  # of a generation's calls: two for plans, one for their code, and one for widened layers
 _MOST_DIMENSIONS = 3  # that may be 1, since each doubles the number of plans
 _IN_PLACE_OF_ONE = (3, 16)  # for a batch, and for any other dimension
 
@@ -108,21 +109,26 @@ def _rehearse_generation(session: Session, generate: Callable[..., Any], call: R
         others = other_calls(next(iter(call.modules), None), generate, args, kwargs)
 
     def make_other_calls(side_by_side: bool) -> bool:
-        """Returns whether any needed a new plan. None is waited for before all are made, so that no core is idle."""
-        traces = session.journal.traces
+        """Returns whether that left more to do. No plan is waited for before all are made, so that no core is idle."""
+        before = _progress_of(session)
         with session.traces_gathered() if side_by_side else contextlib.nullcontext():
             for other in others:
                 # A model may refuse some of these, as one with a fixed batch size does.
                 with contextlib.suppress(ValueError, RuntimeError, IndexError, TypeError, AttributeError):
                     Rehearsal(call.modules, (), {}).run(other, [])
         session.wait()
-        return session.journal.traces != traces
+        return _progress_of(session) != before or any(use.has_checks_left() for use in session.uses.all())
 
     # A call waits for a plan on its way that may serve it, and only the next round shows whether that one does.
-    if make_other_calls(side_by_side=True) and make_other_calls(side_by_side=True):
-        make_other_calls(side_by_side=False)
-    make_other_calls(side_by_side=False)  # to check the code
+    make_other_calls(side_by_side=True)
+    for number in range(_MOST_FURTHER_ROUNDS):
+        if not make_other_calls(side_by_side=number == 0):
+            break
     _rehearse(session, generate, call, call.tensors)
+
+
+def _progress_of(session: Session) -> list[int]:
+    return [session.journal.traces, session.journal.compiles, session.divisions]
 
 
 def _rehearse_sizes_of_one(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
