@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from torch_modcache import internals
+from torch_modcache.backends import BaseBackend
 from torch_modcache.cache.disk import Entry
-from torch_modcache.compiler.job import Built
+from torch_modcache.checking.samples import bytes_needed
+from torch_modcache.compiler.job import Built, Job
 from torch_modcache.compiler.request import CodeRequest
 from torch_modcache.compiler.sources import CodeSources, Origin
 from torch_modcache.compiler.subgraph_code import SubgraphCode
@@ -17,6 +20,10 @@ from torch_modcache.executor.route import Route
 from torch_modcache.executor.router import Router
 from torch_modcache.planning import tracing_process
 from torch_modcache.process.concurrency import Task
+from torch_modcache.process.garbage import keep_free_memory
+
+# Of a graph's inputs and results. From here on its trial needs blocks that only the main thread's heap can reuse.
+_LARGE_BYTES = 2**24
 
 # By the name of the code: its entry, or why it could not be built.
 Outcomes = dict[str, Entry | str]
@@ -75,15 +82,24 @@ def _request_all(router: Router, may_compile: bool = True) -> list[Requested]:
 
 def _build(sources: CodeSources, requests: Iterable[CodeRequest]) -> Outcomes:
     outcomes: Outcomes = {}
-    with ThreadPoolExecutor(1) as thread:  # which is free of the call's modes, such as autocast
+    keep_free_memory()
+    has_modes = internals.function_mode_count() or internals.dispatch_mode_count()
+    with ThreadPoolExecutor(1) as thread:  # which is free of the call's modes, and has OpenMP threads of its own
         for request in requests:
             if (key := sources.key_without_compiler(request)) and key.name not in outcomes:
-                run = torch.no_grad()(sources.job_for(request, key).run)
+                job = sources.job_for(request, key)
+                run = partial(_run_plainly, job, key.backend)
+                stays_here = not has_modes and bytes_needed(job.graph, job.examples) > _LARGE_BYTES
                 try:
-                    outcomes[key.name] = thread.submit(run, key.backend, None).result().entry
+                    outcomes[key.name] = run() if stays_here else thread.submit(run).result()
                 except Exception as error:
                     outcomes[key.name] = summarize(error)
     return outcomes
+
+
+def _run_plainly(job: Job, backend: BaseBackend) -> Entry:
+    with torch.inference_mode(False), torch.no_grad(), internals.DisableAutocast():
+        return job.run(backend, None).entry
 
 
 def _store(sources: CodeSources, outcomes: Outcomes) -> None:

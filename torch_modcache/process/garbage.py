@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.patches import undone_afterwards
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # as in glibc's malloc.h
+
 _lock = new_lock()
 _pauses: set[object] = set()  # those of several threads can overlap
 _usual_threshold = 0
@@ -40,6 +42,16 @@ def _end(pause: object) -> None:
         if is_last and gc.get_threshold()[0] == 0:  # or else the program has set another meanwhile
             gc.set_threshold(_usual_threshold)
         _pauses.discard(pause)
+
+
+def keep_free_memory() -> None:
+    """For good, so only for a process that ends soon. Glibc then reuses large blocks, if the main thread asks for them.
+
+    It would map new pages for each, and their first touch takes longer than most arithmetic.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, -1)
 
 
 def return_free_memory() -> None:
