@@ -29,7 +29,9 @@ from torch_modcache.plan.plan import Plan
 from torch_modcache.planning import tracing_process
 from torch_modcache.planning.behaviour import Behaviour, behaviour_of, with_gradients
 from torch_modcache.planning.binding import Binding
+from torch_modcache.planning.channels_last import ChannelsLastConvolutions, trains_channels_last
 from torch_modcache.planning.stand_ins import StandIns
+from torch_modcache.process.garbage import return_free_memory
 from torch_modcache.spans import exact_copy
 
 _OTHER_SIZES = 2
@@ -87,9 +89,25 @@ class Comparison:
         # A second run can overrule it only if that is the program's own too.
         if earlier and tracing_process.is_copy() and _differ(theirs, earlier, tolerance):
             raise tracing_process.Unlike("another result than the program's own")
-        return planned.first_other_fact(theirs) or find_difference(
+        if other_fact := planned.first_other_fact(theirs):
+            return other_fact
+        if trains_channels_last(self._plan) and self._agrees_in_either_layout(planned, theirs, tolerance):
+            return None
+        return find_difference(
             planned.tensors, theirs.tensors.items(), lambda: self._eager_behaviour().tensors.items(), tolerance
         )
+
+    def _agrees_in_either_layout(self, planned: Behaviour, theirs: Behaviour, tolerance: float) -> bool:
+        """Without any allowance for noise."""
+        if not find_difference(planned.tensors, theirs.tensors.items(), None, tolerance):
+            return True
+        try:
+            with ChannelsLastConvolutions():
+                relaid = self._eager_behaviour().tensors
+        except EagerRefuses:  # as a `view` of such an image does
+            return False
+        is_complete = relaid.keys() == planned.tensors.keys()
+        return is_complete and not find_difference(planned.tensors, relaid.items(), None, tolerance)
 
     def _behaviour_in(self, outcome: Any) -> Behaviour:
         parts = Flattened(outcome, self._binding.shared, self._call.parts.containers)
@@ -110,6 +128,8 @@ class Comparison:
             raise EagerRefuses(f"running the plain model again failed with {summarize(error)}") from None
 
     def _behaviour(self, run: Callable[[list[torch.Tensor], StandIns], Flattened]) -> Behaviour:
+        if self._plan.training:  # the gaps that one run's activations leave do not fit the next one's
+            return_free_memory()
         sources = list(self._sources)
         for value in self._changed:
             sources[value] = exact_copy(sources[value])
