@@ -8,8 +8,8 @@ from torch import fx
 
 from torch_modcache import internals
 from torch_modcache.operators.families import RUNNING_STATISTICS, UNINITIALIZED
-from torch_modcache.passes.operators import named_arguments, short_name
-from torch_modcache.spans import repeated_to, span_of
+from torch_modcache.passes.operators import is_dense, named_arguments, short_name
+from torch_modcache.spans import span_of
 
 # Primes, so that the pattern of noise lines up with no dimension, and starts elsewhere for each tensor.
 _PERIOD, _SHIFT = 32771, 7919
@@ -118,15 +118,18 @@ class RoundingNoise(internals.WithoutDynamo, internals.TorchDispatchMode):
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         if not is_inexact or tensor.layout is not torch.strided or tensor.is_nested or not tensor.data_ptr():
             return tensor
-        span = span_of(tensor)
+        if not len(span := span_of(tensor)):
+            return tensor
         self._uses += 1
         dtype = torch.float64 if span.dtype in (torch.float64, torch.complex128) else torch.float32
         block = self._noise[self._uses * _SHIFT % _PERIOD :][: min(len(span), _PERIOD)]
-        factors = repeated_to((1 + block).to(span.device, dtype), len(span))
-        if not in_place:
-            return (span * factors).to(span.dtype).as_strided(tensor.shape, tensor.stride())
-        tensor.copy_((span * factors).as_strided(tensor.shape, tensor.stride()))
-        return tensor
+        factors = (1 + block).to(span.device, dtype)
+        if in_place and is_dense(tensor):
+            _scale_periodically(span, factors, span)
+            return tensor
+        _scale_periodically(span, factors, scaled := torch.empty_like(span))
+        scaled = scaled.as_strided(tensor.shape, tensor.stride())
+        return tensor.copy_(scaled) if in_place else scaled
 
     def _scrambled(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout is torch.strided:
@@ -149,6 +152,15 @@ class RoundingNoise(internals.WithoutDynamo, internals.TorchDispatchMode):
         if dtype is torch.bool:
             return self._is_upwards
         return torch.iinfo(dtype).max if self._is_upwards else torch.iinfo(dtype).min
+
+
+def _scale_periodically(flat: torch.Tensor, factors: torch.Tensor, out: torch.Tensor) -> None:
+    """By broadcasting, since a factor for each element would take as much memory and time again."""
+    rest = len(flat) % len(factors)
+    whole = len(flat) - rest
+    torch.mul(flat[:whole].view(-1, len(factors)), factors, out=out[:whole].view(-1, len(factors)))
+    if rest:
+        torch.mul(flat[whole:], factors[:rest], out=out[whole:])
 
 
 def _spoil_beyond_groups(given: dict[str, Any], result: torch.Tensor, filler: float) -> None:

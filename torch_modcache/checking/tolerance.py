@@ -8,6 +8,7 @@ Lowered precisions move single elements too far for that. There the tolerance li
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -98,15 +99,19 @@ def _may_lower_float32(graph: Graph) -> bool:
 class _Suspects(NamedTuple):
     """The elements of one result that are beyond the tolerance."""
 
+    order: list[int]  # of the dimensions, in which the positions count
     positions: torch.Tensor
     expected: torch.Tensor
     errors: torch.Tensor
     share_of_each: float  # of the result. Of very many, only some are kept, and each stands for its neighbours.
 
+    def among(self, result: torch.Tensor) -> torch.Tensor:
+        return _numbers(result.permute(self.order))[self.positions]
+
     def without_those_that_move(self, noisy: torch.Tensor) -> "_Suspects":
         remaining = self.errors > _ALLOWED_TIMES_THE_SPREAD * _distance(noisy, self.expected)
-        return _Suspects(
-            self.positions[remaining], self.expected[remaining], self.errors[remaining], self.share_of_each
+        return self._replace(
+            positions=self.positions[remaining], expected=self.expected[remaining], errors=self.errors[remaining]
         )
 
     @property
@@ -133,7 +138,7 @@ def find_difference(
         if is_for_lowered(tolerance):
             if _differs_in_norm(ours, theirs, tolerance):
                 return f"{name} differs by over {tolerance:.0%} of its norm"
-        elif found := _find_suspects(_numbers(ours).to(theirs.device), _numbers(theirs), tolerance):
+        elif found := _find_suspects(ours, theirs, tolerance):
             suspects |= {name: found} if found.share > forgiven_share else {}
     if suspects and compute_again:
         suspects = _beyond_rounding(suspects, compute_again, tolerance, forgiven_share)
@@ -155,11 +160,9 @@ def _beyond_rounding(
     for seed, sign in ((seed, sign) for seed in range(_NOISE_SEEDS) for sign in (1, -1)):
         try:
             with RoundingNoise(seed, sign * tolerance * _NOISE_SHARE_OF_TOLERANCE):
-                picked = {
-                    name: _numbers(tensor)[suspects[name].positions]
-                    for name, tensor in compute_again()
-                    if name in suspects
-                }
+                wanted = ((name, tensor) for name, tensor in compute_again() if name in suspects)
+                # What comes after the last of them is not computed.
+                picked = {name: suspects[name].among(tensor) for name, tensor in islice(wanted, len(suspects))}
         except Exception:  # the noise has pushed a value out of some operator's domain
             continue
         remaining = {name: found.without_those_that_move(picked[name]) for name, found in suspects.items()}
@@ -178,6 +181,9 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _find_suspects(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> _Suspects | None:
+    # As the dimensions lie in memory, so that a channels-last result is not copied.
+    order = sorted(range(expected.ndim), key=lambda dim: -expected.stride(dim))
+    actual, expected = _numbers(actual.permute(order)).to(expected.device), _numbers(expected.permute(order))
     if torch.equal(actual, expected):
         return None
     if expected.is_floating_point():
@@ -193,7 +199,7 @@ def _find_suspects(actual: torch.Tensor, expected: torch.Tensor, tolerance: floa
     step = 1 + len(positions) // _MOST_SUSPECTS
     positions = positions[::step].clone()
     errors = _distance(actual[positions], expected[positions])
-    return _Suspects(positions, expected[positions], errors, step / len(expected))
+    return _Suspects(order, positions, expected[positions], errors, step / len(expected))
 
 
 def _scale(expected: torch.Tensor) -> float:

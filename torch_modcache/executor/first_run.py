@@ -9,6 +9,10 @@ from torch_modcache.checking.code import WrongResult, require_agreement
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
+from torch_modcache.process.garbage import return_free_memory
+
+# Of arguments. From here on, what a comparison leaves in the heap would add to the process's peak.
+_LARGE_BYTES = 2**25
 
 
 class Rejected(Exception):
@@ -46,9 +50,14 @@ class FirstRunCheck:
 
     @torch.no_grad()
     def _run_and_compare(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        is_large = sum(one.nbytes for one in arguments) > _LARGE_BYTES
+        if is_large:
+            return_free_memory()
         results = self._function(list(arguments))
         at_home = placed_for(self._reference.graph, arguments)
         require_agreement(results, arguments, self._reference, at_home, self._tolerance)
+        if is_large:
+            return_free_memory()
         return results
 
 
