@@ -96,7 +96,7 @@ class Replays:
         return function, arguments, tuple(kwargs), torch.get_default_dtype(), torch.is_inference_mode_enabled()
 
     def _key(self, argument: Any, tensors: list[torch.Tensor]) -> Hashable:
-        kind = type(argument)
+        kind: Any = type(argument)
         if kind in _PLAIN:
             return kind, argument  # since 1 and True are equal
         if kind is float:

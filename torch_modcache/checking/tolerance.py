@@ -182,7 +182,7 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 def _find_suspects(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> _Suspects | None:
     # As the dimensions lie in memory, so that a channels-last result is not copied.
-    order = sorted(range(expected.ndim), key=lambda dim: -expected.stride(dim))
+    order = sorted(range(expected.ndim), key=lambda dim: -expected.stride()[dim])
     actual, expected = _numbers(actual.permute(order)).to(expected.device), _numbers(expected.permute(order))
     if torch.equal(actual, expected):
         return None
