@@ -1,6 +1,7 @@
 """Compares the first run of a piece of code, on a user's own inputs and weights, with torch's kernels at home."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch_modcache.checking.code import WrongResult, require_agreement
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.plan.graph import Function, Graph
 from torch_modcache.plan.interpreter import Interpreter
-from torch_modcache.process.garbage import return_free_memory
+from torch_modcache.process.garbage import free_memory_returned
 
 # Of arguments. From here on, what a comparison leaves in the heap would add to the process's peak.
 _LARGE_BYTES = 2**25
@@ -36,10 +37,12 @@ class FirstRunCheck:
         if self._is_over or self._trust.is_granted():
             self._is_over = True
             return self._function(arguments)
+        is_large = sum(one.nbytes for one in arguments if one.is_cpu) > _LARGE_BYTES
         # Twice, because another thread may change a weight between the two sides of one comparison.
         for _ in range(2):
             try:
-                results = self._run_and_compare(arguments)
+                with free_memory_returned() if is_large else nullcontext():
+                    results = self._run_and_compare(arguments)
             except WrongResult as wrong:
                 fault = str(wrong)
             else:
@@ -50,14 +53,9 @@ class FirstRunCheck:
 
     @torch.no_grad()
     def _run_and_compare(self, arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        is_large = sum(one.nbytes for one in arguments) > _LARGE_BYTES
-        if is_large:
-            return_free_memory()
         results = self._function(list(arguments))
         at_home = placed_for(self._reference.graph, arguments)
         require_agreement(results, arguments, self._reference, at_home, self._tolerance)
-        if is_large:
-            return_free_memory()
         return results
 
 

@@ -31,7 +31,7 @@ from torch_modcache.planning.behaviour import Behaviour, behaviour_of, with_grad
 from torch_modcache.planning.binding import Binding
 from torch_modcache.planning.channels_last import ChannelsLastConvolutions, trains_channels_last
 from torch_modcache.planning.stand_ins import StandIns
-from torch_modcache.process.garbage import return_free_memory
+from torch_modcache.process.garbage import free_memory_returned
 from torch_modcache.spans import exact_copy
 
 _OTHER_SIZES = 2
@@ -128,8 +128,6 @@ class Comparison:
             raise EagerRefuses(f"running the plain model again failed with {summarize(error)}") from None
 
     def _behaviour(self, run: Callable[[list[torch.Tensor], StandIns], Flattened]) -> Behaviour:
-        if self._plan.training:  # the gaps that one run's activations leave do not fit the next one's
-            return_free_memory()
         sources = list(self._sources)
         for value in self._changed:
             sources[value] = exact_copy(sources[value])
@@ -189,7 +187,9 @@ def verify(
     def compare(sizes: dict[str, int], inputs: list[torch.Tensor], at_hand: Any = None) -> None:
         sized = sized_plan_for(binding.router, sizes)
         comparison = Comparison(model, binding, sized, call, inputs, live.state)
-        if difference := comparison.difference(partial(_values, sized, None), tolerance, at_hand):
+        with free_memory_returned() if plan.training else contextlib.nullcontext():
+            difference = comparison.difference(partial(_values, sized, None), tolerance, at_hand)
+        if difference:
             raise CaptureError(f"the traced graph gives another result than eager: {difference}")
 
     inputs = inputs_to_run_again(plan, call, seen)

@@ -2,13 +2,17 @@
 
 import ctypes
 import gc
+import mmap
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.patches import undone_afterwards
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # as in glibc's malloc.h
+_GROWTH_BYTES, _SECONDS_BETWEEN_LOOKS = 2**26, 0.02
 
 _lock = new_lock()
 _pauses: set[object] = set()  # those of several threads can overlap
@@ -52,6 +56,39 @@ def keep_free_memory() -> None:
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_MAX, 0)
         set_option(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def free_memory_returned() -> Iterator[None]:
+    """Also meanwhile, as the process grows. Temporaries between kept activations leave gaps that nothing fits."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        settled = _resident_bytes()
+        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+            if _resident_bytes() > settled + _GROWTH_BYTES:
+                return_free_memory()
+                settled = _resident_bytes()
+            settled = min(settled, _resident_bytes())
+
+    return_free_memory()
+    watcher = threading.Thread(target=watch, name="modcache memory", daemon=True)
+    try:
+        with suppress(RuntimeError):  # the process may have no further thread
+            watcher.start()
+        yield
+    finally:
+        is_over.set()
+        if watcher.is_alive():
+            watcher.join()
+    return_free_memory()
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def return_free_memory() -> None:
