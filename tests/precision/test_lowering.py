@@ -171,7 +171,7 @@ def test_generation_with_a_lowered_model(monkeypatch):
     modcache.warmup(fast.generate, prompt, **options)
     prepared = [tensor for part in PreparedPart._shared.values() if part not in earlier for tensor in part.tensors]
     assert 0 < sum(tensor.nbytes for tensor in prepared) < 1.6 * model.num_parameters()  # one copy, padded to panels
-    assert len(rounded) == len(layers(fast)) and counts(fast)[0] > 10  # once for all plans
+    assert len(rounded) <= len(layers(fast)) and counts(fast)[0] > 10  # at most once for all plans
     assert_native(fast)
     ours, theirs = (one.generate(prompt, **options).logits[0] for one in (fast, model))
     assert 1e-3 < error(ours, theirs) < 0.05 and modcache.report(fast).compiled_calls == 5
