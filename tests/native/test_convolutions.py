@@ -166,3 +166,28 @@ def test_a_factor_for_each_column_stays_apart():
     program = Lowered(lambda x, weight, factors: functional.conv2d(x, weight) * factors, *given, frozen=[1, 2])
     assert program.steps == ["layer", "fused"]
     program.check(*given)
+
+
+@cache
+def residual_blocks():
+    def function(x, *weights):
+        wide = functional.conv2d(x, weights[0]).relu()
+        narrow = functional.conv2d(functional.conv2d(wide, weights[1]).relu(), weights[2], padding=1)
+        return functional.conv2d(functional.conv2d(narrow, weights[3]) + wide, weights[4], stride=2)
+
+    shapes = [(256, 5, 1, 1), (20, 256, 1, 1), (20, 20, 3, 3), (256, 20, 1, 1), (70, 256, 1, 1)]
+    weights = [torch.randn(shape) / shape[1] ** 0.5 for shape in shapes]
+    program = Lowered(function, torch.randn(1, 5, 12, 12), *weights, frozen=range(1, 6), precision="int8", layers=5)
+    assert program.program.text.count("uint8") == 2
+    return program, weights
+
+
+def test_int8_layers_pass_bytes(variant, threads):
+    program, weights = residual_blocks()
+    for shape in [(1, 5, 1, 1), (1, 5, 3, 2), (3, 5, 13, 11)]:
+        x = torch.randn(shape) * 100.0 ** torch.arange(shape[0])[:, None, None, None]
+        x[2:, 0, 0, 0] = torch.inf
+        (actual,), (expected,) = program.both(x, *weights)
+        for image in range(min(len(x), 2)):
+            assert_near(actual[image], expected[image], 6e-2)
+        assert not actual[2:, :, 0, 0].isfinite().any()

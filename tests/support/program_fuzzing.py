@@ -128,6 +128,8 @@ def _models():
         [torch.randn(9, 8), torch.randn(2, 12, 8), torch.tensor([0, 0], dtype=torch.int32)],
         {},
     )
+    wide = nn.Sequential(nn.Conv2d(3, 256, 1), nn.ReLU(), nn.Conv2d(256, 8, 1))
+    yield wide, [torch.randn(1, 3, 12, 11)], {"freeze": True, "precision": "int8"}
     trained = Forward(_gradients, norm=nn.BatchNorm2d(16), convolution=nn.Conv2d(16, 16, 3))
     yield trained, [torch.randn(2, 16, 16, 17), torch.randn(2, 2, 5, 8)], {}
     for queries in (1, 6):

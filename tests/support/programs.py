@@ -64,24 +64,24 @@ def _run(lines, operators, results, shapes, tensors):
     return NativeBackend().load(program.encode(), Graph([], [], [], [], []), "cpu")(list(tensors))
 
 
-def _with_precision(graph, weight, precision):
-    position, operands = next(
-        (position, lowering._OPERANDS[node.operator])
-        for position, node in enumerate(graph.nodes)
-        if node.operator in lowering._OPERANDS
-    )
-    site = lowering.Site("", position, operands, lowering.by_feature(weight.to("meta"), operands.role))
-    return lowering._lowered_graph(graph, {position: (site, precision)})
+def _with_precision(graph, weights, precision):
+    positions = (position for position, node in enumerate(graph.nodes) if node.operator in lowering._OPERANDS)
+    sites = {}
+    for position, weight in zip(positions, weights, strict=False):
+        operands = lowering._OPERANDS[graph.nodes[position].operator]
+        site = lowering.Site("", position, operands, lowering.by_feature(weight.to("meta"), operands.role))
+        sites[position] = site, precision
+    return lowering._lowered_graph(graph, sites)
 
 
 class Lowered:
     """A function of tensors as a program."""
 
-    def __init__(self, function, *examples, frozen=(), precision=None, left_to_torch=()):
-        """`frozen` has positions among the examples. A `precision` is for the first of them, in the first layer."""
+    def __init__(self, function, *examples, frozen=(), precision=None, layers=1, left_to_torch=()):
+        """`frozen` has positions among the examples. The first of them are the weights of `layers` in `precision`."""
         self.function, graph = function, _graph_of(function, examples)
         if precision:
-            graph = _with_precision(graph, examples[frozen[0]], precision)
+            graph = _with_precision(graph, [examples[position] for position in frozen[:layers]], precision)
         self.program, self._preparation = lower(graph, {}, frozen)
         self.steps = [line.split("= ")[1].split()[0] for line in self.program.text.splitlines()[1:-1]]
         assert [node.operator for node in self.program.operators] == list(left_to_torch), self.program.text

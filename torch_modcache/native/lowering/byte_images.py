@@ -1,6 +1,6 @@
 """Has int8 layers pass their wide images as bytes, which halves what goes through memory.
 
-Each pixel has a range of its own, which the layer that writes it measures. So a pointwise layer reads the very bytes that
+Each pixel has a range of its own, which the layer that writes it measures. So a pointwise layer reads the bytes that
 it would have made itself, and only a residual is rounded further.
 """
 

@@ -28,6 +28,13 @@ bool arrange_for_transposing(Loops& loops) {
 template <class Element>
 void copy_block(const Loops& loops, const Element* from, Element* to, Index rows, Index columns) {
   const Index from_step = loops.strides[kFrom][0], to_step = loops.strides[kTo][0];
+  if (columns < kShortestTransposed && rows > columns) {  // as the colours of an image are
+    const Index from_row = loops.strides[kFrom][1], to_row = loops.strides[kTo][1];
+    for (Index column = 0; column < columns; ++column, from += from_step, to += to_step) {
+      _Pragma("GCC unroll 4") for (Index row = 0; row < rows; ++row) to[row * to_row] = from[row * from_row];
+    }
+    return;
+  }
   for (Index row = 0; row < rows; ++row, from += loops.strides[kFrom][1], to += loops.strides[kTo][1]) {
     if (from_step == 1 && to_step == 1) {
       std::memcpy(to, from, columns * sizeof(Element));
