@@ -1,48 +1,65 @@
-"""Draws the README's chart from a run's figures."""
+"""Draws the README's chart from a run's figures: each workload beside its best peer."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
-import numpy
 from matplotlib.figure import Figure
 
 PATH = Path(__file__).parent.parent / "docs" / "speed.svg"
-COLOURS = {
-    "eager": "#9aa3ad",
-    "torch.compile": "#e0a030",
-    "AOTInductor": "#b85c00",
-    "ONNX Runtime": "#1f7f54",
-    "modcache": "#2f6fc4",
-}
+AHEAD, BEHIND = "#2f6fc4", "#c4542f"
 
 
-def draw_decoding(axes, decoding):
-    for number, (peer, colour) in enumerate({"llama.cpp": "#8a4fb0", "modcache": COLOURS["modcache"]}.items()):
-        places = numpy.arange(len(decoding)) + (number - 0.5) * 0.35
-        label = None if peer in COLOURS else peer
-        axes.bar(places, [row[peer] for row in decoding.values()], 0.33, color=colour, label=label)
-    axes.set(title="SmolLM2: tokens a second")
+class Panel(NamedTuple):
+    title: str
+    tables: dict[str, str]  # each with what the names of its rows get in front
+    ratio: str
 
 
-def draw(starts, steady, decoding):
-    figure = Figure((13, 3.4), layout="constrained")
-    left, right, last = figure.subplots(1, 3, width_ratios=(2, 2, 1))
-    models = list(steady)
-    for number, (peer, colour) in enumerate(COLOURS.items()):
-        places = numpy.arange(len(models)) + (number - 2) * 0.17
-        start = "modcache, frozen" if peer == "modcache" else peer
-        left.bar(places, [starts[name][f"{start} (ms)"] / 1e3 for name in models], 0.16, color=colour, label=peer)
-        right.bar(
-            places, [steady[name]["eager (ms)"] / steady[name][f"{peer} (ms)"] for name in models], 0.16, color=colour
+COLUMNS = [
+    [Panel("float32, against ONNX Runtime or OpenVINO", {"Speed in float32": ""}, "vs the faster")],
+    [
+        Panel(
+            "Lower precisions, against the same",
+            {"Speed in bf16": "bf16: ", "Speed in int8": "int8: "},
+            "vs the faster",
         )
-    left.set(title="Warm start: seconds to the first result (lower is better)", yscale="log", ylim=(0.01, None))
-    left.yaxis.set_major_formatter("{x:g}")
-    right.set(title="Steady speed, frozen: times eager's (higher is better)")
-    draw_decoding(last, decoding)
-    for axes, labels in ((left, models), (right, models), (last, list(decoding))):
-        axes.set_xticks(range(len(labels)), labels)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.title.set_size(11)
-    figure.legend(loc="outside lower center", ncols=len(COLOURS) + 1, frameon=False)
+    ],
+    [
+        Panel(
+            "Decoding SmolLM2, against llama.cpp",
+            {"Decoding, SmolLM2-135M, 1 x 256, tokens a second": ""},
+            "vs llama.cpp",
+        ),
+        Panel("A training step, against eager or torch.compile", {"Training step": ""}, "vs the faster"),
+    ],
+]
+
+
+def can_draw(figures):
+    return all(table in figures for column in COLUMNS for panel in column for table in panel.tables)
+
+
+def draw_panel(axes, panel, figures):
+    ratios = {
+        prefix + name.partition(",")[0]: row[panel.ratio]
+        for table, prefix in panel.tables.items()
+        for name, row in figures[table].items()
+    }
+    colours = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios.values()]
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), 0.6, color=colours), fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_title(panel.title, size=10)
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(figures):
+    figure = Figure((13, 3.8), layout="constrained")
+    for column, part in zip(COLUMNS, figure.subfigures(1, len(COLUMNS)), strict=True):
+        for panel, (axes,) in zip(column, part.subplots(len(column), squeeze=False), strict=True):
+            draw_panel(axes, panel, figures)
+    figure.supxlabel("Our speed as a multiple of the faster peer's", size=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(PATH, metadata={"Date": None})

@@ -6,7 +6,7 @@ import statistics
 import chart
 import pytest
 import torch
-from figures import CLOCK, FIGURES, MODELS, device
+from figures import CLOCK, FIGURES, device
 from tabulate import tabulate
 
 
@@ -46,10 +46,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.section(f"figures: torch {torch.__version__}, {torch.get_num_threads()} threads")
-    starts, steady = (FIGURES.get(title, {}) for title in ("Warm start", "Steady speed, frozen"))
-    decoding = FIGURES.get("Decoding, SmolLM2-135M, 1 x 256, tokens a second")
-    if len(starts) == len(steady) == len(MODELS) and decoding and device() == "cpu":
-        chart.draw(starts, steady, decoding)
+    if chart.can_draw(FIGURES) and device() == "cpu":
+        chart.draw(FIGURES)
     for title, rows in FIGURES.items():
         table = [{"": name, **row} for name, row in rows.items()]
         ratios = [column for column in table[0] if column.startswith("vs ")]
