@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import forget_process_state
+from helpers import WITH_COMPILERS, forget_process_state
 
 from torch_modcache.cli import main
 from torch_modcache.compiler import process
@@ -12,6 +12,7 @@ from torch_modcache.testing import SimulatedDevice
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 process.IDLE_SECONDS = 600  # a new compiler process would build its headers again
+WITH_COMPILERS.start_compiler_processes()
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +78,11 @@ def set_precision():
             library.fp32_precision = precision
 
         yield set_until_the_end
+
+
+def pytest_collection_modifyitems(items):
+    """Each worker begins with a run of tests. So only the first sets Inductor up and precompiles its headers."""
+    items.sort(key=lambda item: not item.get_closest_marker("inductor"))
 
 
 def pytest_runtest_setup(item):

@@ -40,7 +40,9 @@ def test_warm_start_from_a_moved_folder_needs_no_compiler(tmp_path, cache, monke
     assert not any(os.access(path, os.X_OK) for path in cache.glob("*-*"))  # so a noexec mount changes nothing
 
     moved = shutil.move(cache, tmp_path / "moved")
-    warm = run_script(tmp_path / "start.py", START, {"TORCH_MODCACHE_DIR": str(moved), "PATH": str(tmp_path)})
+    warm = run_script(
+        tmp_path / "start.py", START, {"TORCH_MODCACHE_DIR": str(moved), "PATH": str(tmp_path)}, server=None
+    )
     assert (warm["traces"], warm["compiles"], warm["compiled_calls"]) == (0, 0, 3)
     assert {(subgraph["backend"], subgraph["origin"]) for subgraph in warm["subgraphs"]} == {(backend, "disk")}
     assert warm["spawned"] == warm["loaded"] == [] and warm["stderr"] == ""

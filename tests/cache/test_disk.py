@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 from helpers import (
+    WITH_COMPILERS,
     Forward,
     check,
     compiled_call,
@@ -112,7 +113,7 @@ finish(fast, model, torch.randn(2, 3, 8, 8), variant=library().variant)
 def test_entries_serve_another_processor(tmp_path):
     if len(library().variants) < 2:
         pytest.skip("needs a library with two variants that this processor can run")
-    first = run_script(tmp_path / "script.py", ON_ONE_VARIANT)
+    first = run_script(tmp_path / "script.py", ON_ONE_VARIANT, server=WITH_COMPILERS)
     other = next(name for name in library().variants if name != first["variant"])
     second = run_script(
         tmp_path / "script.py", ON_ONE_VARIANT, {"TORCH_MODCACHE_KERNELS": other, "ATEN_CPU_CAPABILITY": "avx2"}

@@ -10,7 +10,18 @@ import zipfile
 import fsspec
 import pytest
 import torch
-from helpers import TESTS, check, counts, forget_process_state, own_warnings, run_script, stack, wrap
+from helpers import (
+    TESTS,
+    WITH_COMPILERS,
+    WITH_TORCH,
+    check,
+    counts,
+    forget_process_state,
+    own_warnings,
+    run_script,
+    stack,
+    wrap,
+)
 
 import torch_modcache as modcache
 from torch_modcache.cache import shared
@@ -93,7 +104,8 @@ def test_a_forked_trace_uploads_its_programs(bucket, tmp_path):
         finish(fast, model, x)
     """
     first, second = (
-        run_script(tmp_path / "run.py", source, {"TORCH_MODCACHE_DIR": str(tmp_path / name)}) for name in "ab"
+        run_script(tmp_path / "run.py", source, {"TORCH_MODCACHE_DIR": str(tmp_path / name)}, server=server)
+        for name, server in [("a", WITH_COMPILERS), ("b", WITH_TORCH)]
     )
     assert (first["compiles"], second["compiles"], second["traces"], second["compiled_calls"]) == (1, 0, 0, 2)
     assert second["subgraphs"][0]["backend"] == "native"

@@ -1,13 +1,12 @@
 """Times of expiry, and pipes, on the command line."""
 
 import json
-import subprocess
-import sys
 from datetime import UTC, date, datetime
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import run_python
 
 import torch_modcache as modcache
 
@@ -22,7 +21,7 @@ def cli(run):
 
 
 def command(line, given):
-    return subprocess.run([sys.executable, "-m", "torch_modcache", *line.split()], input=given, capture_output=True)
+    return run_python("-m", "torch_modcache", *line.split(), given=given)
 
 
 def test_times(cli):

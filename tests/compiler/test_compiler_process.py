@@ -7,7 +7,20 @@ import time
 import plugins
 import pytest
 import torch
-from helpers import check, compiled_call, mlp, own_warnings, reasons, result_of, run_script, stack, start_script, wrap
+from helpers import (
+    WITH_COMPILERS,
+    WITH_TORCH,
+    check,
+    compiled_call,
+    mlp,
+    own_warnings,
+    reasons,
+    result_of,
+    run_script,
+    stack,
+    start_script,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
@@ -30,16 +43,17 @@ finish(modcache.wrap(model, **DEFAULT_OPTIONS), model, torch.ones(4))
 
 @pytest.mark.slow
 def test_between_runs_only_what_matters_misses(tmp_path):
-    def run(folder, helper, gain="2", comment=""):
+    def run(folder, helper, gain="2", comment="", server=WITH_COMPILERS):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "extras.py").write_text(f"{comment}\ndef finish(x):\n    {comment}\n    return {helper}")
-        environment = {"GAIN": gain, "HOME": str(tmp_path / folder), "PYTHONHASHSEED": "random"}
-        report = run_script(tmp_path / folder / f"{folder}.py", comment + SCRIPT, environment, cwd=tmp_path / folder)
+        environment = {"GAIN": gain, "HOME": str(tmp_path / folder)}
+        script = tmp_path / folder / f"{folder}.py"
+        report = run_script(script, comment + SCRIPT, environment, server=server, cwd=script.parent)
         assert report["compiled_calls"] == 1
         return [event["reason"] for event in report["events"] if event["kind"] == "miss" and not event["subgraph"]]
 
     assert run("first", "x + 1") == ["no plan is cached for Net"]
-    assert run("second", "x + 1", comment="# a remark\n") == []
+    assert run("second", "x + 1", comment="# a remark\n", server=WITH_TORCH) == []
     assert run("second", "x + 2") == ["changed: extras.finish"]
     assert run("second", "x + 2", gain="3") == ["changed: environment variable GAIN"]
 
@@ -129,6 +143,7 @@ def test_crash_of_the_compiler_costs_one_subgraph():
 
 GATED = """
 import helpers, plugins, signal
+helpers.ForkServer.copy_of_this_process().start_compiler_processes()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 modcache.register_backend(plugins.Gated())
 model, x = helpers.stack(), torch.ones(3, 8)
@@ -139,9 +154,9 @@ WAITS = GATED % False + "finish(fast, model, x)"
 
 @pytest.mark.slow
 def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
-    victim = start_script(gate / "victim.py", WAITS)
+    victim = start_script(gate / "victim.py", WAITS, server=WITH_COMPILERS)
     ((_, interrupted),) = compiles_begun(gate, 1)
-    others = [start_script(gate / f"{number}.py", WAITS) for number in range(3)]
+    others = [start_script(gate / f"{number}.py", WAITS, server=WITH_COMPILERS) for number in range(3)]
     victim.kill()
     victim.communicate()
     compiles_begun(gate, 2)
@@ -156,7 +171,8 @@ def test_four_cold_starts_compile_each_subgraph_once_though_one_is_killed(gate):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
 def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, cache, ending):
-    script = start_script(gate / "short.py", GATED % (ending == "exit") + "fast(x)", start_new_session=True)
+    source = GATED % (ending == "exit") + "fast(x)"
+    script = start_script(gate / "short.py", source, server=WITH_COMPILERS, start_new_session=True)
     ((compiler, _),) = compiles_begun(gate, 1)
     if ending == "ctrl-c":
         os.killpg(script.pid, signal.SIGINT)
@@ -169,7 +185,7 @@ def test_script_that_ends_early_is_not_delayed_and_still_fills_the_cache(gate, c
 
 @pytest.mark.slow
 def test_compiler_ends_with_a_script_that_is_terminated(gate):
-    script = start_script(gate / "terminated.py", WAITS)
+    script = start_script(gate / "terminated.py", WAITS, server=WITH_COMPILERS)
     ((compiler, _),) = compiles_begun(gate, 1)
     script.terminate()
     script.communicate(timeout=60)

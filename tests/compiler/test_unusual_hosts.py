@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import (
     IMPORT_PATH,
+    WITH_COMPILERS,
     check,
     counts,
     forget_process_state,
@@ -44,7 +45,7 @@ def test_a_sitecustomize_that_prints(tmp_path):
     finish(helpers.wrap(model := helpers.mlp(), backend="isolated"), model, torch.ones(8))
     """
     path = os.pathsep.join([str(tmp_path), IMPORT_PATH])
-    assert run_script(tmp_path / "script.py", source, {"PYTHONPATH": path})["compiles"] == 1
+    assert run_script(tmp_path / "script.py", source, {"PYTHONPATH": path}, server=None)["compiles"] == 1
 
 
 @pytest.mark.slow
@@ -195,7 +196,7 @@ finish(modcache.wrap(model), model, torch.ones(8))
 
 @pytest.mark.slow
 def test_a_system_without_linuxs_calls(tmp_path):
-    report = run_script(tmp_path / "script.py", WITHOUT_LINUX)
+    report = run_script(tmp_path / "script.py", WITHOUT_LINUX, server=WITH_COMPILERS)
     events = " ".join(event["reason"] for event in report["events"])
     assert "not built on Windows" in events and "only memory is used" in events
     assert report["compiled_calls"] == 1 or "no TorchScript" in events

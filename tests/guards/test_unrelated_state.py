@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import Forward, check, compiled_call, counts, reasons, run_script, wrap
+from helpers import WITH_COMPILERS, Forward, check, compiled_call, counts, reasons, run_script, wrap
 from transformers.utils import generic, output_capturing
 
 import torch_modcache as modcache
@@ -60,7 +60,8 @@ def test_other_classes_cost_no_plan_in_another_process(tmp_path):
             traces.append(modcache.report(fast).traces)
         finish(fast, model, x, all_traces=traces)
     """
-    cold, later = (run_script(tmp_path / "script.py", source, env) for env in ({}, {"OTHERS": "1"}))
+    cold = run_script(tmp_path / "script.py", source, server=WITH_COMPILERS)
+    later = run_script(tmp_path / "script.py", source, {"OTHERS": "1"})
     assert (cold["all_traces"], later["all_traces"], later["compiled_calls"]) == ([1, 1, 1], [0, 0, 0], 2)
 
 

@@ -1,15 +1,11 @@
 """A quick part of `make models`. The sweep forks and changes global settings, so it gets a process."""
 
-import subprocess
-import sys
-
 import pytest
-from helpers import TESTS
+from helpers import TESTS, WITH_COMPILERS, run_python
 
 
 def sweep(*options):
-    command = [sys.executable, TESTS.parent / "sweep/run.py", "--processes", "1", *options]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_python(TESTS.parent / "sweep/run.py", "--processes", "1", *options, server=WITH_COMPILERS, text=True)
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import numpy
 import pytest
 import torch
 from helpers import (
+    WITH_COMPILERS,
+    WITH_TORCH,
     Block,
     Forward,
     assert_compiled,
@@ -184,7 +186,7 @@ def test_torch_compile_finds_the_back_end_by_name(tmp_path):
         fast = torch.compile(model, backend="modcache", options=DEFAULT_OPTIONS)
         finish(fast, model, X + 1)
     """
-    cold, warm = (run_script(tmp_path / "script.py", source) for _ in range(2))
+    cold, warm = (run_script(tmp_path / "script.py", source, server=server) for server in (WITH_COMPILERS, WITH_TORCH))
     assert cold["compiles"] == 4 and cold["compiled_calls"] == 2
     assert (warm["traces"], warm["compiles"], warm["compiled_calls"]) == (0, 0, 2)
 

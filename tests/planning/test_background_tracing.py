@@ -10,7 +10,19 @@ from itertools import count
 import pytest
 import torch
 import transformers
-from helpers import Block, Forward, check, compiled_call, counts, forget_process_state, mlp, reasons, run_script, wrap
+from helpers import (
+    WITH_COMPILERS,
+    Block,
+    Forward,
+    check,
+    compiled_call,
+    counts,
+    forget_process_state,
+    mlp,
+    reasons,
+    run_script,
+    wrap,
+)
 from torch import nn
 
 import torch_modcache as modcache
@@ -202,7 +214,7 @@ def test_a_cache_baked_into_an_image(tmp_path):
     """The recipe in docs/cache.md. The server has neither a compiler nor a cache that it can write to."""
     model = "model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)).eval()\n"
     bake = "fast = modcache.wrap(model, dynamic=True, strict=True)\nmodcache.warmup(fast, torch.ones(2, 8))\n"
-    run_script(tmp_path / "bake.py", f"{model}{bake}finish(fast, model, torch.ones(2, 8))")
+    run_script(tmp_path / "bake.py", f"{model}{bake}finish(fast, model, torch.ones(2, 8))", server=WITH_COMPILERS)
     serve = """\
 fast = modcache.wrap(model, dynamic=True, cached_only=True, strict=True)
 modcache.warmup(fast, torch.ones(2, 8))

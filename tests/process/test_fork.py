@@ -1,4 +1,4 @@
-"""Forks and Ctrl-C at bad moments. Each case has a process of its own, so that nothing has been imported yet."""
+"""Forks and Ctrl-C at bad moments. Each case has a process of its own."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ import sys
 import urllib.request
 
 import pytest
-from helpers import run_script
+from helpers import WITH_COMPILERS, WITH_TORCH, run_script
 
 TOOLS = """
 import faulthandler, math, signal, threading, time, traceback, warnings
@@ -125,12 +125,15 @@ def child():
 in_a_child(child)
 """,
 }
+AMID_IMPORTS = ("the imports of the first trace", "a forked trace")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", CASES)
 def test_fork_during(moment, tmp_path):
-    assert run_script(tmp_path / "script.py", f"{TOOLS}{CASES[moment]}finish(fast, model, x)")["compiled_calls"]
+    source = f"{TOOLS}{CASES[moment]}finish(fast, model, x)"
+    server = WITH_TORCH if moment in AMID_IMPORTS else WITH_COMPILERS
+    assert run_script(tmp_path / "script.py", source, server=server)["compiled_calls"]
 
 
 OPENVINO = """
@@ -186,7 +189,7 @@ finish(fast, model, x)
 
 @pytest.mark.slow
 def test_forks_of_a_model_on_openvino(tmp_path):
-    assert run_script(tmp_path / "script.py", TOOLS + OPENVINO)["compiled_calls"]
+    assert run_script(tmp_path / "script.py", TOOLS + OPENVINO, server=WITH_COMPILERS)["compiled_calls"]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from helpers import TESTS, Forward, mlp, wrap
+from helpers import TESTS, Forward, mlp, run_python, wrap
 from language_models import GREEDY, language_model, prompt
 from serving import served
 from torch import nn
@@ -175,8 +175,8 @@ def test_too_many_calls_in_flight(scorer):
 
 @pytest.mark.slow
 def test_other_addresses_need_a_token(tmp_path):
-    command = [sys.executable, "-m", "torch_modcache", "serve", tmp_path / "absent", "--listen", "0.0.0.0:0"]
-    assert b"give --token-file" in subprocess.run(command, capture_output=True).stderr
+    done = run_python("-m", "torch_modcache", "serve", tmp_path / "absent", "--listen", "0.0.0.0:0")
+    assert b"give --token-file" in done.stderr
 
 
 class Scaled(nn.Module):

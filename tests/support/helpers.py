@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from fork_server import ForkServer
 from torch import nn
 
 import torch_modcache as modcache
@@ -151,7 +152,13 @@ def finish(fast, model, *args, **extra):
 """
 
 
-def start_script(path, source, env=None, launcher=(), **options):
+# Neither has imported our package. Their hash seeds and addresses differ, as those of a cold and a warm start should.
+WITH_TORCH = ForkServer("torch", "filelock", "cryptography.hazmat.primitives.ciphers.aead")
+WITH_COMPILERS = ForkServer("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.lowering")
+
+
+def start_script(path, source, env=None, launcher=(), server=WITH_TORCH, **options):
+    """With no `server`, in a new interpreter. WITH_COMPILERS is faster for a script that traces."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(PREAMBLE + textwrap.dedent(source))
     environment = {
@@ -161,7 +168,8 @@ def start_script(path, source, env=None, launcher=(), **options):
         **(env or {}),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*launcher, sys.executable, str(path)], env=environment, **pipes, **options)
+    start = server.popen if server else subprocess.Popen
+    return start([*launcher, sys.executable, str(path)], env=environment, **pipes, **options)
 
 
 def result_of(process):
@@ -173,6 +181,11 @@ def result_of(process):
 def run_script(path, source, env=None, **options):
     """Runs the source in a new process, and returns what it passed to `finish`."""
     return result_of(start_script(path, source, env, **options))
+
+
+def run_python(*arguments, server=WITH_TORCH, env=None, **options):
+    environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, **(env or {})}
+    return server.run([sys.executable, *arguments], env=environment, **options)
 
 
 def fail_after(device, subgraphs, fault="lost"):
