@@ -5,11 +5,14 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.package-$(TORCH)
 READY := $(VENV)/.installed-$(TORCH)
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+DOWNLOADED := $(VENV)/.dependencies-$(TORCH)
+# Without a cache of bytecode, each worker would rewrite the assertions of every test again.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: library wheel demo demo-cpp test test-quick test-cuda-build conformance models bench cpp-tools test-tools
+.PHONY: lint library-alone cpp-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -20,14 +23,23 @@ demo-cpp: cpp-tools $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(BIN)/python -m torch_modcache.demo.cpp
 
-# The tests start hundreds of processes, which find the package compiled, and whose idle threads must not spin.
-test: cpp-tools test-tools $(READY) library
+# Pip and mypy use one core each, so the C++ compiler works beside them.
+# The tests start many processes, which find the package compiled, and whose idle threads must not spin.
+test: cpp-tools
+	$(MAKE) --no-print-directory --jobs 3 $(DOWNLOADED) library-alone test-tools
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs
+	$(BIN)/python -m compileall -q torch_modcache
+	$(PYTEST)
+
+lint: $(READY) test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
-	$(BIN)/python -m compileall -q torch_modcache
-	$(PYTEST)
+
+# The tests would build them too, while the other worker waits. CMake's own make must not inherit this one's jobs.
+cpp-test-programs: $(READY)
+	MAKEFLAGS= $(BIN)/python tests/support/cpp_driver.py
 
 test-quick: $(READY) library
 	$(BIN)/python -m compileall -q torch_modcache
@@ -56,6 +68,8 @@ bench: cpp-tools $(READY) library
 
 # It compiles only what has changed.
 library: $(INSTALLED)
+library-alone: | $(BIN)/pip
+library library-alone:
 	$(BIN)/python -P torch_modcache/native/build.py
 
 # From the source distribution, so nothing else in the checkout gets in. Zig's clang links for an older glibc than this
@@ -76,8 +90,17 @@ wheel:
 	mkdir -p dist
 	cp build/wheel/*.tar.gz build/wheel/repaired/*.whl dist
 
-$(INSTALLED): pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# All that $(READY) installs but the package itself, for which pip would first build the library.
+$(DOWNLOADED): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; '\
+	'print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' >$@.txt
+	$(BIN)/pip install --quiet torch==$(TORCH) --requirement $@.txt
+	touch $@
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable .
 	touch $@
 

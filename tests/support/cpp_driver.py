@@ -79,3 +79,7 @@ def sanitized_verdicts(lines, *keys):
     """What the reader makes of each list of paths, under ASan and UBSan."""
     text = "".join("\t".join(map(str, paths)) + "\n" for paths in lines)
     return subprocess.check_output([programs() / "sanitized_reader", *keys], input=text, text=True).split()
+
+
+if __name__ == "__main__":
+    sanitized_runtime()
