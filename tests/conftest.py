@@ -12,7 +12,7 @@ from torch_modcache.testing import SimulatedDevice
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 process.IDLE_SECONDS = 600  # a new compiler process would build its headers again
-WITH_COMPILERS.start_compiler_processes()
+process.subprocess = WITH_COMPILERS.as_subprocess_module()
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +78,17 @@ def set_precision():
             library.fp32_precision = precision
 
         yield set_until_the_end
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import a million objects, and next to none of those is garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

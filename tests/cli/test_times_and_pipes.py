@@ -21,7 +21,7 @@ def cli(run):
 
 
 def command(line, given):
-    return run_python("-m", "torch_modcache", *line.split(), given=given)
+    return run_python("-m", "torch_modcache", *line.split(), input=given)
 
 
 def test_times(cli):

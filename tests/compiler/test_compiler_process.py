@@ -143,7 +143,8 @@ def test_crash_of_the_compiler_costs_one_subgraph():
 
 GATED = """
 import helpers, plugins, signal
-helpers.ForkServer.copy_of_this_process().start_compiler_processes()
+from torch_modcache.compiler import process
+process.subprocess = helpers.ForkServer.copy_of_this_process().as_subprocess_module()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 modcache.register_backend(plugins.Gated())
 model, x = helpers.stack(), torch.ones(3, 8)

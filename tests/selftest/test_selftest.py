@@ -3,14 +3,22 @@
 import json
 
 import pytest
+from helpers import WITH_TORCH
 
 import torch_modcache as modcache
 from torch_modcache.backends import BaseBackend, Code, Interpreter
 from torch_modcache.cli import main
+from torch_modcache.selftest import checks
+
+
+@pytest.fixture(autouse=True)
+def brief_timings(monkeypatch):
+    monkeypatch.setattr(checks, "_SECONDS_OF_TIMING", 0.05)
 
 
 @pytest.mark.slow
-def test_it_passes(capsys):
+def test_it_passes(capsys, monkeypatch):
+    monkeypatch.setattr(checks, "subprocess", WITH_TORCH.as_subprocess_module())
     status = main(["selftest", "--device", "cpu", "--json", "--skip-torch-compile"])
     findings = json.loads(capsys.readouterr().out)
     assert not [one for one in findings["checks"] if not one["passed"]] and not findings["warnings"]

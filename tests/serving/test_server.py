@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from helpers import TESTS, Forward, mlp, run_python, wrap
+from helpers import TESTS, WITH_TORCH, Forward, mlp, run_python, wrap
 from language_models import GREEDY, language_model, prompt
 from serving import served
 from torch import nn
@@ -297,7 +296,7 @@ def test_with_two_real_users():
         ) as server:
             arguments = [str(server.process.pid), server.address, folder / "key"]
             seen = [
-                subprocess.check_output([*as_user(user, CUSTOMER), *arguments], text=True)
+                WITH_TORCH.run([*as_user(user, CUSTOMER), *arguments], text=True).stdout
                 for user in (customer, server_user)
             ]
             assert (

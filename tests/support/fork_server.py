@@ -22,7 +22,7 @@ import types
 from pathlib import Path
 
 # Python and torch read these once, as they start.
-_STARTUP_VARIABLES = ("PYTHONHASHSEED", "PYTHONWARNINGS", "OMP_NUM_THREADS", "ATEN_", "LD_")
+_STARTUP_VARIABLES = ("PYTHONHASHSEED", "PYTHONWARNINGS", "OMP_NUM_THREADS", "ATEN_", "TORCH_LOGS", "CXX", "LD_")
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_BYTES, _MOST_DESCRIPTORS = 2**17, 16
 
@@ -50,26 +50,23 @@ class ForkServer:
     def popen(self, command, **options):
         """As `subprocess.Popen`. It starts a new process wherever a fork cannot stand in for one."""
         is_alike = _startup_settings(options.get("env") or os.environ) == _startup_settings(self._environment)
-        is_python = command[0] == sys.executable and (command[1] in ("-m", "-P") or Path(command[1]).is_file())
-        if is_python and is_alike and os.getpid() == self._owner:
+        if command[0] == sys.executable and is_alike and os.getpid() == self._owner:
             return _ForkedProcess(self, command, **options)
         return subprocess.Popen(command, **options)
 
-    def run(self, command, given=None, timeout=300, **options):
-        """As `subprocess.run`, with the output captured."""
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    def run(self, command, input=None, capture_output=True, timeout=300, **options):
+        """As `subprocess.run`."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr") if capture_output else ("stdin",), subprocess.PIPE)
         with self.popen(command, **pipes, **options) as process:
             try:
-                output, errors = process.communicate(given, timeout)
+                output, errors = process.communicate(input, timeout)
             finally:
                 process.kill()
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
-    def start_compiler_processes(self):
-        """From now on, in this process."""
-        from torch_modcache.compiler import process
-
-        process.subprocess = types.SimpleNamespace(**{**vars(subprocess), "Popen": self.popen})
+    def as_subprocess_module(self):
+        """To put in the place of that module, where the package starts a process."""
+        return types.SimpleNamespace(**{**vars(subprocess), "Popen": self.popen, "run": self.run})
 
     def _fork(self, request, descriptors):
         with self._lock:
@@ -184,7 +181,7 @@ def _run_as_python_would(arguments):
     sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     match arguments:
-        case ["-P", "-c", source, *rest]:
+        case ["-c", source, *rest] | ["-P", "-c", source, *rest]:
             sys.argv[:] = ["-c", *rest]
             exec(source, vars(main))
         case ["-m", module, *rest]:
