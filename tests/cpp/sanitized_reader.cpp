@@ -1,5 +1,6 @@
 // The reader alone, under ASan and UBSan. Prints "ok" or the name of our error for each line of input, and dies of any
 // other. A line is an encrypted file's path, or four paths: those of a model's members, decrypted.
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -23,9 +24,9 @@ void evaluate_sizes(const Manifest& manifest) {
 
 // Of the exact size, so that ASan sees a read past the end.
 std::vector<char> contents_of(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  const std::string text(std::istreambuf_iterator<char>(file), {});
-  return {text.begin(), text.end()};
+  std::vector<char> contents(std::filesystem::file_size(path));
+  std::ifstream(path, std::ios::binary).read(contents.data(), contents.size());
+  return contents;
 }
 
 int main(int count, char** arguments) {
