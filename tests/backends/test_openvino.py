@@ -75,6 +75,7 @@ def test_real_model_loses_openvino_mid_stream_and_gets_it_back(name, placement, 
     assert counts(fast) == work
 
 
+@pytest.mark.slow
 def test_cached_code_holds_no_weights_and_engines_follow_changes(cache):
     model = stack()
     for weight in model.parameters():
@@ -160,6 +161,7 @@ def test_nan_stays_nan(layer):
     assert all(running_on_openvino(fast)), reasons(fast, "move")
 
 
+@pytest.mark.slow
 def test_a_network_with_batch_norm_and_pooling_on_the_cpu_back_end():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 1))
     model(x := torch.randn(2, 3, 12, 12) + 1)  # which moves its statistics

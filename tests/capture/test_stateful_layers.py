@@ -54,6 +54,7 @@ class Head(nn.Module):
         return boxes.sigmoid() + self.grid
 
 
+@pytest.mark.slow
 def test_a_head_that_caches_its_grid_with_two_sizes_in_turn():
     def detector():
         torch.manual_seed(0)

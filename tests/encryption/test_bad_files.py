@@ -100,5 +100,6 @@ def test_caps_are_checked_before_any_costly_work(change, message, monkeypatch):
         modcache.load_encrypted(bad, modcache.Passphrase("not secret"))
 
 
+@pytest.mark.slow
 def test_mutated_headers_indexes_and_manifests_give_only_our_errors():
     assert fuzz(seed=0, rounds=1500) > 750

@@ -28,6 +28,7 @@ def call_until(fast, devices, model):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("oom", "out of memory"), ("lost", "lost"), ("hang", "not answering")])
 def test_round_trips_move_only_the_affected_and_compile_once(npu, fault, cause, caplog):
     model = stack()
@@ -126,6 +127,7 @@ def test_disable_and_enable(npu):
     assert npu.runs == runs + 6
 
 
+@pytest.mark.slow
 def test_dynamic_sizes_follow_a_move(npu):
     fast = wrap(model := stack(), devices=["npu-a", "cpu"])
     for size in (2, 3, 4):
@@ -190,6 +192,7 @@ def test_device_that_flaps_is_left_alone_for_longer_and_longer(monkeypatch):
     assert pauses[-1] == 0.1
 
 
+@pytest.mark.slow
 def test_slow_work_on_a_device_that_answers_is_waited_for(npu):
     done = threading.Event()
     threading.Timer(device_module.PROBE_LIMIT_SECONDS + 0.2, done.set).start()

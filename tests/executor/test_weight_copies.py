@@ -181,6 +181,7 @@ def test_an_engine_follows_a_write_through_data():
     assert [part.backend for part in modcache.report(fast).subgraphs] == ["openvino"]
 
 
+@pytest.mark.slow
 def test_a_frozen_model_from_pretrained_with_tied_weights(tmp_path, reads):
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=0, n_head=2, n_positions=8, use_cache=False)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")

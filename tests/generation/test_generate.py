@@ -153,6 +153,7 @@ def test_earlier_states_of_the_cache_share_no_memory_with_it():
     assert modcache.report(fast).eager_calls == 2
 
 
+@pytest.mark.slow
 def test_a_logits_processor_finds_the_cache_laid_out_as_in_eager():
     def generate(one):
         def weaken(ids, scores):

@@ -258,6 +258,7 @@ def test_pack_says_why_generate_is_left_out(tmp_path):
     assert any("a step of generate is not one graph" in str(one.message) for one in caught)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "config", "call", "reason"),
     [

@@ -65,6 +65,7 @@ def test_other_classes_cost_no_plan_in_another_process(tmp_path):
     assert (cold["all_traces"], later["all_traces"], later["compiled_calls"]) == ([1, 1, 1], [0, 0, 0], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["replaced", "removed", "edited"])
 def test_a_change_to_the_models_own_entry_is_noticed(how):
     model = MODELS["bert"][0]()
@@ -95,6 +96,7 @@ def test_a_users_forward_that_reads_a_whole_registry(forward):
     check(fast, model, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_torch_compile_of_the_same_model_costs_no_plan(name):
     fast, model, x = warm(name)

@@ -48,6 +48,7 @@ def test_runs_compiled_and_starts_warm(name, subgraphs, distinct):
 SMALL = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 
 
+@pytest.mark.slow
 def test_key_value_cache_comes_back_whole_and_can_be_used():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).eval()
     ids = torch.randint(50, (1, 6))

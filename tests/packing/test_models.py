@@ -137,6 +137,7 @@ def test_what_cannot_be_packed_says_why(tmp_path):
     assert not (tmp_path / "model.enc").exists()
 
 
+@pytest.mark.slow
 def test_hugging_face_model_and_its_output(packed):
     config = transformers.BertConfig(vocab_size=50, hidden_size=16, intermediate_size=32, num_attention_heads=2)
     model, ids = transformers.BertModel(config).eval(), torch.randint(50, (2, 6))

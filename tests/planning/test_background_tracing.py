@@ -201,6 +201,7 @@ def test_one_dynamic_warmup_covers_every_size(example):
     assert counts(fast) == before
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_logged_without_a_terminal(monkeypatch, caplog):
     monkeypatch.setattr(waiting, "SECONDS_BEFORE_A_WAIT_IS_LOGGED", 0.1)
     with ThreadPoolExecutor() as pool, caplog.at_level(logging.WARNING):

@@ -221,6 +221,7 @@ def test_the_limit_names_an_object_that_is_made_anew_for_each_call():
             fast(x, torch.sin)
 
 
+@pytest.mark.slow
 def test_the_call_after_a_wait_starts_the_traces_that_found_no_room():
     model = nn.Sequential(*[nn.Linear(width, width + 1) for width in range(2, 8)], nn.ReLU())
     model[-1].register_forward_hook(lambda *_: None)

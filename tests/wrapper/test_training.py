@@ -87,6 +87,7 @@ def test_the_backward_pass_runs_the_planned_code(npu):
     assert npu.runs == before + 6
 
 
+@pytest.mark.slow
 def test_a_restarted_job_neither_traces_nor_compiles():
     compare(convolutions(), (2, 4, 6, 6))
     forget_process_state()
@@ -290,6 +291,7 @@ def train(model, optimizer, between=lambda step: None, midway=lambda step: None)
     return losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["lost", "oom"])
 @pytest.mark.parametrize("moment", ["between", "midway"])
 def test_adam_through_a_failover_and_back(npu, fault, moment):
