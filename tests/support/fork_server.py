@@ -179,7 +179,8 @@ def _renumber(descriptors, numbers):
 def _run_as_python_would(arguments):
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.dont_write_bytecode = bool(os.environ.get("PYTHONDONTWRITEBYTECODE"))
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    # `multiprocessing` has given the server's main module the second name.
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     match arguments:
         case ["-c", source, *rest] | ["-P", "-c", source, *rest]:
             sys.argv[:] = ["-c", *rest]
