@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from fork_server import OBJECTS_BETWEEN_COLLECTIONS
 from helpers import WITH_COMPILERS, forget_process_state
 
 from torch_modcache.cli import main
@@ -12,6 +13,7 @@ from torch_modcache.testing import SimulatedDevice
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 process.IDLE_SECONDS = 600  # a new compiler process would build its headers again
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 process.subprocess = WITH_COMPILERS.as_subprocess_module()
 
 

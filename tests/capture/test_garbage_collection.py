@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from fork_server import OBJECTS_BETWEEN_COLLECTIONS
 from helpers import Forward, check, compiled_call, counts, mlp, wrap
 
 from torch_modcache.process.garbage import collection_paused
@@ -19,7 +20,7 @@ HOOKS = {
 
 
 def makes_garbage(self, x):
-    lists = [[] for _ in range(20_000)]  # enough to start collections
+    lists = [[] for _ in range(2 * OBJECTS_BETWEEN_COLLECTIONS)]  # enough to start collections
     return self.inner(x) * len(lists)
 
 

@@ -25,6 +25,8 @@ from pathlib import Path
 _STARTUP_VARIABLES = ("PYTHONHASHSEED", "PYTHONWARNINGS", "OMP_NUM_THREADS", "ATEN_", "TORCH_LOGS", "CXX", "LD_")
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_BYTES, _MOST_DESCRIPTORS = 2**17, 16
+# At Python's default, collections take up to a tenth of the time of imports and compiles.
+OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 class ForkServer:
@@ -199,5 +201,6 @@ if __name__ == "__main__":
     gc.disable()
     for name in sys.argv[2:]:
         importlib.import_module(name)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     _serve(socket.socket(fileno=int(sys.argv[1])))
