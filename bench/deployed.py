@@ -88,7 +88,8 @@ def batch_of(name, number):
     if name == UNET:
         return {"sample": image_batch(1, number, 64)["pixel_values"], "timestep": torch.tensor([500.0])}
     if name == EXPERTS:
-        return {"input_ids": torch.randint(8000, (1, 128), generator=torch.Generator().manual_seed(number))}
+        ids = torch.randint(8000, (1, 128), generator=torch.Generator().manual_seed(number))
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if name == DETECTOR:
         return image_batch(1, number, 384)
     return text_batch(name, number) if name in TEXT else image_batch(int(name.rpartition(" ")[2]), number)
