@@ -74,8 +74,9 @@ def run_script(name, *arguments, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def private_megabytes():
-    gc.collect()
-    return_free_memory()
+def private_megabytes(trims=True):
+    if trims:
+        gc.collect()
+        return_free_memory()
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 1e6

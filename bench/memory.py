@@ -27,6 +27,7 @@ for _ in range(2):
 eager_calls = modcache.report(model).eager_calls
 model.generate(ids, **settings)
 assert modcache.report(model).eager_calls == eager_calls
-print(json.dumps({"idle (MB)": idle, "added (MB)": private_megabytes() - idle}))
+untrimmed = private_megabytes(trims=False) - idle
+print(json.dumps({"idle (MB)": idle, "added (MB)": private_megabytes() - idle, "added, untrimmed (MB)": untrimmed}))
 if action == "pack":
     modcache.pack(model, path, KEY)

@@ -1,6 +1,7 @@
 """Runs the plan that has been found for a call. Wrapped and packed models both come here."""
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 
@@ -22,7 +23,7 @@ class PlanRunner:
         """`label` is for the report. A packed model has no `model`."""
         self._session, self._label, self._model = session, label, model
 
-    def schedule(self, use: Use, state: list[torch.Tensor]) -> Schedule:
+    def schedule(self, use: Use, state: Sequence[torch.Tensor]) -> Schedule:
         """Notes the use, and says which code and device each subgraph has now."""
         session, sized = self._session, use.sized
         session.uses.mark(self._label, use)

@@ -27,7 +27,7 @@ def private_buffer(length: int) -> memoryview:
     padded = -(-length // page) * page
     # bytes(n) touches no page, and BytesIO takes it over without a copy.
     whole = io.BytesIO(bytes(padded + page)).getbuffer()
-    address = _address(whole)
+    address = address_of(whole)
     offset = -address % page
     # Page faults cost more than the cipher does, and huge pages need 512 times fewer.
     for advice in ("MADV_DONTDUMP", "MADV_HUGEPAGE"):
@@ -51,7 +51,7 @@ class PageMapper:
             return
         is_trial = next(self._parts) % _PARTS_BETWEEN_TRIALS == 0
         is_huge = (self._seconds_for_huge <= self._seconds_for_small) != is_trial
-        address, start = _address(part), time.perf_counter()
+        address, start = address_of(part), time.perf_counter()
         if is_huge:
             advise(address, len(part), _POPULATE_WRITE)
             self._seconds_for_huge = time.perf_counter() - start
@@ -61,7 +61,21 @@ class PageMapper:
             self._seconds_for_small = time.perf_counter() - start
 
 
-def _address(view: memoryview) -> int:
+def discard(part: memoryview) -> None:
+    """Gives the system the whole pages in a part of a private buffer. They must be written before they are read."""
+    address = address_of(part)
+    skipped = -address % mmap.PAGESIZE
+    if hasattr(mmap, "MADV_DONTNEED") and (pages := (len(part) - skipped) // mmap.PAGESIZE) > 0:
+        advise(address + skipped, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def stop_gathering_pages(buffer: memoryview) -> None:
+    """Linux would in time fill the gaps that `discard` leaves, to make huge pages again."""
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        advise(address_of(buffer), len(buffer), mmap.MADV_NOHUGEPAGE)
+
+
+def address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 

@@ -43,9 +43,9 @@ class PreparedPart:
 class PreparedWeights:
     def __init__(self, preparation: Preparation, weights: list[torch.Tensor]) -> None:
         self.watch = Watch(weights)
-        self._parts = [PreparedPart.of(part.preparation, weights, self.watch) for part in preparation.parts]
+        self.parts = [PreparedPart.of(part.preparation, weights, self.watch) for part in preparation.parts]
         tensors: dict[int, torch.Tensor] = {}
-        for part, prepared in zip(preparation.parts, self._parts, strict=True):
+        for part, prepared in zip(preparation.parts, self.parts, strict=True):
             tensors.update(zip(part.positions, prepared.tensors, strict=True))
         self.tensors = [tensors[position] for position in range(len(tensors))]
 

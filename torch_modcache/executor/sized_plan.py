@@ -18,7 +18,7 @@ from torch_modcache.executor.router import Router
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import UNSETTLED, ReadySubgraph, Schedule
 from torch_modcache.executor.side_effects import RandomState
-from torch_modcache.executor.stretches import Stretch
+from torch_modcache.executor.stretches import Prepared, Stretch
 from torch_modcache.native.library import why_missing
 from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
@@ -81,7 +81,7 @@ class SizedPlan:
         """For each subgraph. They tell its code the sizes."""
         return _size_carriers(self.plan, self.sizes)
 
-    def settle(self, state: list[torch.Tensor], mid_call: bool = False) -> Schedule:
+    def settle(self, state: Sequence[torch.Tensor], mid_call: bool = False) -> Schedule:
         self.schedule = schedule = self.router.settle(self.sizes, state, mid_call)
         return schedule
 
@@ -99,8 +99,7 @@ class SizedPlan:
         See `Run` for no `schedule`.
         """
         plan, caches = self.plan, self._growing(caches)
-        if plan.appends:
-            inputs = caches.laid_out(plan, inputs) if caches else laid_out_by_copying(plan, inputs, self.sizes)
+        inputs = self._laid_out(inputs, caches)
         if plan.updates:
             require_own_memory([target for target, _ in plan.updates], inputs + state)
         random = RandomState(subgraph.home for subgraph in plan.subgraphs) if plan.random else None
@@ -128,6 +127,27 @@ class SizedPlan:
                 if joint_watch:
                     joint_watch.end_call()
             run.values, run.ran_code, run.rows_left_in = [*inputs, *state, *self._blanks], False, None
+
+    def compute_in_one_call(
+        self,
+        schedule: Schedule,
+        prepared: Prepared,
+        inputs: list[torch.Tensor],
+        state: list[Any],
+        caches: GrowingCaches | None,
+    ) -> Run | None:
+        """For a plan that is one stretch, and neither draws nor writes. `state` may lack what has been `prepared`.
+
+        None: it takes `compute`.
+        """
+        caches = self._growing(caches)
+        run = Run(schedule, [*self._laid_out(inputs, caches), *state, *self._blanks], state)
+        run.caches = caches
+        if not self._ran_in_one_call(run, schedule.stretches[0], prepared):
+            return None
+        if caches:
+            self._add_rows(run, caches)
+        return run
 
     def arithmetic(self) -> Arithmetic:
         """That of the forward subgraphs, as the schedule has them now."""
@@ -199,6 +219,11 @@ class SizedPlan:
         """The buffers are the library's. Without it, a cache is copied as it is outside `generate`."""
         return caches if self.plan.appends and not why_missing() else None
 
+    def _laid_out(self, inputs: list[torch.Tensor], caches: GrowingCaches | None) -> list[torch.Tensor]:
+        if not self.plan.appends:
+            return inputs
+        return caches.laid_out(self.plan, inputs) if caches else laid_out_by_copying(self.plan, inputs, self.sizes)
+
     def _add_rows(self, run: Run, caches: GrowingCaches) -> None:
         lengths = lengths_after(self.plan, self.sizes)
         if run.rows_left_in:
@@ -207,13 +232,13 @@ class SizedPlan:
             caches.append(self.plan, self._results.outputs_among(run.values), lengths)
         caches.take_views(self.plan)
 
-    def _ran_in_one_call(self, run: Run, stretch: Stretch) -> bool:
+    def _ran_in_one_call(self, run: Run, stretch: Stretch, prepared: Prepared | None = None) -> bool:
         """If not, its subgraphs run one by one, which shows each to a profiler, and shows which one fails."""
         if run.failures or run.is_profiled or not stretch.health.available:
             return False
         caches = run.caches.for_library(self.plan) if run.caches and stretch.can_use_caches else None
         try:
-            stretch.run(stretch.operands(run.values), run.values, self.sizes, caches)
+            stretch.run(stretch.operands(run.values, prepared), run.values, self.sizes, caches)
         except Exception:  # an operator that Python calls may raise anything
             return False
         run.ran_code, run.rows_left_in = True, caches

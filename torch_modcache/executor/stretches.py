@@ -41,7 +41,7 @@ class Member(NamedTuple):
         return self.values_at(self.frozen.preparation.keeps) if self.frozen else self.route.subgraph.reads
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     watch: Watch | None  # they are current for as long as the call's watch is this one
     tensors: list[torch.Tensor]
     addresses: "array[int]"
@@ -51,7 +51,7 @@ class Operands(NamedTuple):
     """The tensors of a call, as the library takes them. They serve further calls while the weights are unchanged."""
 
     addresses: "array[int]"
-    prepared: _Prepared  # which this keeps alive
+    prepared: Prepared  # which this keeps alive
 
 
 class Stretch:
@@ -71,7 +71,7 @@ class Stretch:
         self._numbers |= {value: number for number, value in enumerate(written, len(self._given) + sum(counts))}
         self._sequence = self._joined(counts)
         self._on_caches = self._joined_to_caches(plan, self._results[: -len(rows)]) if rows else None
-        self._prepared: _Prepared | None = None
+        self._prepared: Prepared | None = None
         for position, member in enumerate(members):
             member.route.time_by(self._sequence, position)
 
@@ -80,11 +80,16 @@ class Stretch:
         """Whether it is a whole plan, whose growing tensors and their new rows need not be Python's."""
         return self._on_caches is not None
 
-    def operands(self, values: list[Any]) -> Operands:
+    def prepared_for(self, values: list[Any]) -> Prepared:
         prepared, watch = self._prepared, current_watch()
         if prepared is None or prepared.watch is not watch:
             prepared = self._prepared = None  # first, so that memory never holds both
             prepared = self._prepare(values, watch)
+        return prepared
+
+    def operands(self, values: list[Any], prepared: Prepared | None = None) -> Operands:
+        """With weights that are `prepared` already, it reads only those values that the programs do."""
+        prepared = prepared or self.prepared_for(values)
         return Operands(tensor_array(map(values.__getitem__, self._given)) + prepared.addresses, prepared)
 
     def replace(self, operands: Operands, value: int, tensor: torch.Tensor) -> None:
@@ -112,14 +117,14 @@ class Stretch:
         for value in self._dead:
             values[value] = None
 
-    def _prepare(self, values: list[Any], watch: Watch | None) -> _Prepared:
+    def _prepare(self, values: list[Any], watch: Watch | None) -> Prepared:
         tensors, is_covered = [], True
         for member in self.members:
             if frozen := member.frozen:
                 held = frozen.current([values[value] for value in member.values_at(frozen.preparation.reads)])
                 tensors += held.prepared.tensors
                 is_covered &= held.covered_by is watch is not None or not frozen.preparation.reads
-        prepared = _Prepared(watch, tensors, tensor_array(tensors))
+        prepared = Prepared(watch, tensors, tensor_array(tensors))
         self._prepared = prepared if is_covered else None
         return prepared
 

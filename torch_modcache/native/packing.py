@@ -48,3 +48,9 @@ def _defined(step: str, parameters: str, result_for: Callable[..., torch.Tensor]
 # The weights are [feature, tap, word]. Each feature is multiplied by its factor.
 PANELS = _defined("panels", "Tensor weights, Tensor? factors", _panels_result)
 WINOGRAD_PANELS = _defined("winograd_panels", "Tensor panels", _winograd_result)
+
+
+def panel_width() -> int:
+    """How many features lie side by side in this processor's panels, which are [panel, line, feature]."""
+    lines = torch.arange(2, dtype=torch.int32, device="cpu").repeat(FEATURES_IN_PANEL, 1, 1)
+    return int(PANELS(lines, None).flatten().tolist().index(1))

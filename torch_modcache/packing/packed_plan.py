@@ -11,11 +11,15 @@ from torch_modcache.dispatch.runner import PlanRunner
 from torch_modcache.errors import DamagedFileError
 from torch_modcache.executor.faults import InputRefused
 from torch_modcache.executor.growing import GrowingCaches
+from torch_modcache.executor.run import Run
+from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
+from torch_modcache.packing.lean_calls import LeanCalls
 from torch_modcache.packing.programs import require_operator
 from torch_modcache.packing.trees import builder_of
+from torch_modcache.packing.weights import PackedWeights, State
 from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan, Subgraph
@@ -32,15 +36,17 @@ class PackedPlan:
     pending_check = None  # it was compared with its model before it was packed
     precision: PrecisionMonitor | None = None  # its precisions stay as they were packed
 
-    def __init__(self, data: Any, graphs: dict[str, Any], weights: dict[str, torch.Tensor], session: Session) -> None:
+    def __init__(self, data: Any, graphs: dict[str, Any], weights: PackedWeights, session: Session) -> None:
         used = {Subgraph(*subgraph).graph for subgraph in data["plan"]["steps"]}
         plan = Plan.from_json({**data["plan"], "graphs": {digest: graphs[digest] for digest in used}})
         if not plan.is_consistent() or len(data["state"]) != plan.source_count - len(plan.inputs):
             raise DamagedFileError("the file's plan is malformed")
         for name in {node.operator for graph in plan.graphs.values() for node in graph.nodes}:
             require_operator(name)
-        self.state = [weights[name] for name in data["state"]]
-        self._storages = {tensor.untyped_storage() for tensor in self.state}
+        self.state, first = State(weights, list(data["state"])), len(plan.inputs)
+        self._state_specs = list(map(TensorSpec.of, self.state))
+        weights.changing.update(self.state.names[target - first] for target, _ in plan.updates if target >= first)
+        self._lean_calls = LeanCalls(plan, self.state)
         self.result_tree = data["result"]
         self.arguments, self.autocast = dict(data["arguments"]), data["autocast"]
         self._build, self._session, self._runner = builder_of(data["result"]), session, PlanRunner(session)
@@ -52,10 +58,9 @@ class PackedPlan:
         session, sized = self._session, self._at_sizes(sizes)
         use = Use(self, sized)
         with torch.no_grad(), internals.DisableAutocast() if current_autocast() else contextlib.nullcontext():
-            schedule, run = self._runner.schedule(use, self.state), None
-            with contextlib.suppress(InputRefused):
-                run = self._runner.compute(use, schedule, inputs, self.state, caches)
-            run = run or sized.compute(None, inputs, self.state, True, caches)  # for the error of the plain model
+            schedule = self._runner.schedule(use, self.state)
+            run = self._lean_calls.compute(sized, schedule, inputs, caches)
+            run = run or self._compute_with_all_weights(use, schedule, inputs, caches)
             results = sized.finish(run.values, caches)
             result = self._build(results if caches else self._on_their_own(results, inputs), sized.numbers)
         if not self._has_run:  # preparing the weights and checking the code have made large temporaries
@@ -66,9 +71,20 @@ class PackedPlan:
 
     def output_specs(self) -> list[TensorSpec]:
         plan = self.router.plan
-        specs = [*plan.inputs, *map(TensorSpec.of, self.state)]
+        specs = [*plan.inputs, *self._state_specs]
         specs += [spec for subgraph in plan.subgraphs for spec in plan.written_specs(subgraph)]
         return [specs[value]._replace(shape=view[0]) if view else specs[value] for value, view in plan.outputs]
+
+    def _compute_with_all_weights(
+        self, use: Use, schedule: Schedule, inputs: list[torch.Tensor], caches: GrowingCaches | None
+    ) -> Run:
+        state, run = self._lean_calls.whole_state(), None
+        with contextlib.suppress(InputRefused):
+            run = self._runner.compute(use, schedule, inputs, state, caches)
+        run = run or use.sized.compute(None, inputs, state, True, caches)  # for the error of the plain model
+        if not run.failures:
+            self._lean_calls.take_over(use.sized, schedule, state)
+        return run
 
     def _on_their_own(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """A view leads to all of its base, which may be a weight or something made of one."""
@@ -78,7 +94,8 @@ class PackedPlan:
             shown[tensor.untyped_storage()] = max(
                 shown[tensor.untyped_storage()], tensor.nbytes if is_dense(tensor) else 0
             )
-        exposing = {one for one, size in shown.items() if one in self._storages or one.nbytes() > size} - callers
+        of_weights = self.state.weights.storages
+        exposing = {one for one, size in shown.items() if one in of_weights or one.nbytes() > size} - callers
         return [tensor.clone() if tensor.untyped_storage() in exposing else tensor for tensor in results]
 
     def _at_sizes(self, sizes: dict[str, int]) -> SizedPlan:

@@ -28,6 +28,7 @@ from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.packing.programs import require_valid_program
 from torch_modcache.packing.trees import by_name, decode_signature
+from torch_modcache.packing.weights import PackedWeights
 from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.session.session import Session
@@ -62,6 +63,7 @@ def load(
 
 @imports_uninterrupted()
 def unpack(members: list[memoryview], options: Options, allow_compile: bool, secret: bytes) -> "PackedModel":
+    """The model takes over the memory of the weights, and may discard parts of it."""
     manifest, graphs = fields.parse_object(members[0], "manifest"), fields.parse_object(members[1], "graphs")
     if manifest.get("version") not in versions.READABLE:
         raise UnsupportedFileError("the packed model has a newer format than this torch-modcache reads; upgrade it")
@@ -69,7 +71,7 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
     try:
         session = Session(options, secret, _checked_code(manifest, graphs, members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
-        load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
+        load_plan = partial(PackedPlan, graphs=graphs, weights=PackedWeights(weights, members[3]), session=session)
         generator = generator_in(manifest, load_plan) if "generation" in manifest else None
         entries = list(map(load_plan, fields.as_list(manifest["entries"], "plans", not generator, len(members[0]))))
         return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session, generator)

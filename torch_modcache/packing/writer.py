@@ -32,6 +32,7 @@ from torch_modcache.packing.reader import generator_in
 from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
 from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
+from torch_modcache.packing.weights import PackedWeights
 from torch_modcache.partial.children import hooked_modules
 from torch_modcache.passes.channels import carry_layouts
 from torch_modcache.passes.specialize import with_fixed_numbers
@@ -185,8 +186,8 @@ def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch
     manifest, graphs = json.loads(to_json(manifest)), json.loads(to_json(graphs))
     packed_code = PackedCode(manifest["programs"], manifest["code"], memoryview(code), may_write_files=False)
     session = Session(Options("eager", cache=False, freeze=True), None, packed_code)
-    weights = {name: tensor.detach() for name, tensor in weights.items()}
-    load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
+    detached = PackedWeights({name: tensor.detach() for name, tensor in weights.items()})
+    load_plan = partial(PackedPlan, graphs=graphs, weights=detached, session=session)
     return generator_in(manifest, load_plan)
 
 

@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, Protocol
@@ -101,7 +101,7 @@ class Session:
         self._finders.append(finder := CodeFinder(CodeSources(for_training(self.options), self.store, self.journal)))
         return finder
 
-    def prepare(self, use: Use, state: list[torch.Tensor], trains: bool = False) -> Schedule:
+    def prepare(self, use: Use, state: Sequence[torch.Tensor], trains: bool = False) -> Schedule:
         """Asks for the plan's code, and says how a call should run now. It may wait, so the caller holds no lock."""
         sized, router = use.sized, use.sized.router
         self.uses.last_prepared[router] = use

@@ -1,6 +1,6 @@
 """Which plans a wrapper has been running. `wait`, `warmup` and `report` are about these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,7 +17,7 @@ class WeightHolder(Protocol):
     precision: PrecisionMonitor | None
 
     @property
-    def state(self) -> list[torch.Tensor] | None:
+    def state(self) -> Sequence[torch.Tensor] | None:
         """The plan's weights and constants. None: the model has changed, and the plan no longer holds."""
 
     @property
