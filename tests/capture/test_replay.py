@@ -68,18 +68,50 @@ def reshaped_in_place(_, x, y):
     return before, z * 2, y + 1
 
 
+def in_place_activations(_, x, y):
+    return [nn.functional.silu(one + 1, inplace=True) for one in (x, y)]
+
+
+def into_a_given_tensor(_, x, y):
+    return [torch.mul(one, 3, out=one + 1) for one in (x, y)]
+
+
 def with_weights(self, x, y):
     return x.to(self.unread) @ self.first, y.to(self.unread) @ self.second, x @ self.first
 
 
 @pytest.mark.parametrize(
     "function",
-    [unequal_numbers, equal_operands, other_layouts, changed_through_a_view, reshaped_in_place, with_weights],
+    [
+        unequal_numbers,
+        equal_operands,
+        other_layouts,
+        changed_through_a_view,
+        reshaped_in_place,
+        in_place_activations,
+        into_a_given_tensor,
+        with_weights,
+    ],
 )
 def test_calls_that_are_nearly_alike(replayed, function):
     model = Forward(function, **{name: nn.Parameter(torch.randn(4, 4)) for name in ("first", "second", "unread")})
     check(wrap(model), model, torch.randn(4, 4), torch.randn(4, 4))
     assert replayed
+
+
+@torch.enable_grad()
+def test_a_trace_with_gradients_replays_nothing(replayed):
+    def forward(self, x):
+        written, other = x + 0, x + 0
+        detached = written.detach()
+        written.add_(self.linear(x))
+        with torch.no_grad():
+            first, second = other * 2, detached * 2
+        return written * second + first
+
+    model = Forward(forward, linear=nn.Linear(4, 4))
+    check(wrap(model), model, torch.randn(4, 4))
+    assert not replayed
 
 
 @pytest.mark.slow

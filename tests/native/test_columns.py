@@ -34,6 +34,11 @@ def test_sums_and_means(variant, threads, dims):
         check(reduction([torch.sum, torch.mean][number % 2], dims, number < 2), in_any_layout(x, rng))
 
 
+def test_nothing_to_sum():
+    for function, shape in [(torch.sum, (2, 0, 3, 16)), (torch.mean, (2, 0, 3, 16)), (torch.sum, (0, 2, 3, 16))]:
+        reduction(function, (1,), False).check(torch.randn(shape))
+
+
 def test_a_long_sum_stays_accurate(variant):
     x = torch.full((70_001, 1, 1, 16), 0.1)
     assert_near(reduction(torch.sum, (0,), False).both(x)[0][0], x.double().sum(0), 1e-6)
@@ -87,3 +92,8 @@ def test_group_norm(variant, threads, groups):
     for batch, side in [(1, 2), (3, 40)]:
         x = torch.randn(batch, 24, side, side + 1) + torch.randn(24, 1, 1)
         check(group_norm(groups), x, torch.randn(24), torch.randn(24), tolerance=1e-5)
+
+
+def test_equal_numbers_are_normalized_to_zero(variant):
+    (y, *_), _ = group_norm(8).both(torch.full((2, 24, 19, 23), 100.1), torch.randn(24), torch.zeros(24))
+    assert not y.any()

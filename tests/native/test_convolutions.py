@@ -148,17 +148,32 @@ def test_a_layer_that_others_read_is_no_link():
     program.check(*given)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True], ids=["live", "frozen"])
 @pytest.mark.parametrize("has_shift", [False, True], ids=["scaled", "shifted"])
-def test_a_convolution_takes_in_a_factor_for_each_feature(is_frozen, has_shift):
+def test_a_convolution_takes_in_a_factor_for_each_feature(has_shift):
     def function(x, weight, bias, factors, shifts):
         scaled = PLAIN["window"](x, weight, None if has_shift else bias) * factors.view(1, -1, 1, 1)
         return (scaled + shifts[:, None, None] if has_shift else scaled).relu()
 
     given = [*PLAIN["window"].operands(), torch.randn(70), torch.randn(70)]
-    program = Lowered(function, *given, frozen=range(1, 5) if is_frozen else ())
-    assert program.steps[-1] == "layer"
+    program = Lowered(function, *given, frozen=range(1, 5))
+    assert program.steps[-1] == "layer" and "fused" not in program.steps
     check(program, given)
+
+
+def test_a_factor_that_is_not_frozen_stays_apart():
+    def function(x, weight, gate):
+        pooled = functional.conv2d(x[..., :1, :1], weight)
+        return (functional.conv2d(x, weight) * gate).tanh(), pooled * pooled
+
+    given = [torch.randn(1, 4, 5, 5), torch.randn(6, 4, 1, 1), torch.full((1, 6, 1, 1), torch.inf)]
+    Lowered(function, *given).check(*given)
+
+
+def test_an_empty_batch():
+    program, (x, *others) = forward("doubling", True)
+    program.check(x[:0], *others)
+    program, (tangent, x, weight) = backward("strided")
+    program.check(tangent[:0], x[:0], weight)
 
 
 def test_a_factor_for_each_column_stays_apart():

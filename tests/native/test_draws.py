@@ -14,6 +14,11 @@ BERNOULLI = torch.ops.aten.bernoulli.p
 pytestmark = pytest.mark.skipif(not draws.draws_as_torch_does(), reason="this torch draws with another generator")
 
 
+@pytest.fixture(autouse=True)
+def without_earlier_threads(monkeypatch):
+    monkeypatch.setattr(draws, "_is_contended", False)
+
+
 @pytest.mark.parametrize("spent", [0, 1, 2, 623, 624, 625])
 def test_masks_follow_the_seed(variant, spent):
     def drawn(call):
@@ -32,8 +37,9 @@ def test_a_draw_of_another_thread_is_not_undone(monkeypatch):
     monkeypatch.setattr(
         draws.library().c, "modcache_draw_mask", lambda *args: others.append(torch.rand(5)) or draw(*args)
     )
-    mask = draws.call_with_quick_draws(BERNOULLI, [torch.empty(5000, dtype=torch.bool), 0.5], {})
+    mask, _ = (draws.call_with_quick_draws(BERNOULLI, [torch.empty(5000, dtype=torch.bool), 0.5], {}) for _ in range(2))
     torch.manual_seed(0)
+    assert len(others) == 1
     assert torch.equal(torch.rand(5), others[0]) and torch.equal(torch.bernoulli(mask, 0.5), mask)
 
 

@@ -141,8 +141,8 @@ def _call_channels_last(operator: Any, args: list[Any], kwargs: dict[str, Any]) 
     """The CPU's convolutions would otherwise convert every image there and back, in both directions."""
     if operator is aten.convolution.default and args[0].ndim == 4:
         args[0] = args[0].contiguous(memory_format=torch.channels_last)
-    elif operator is aten.native_group_norm.default:  # it takes only dense inputs, and this one's layout may be new
-        args[0] = args[0].contiguous(memory_format=internals.suggest_memory_format(args[0]))
+    elif operator is aten.native_group_norm.default:  # whose kernel for that layout loses digits to a large mean
+        args[0] = args[0].contiguous()
     return call_differentiably(operator, args, kwargs)
 
 

@@ -52,16 +52,17 @@ class _Recording(NamedTuple):
 
 
 class Replays:
-    """Those of one trace without gradients. What the first call has assumed of the symbols holds for the others."""
+    """Those of one trace, if it has no gradients. What a first call assumes of the symbols holds for the others."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._mode = recorder, recorder.world.mode
+        self._is_off, self._mode_count = torch.is_grad_enabled(), internals.dispatch_mode_count()
         self._recordings: dict[Hashable, _Recording] = {}
         self._numbers: dict[FakeLayout, int] = {}  # of layouts, whose symbolic sizes are slow to read and to hash
         self._layouts: dict[fx.Node, int] = {}
 
     def call(self, monitored: Callable[..., Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """`monitored` takes the other three, and makes a call that is not replayed."""
+        """`monitored` takes the other three, and makes a call that is not replayed. It counts on one frame here."""
         if function not in _REPLAYED:
             return monitored(function, args, kwargs)
         hook, tensors = sys.getprofile(), list[torch.Tensor]()
@@ -87,7 +88,8 @@ class Replays:
 
     def _key_of_call(self, function: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Hashable:
         """Also collects the `tensors`. None if the call may depend on more than a key can hold."""
-        if torch.is_grad_enabled() or internals.any_autocast_enabled():
+        has_other_modes = internals.any_autocast_enabled() or internals.dispatch_mode_count() != self._mode_count
+        if self._is_off or torch.is_grad_enabled() or has_other_modes:
             return None
         try:
             arguments = self._key((*args, *kwargs.values()), tensors)
@@ -138,10 +140,12 @@ class Replays:
         steps: dict[fx.Node, _Step] = {}
         nodes = self._recorder.graph.nodes
         for node in reversed([*islice(reversed(nodes), len(nodes) - node_count)]):
-            if node not in operands:
-                if not all(source in operands or source in steps for source in node.all_input_nodes):
-                    raise Unusual
-                steps[node] = _Step(node, self._value_of(node))
+            if node.op == "placeholder" and node in operands:  # a weight that has just been met
+                continue
+            # An operand that has been changed in place now has the node that changed it.
+            if node in operands or not all(source in operands or source in steps for source in node.all_input_nodes):
+                raise Unusual
+            steps[node] = _Step(node, self._value_of(node))
         for position, tensor in enumerate(tensors):
             if tensor is result and not steps:
                 return _Recording(operands, [], position)

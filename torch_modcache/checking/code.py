@@ -184,7 +184,7 @@ class Trials:
 
 def _compute_safely(interpreter: Interpreter, inputs: list[torch.Tensor], sizes: dict[str, int]) -> list[torch.Tensor]:
     """No kernel sees an index out of range, which on a GPU would end the process's use of it."""
-    checks = OperandChecks(call_operator, only_on_cpu=False)
+    checks = OperandChecks(_call_unless_fatal, only_on_cpu=False)
     results = interpreter.run(inputs, sizes, checks.call)
     if not all(checks.valid):
         raise IndexError("an index is out of range, or an integer is divided by zero")
@@ -192,6 +192,15 @@ def _compute_safely(interpreter: Interpreter, inputs: list[torch.Tensor], sizes:
         if list(result.shape) != [evaluate(size, sizes) for size in spec.shape]:
             raise ValueError("the graph was not traced for these sizes")
     return results
+
+
+def _call_unless_fatal(operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch never hands this kernel an empty operand, for which it divides by zero."""
+    if operator in (internals.cpu_attention, internals.cpu_attention_gradients) and not all(
+        one.numel() for one in args[:3]
+    ):
+        raise ValueError("the graph was not traced for these sizes")
+    return call_operator(operator, args, kwargs)
 
 
 def _results_of(function: Function, arguments: list[torch.Tensor]) -> list[torch.Tensor]:

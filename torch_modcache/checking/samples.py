@@ -17,6 +17,7 @@ from torch_modcache.spans import repeated_to, span_length
 
 _BLOCK_LENGTH = 65537  # a prime, so that repeats of it line up with no dimension
 _TINY, _LARGE, _LARGE_IN_FLOAT16 = 1e-9, 1e6, 16
+_TYPICAL_INTEGER = 5  # in size, of those from -9 to 9
 _PASS_A_MASK_ON = ("add", "_to_copy", "clone", "constant_pad_nd", "_unsafe_view")
 
 
@@ -92,6 +93,7 @@ class Sampler:
         # Products of several such values stay finite. Once they overflow, no two right kernels agree.
         self._large = _LARGE_IN_FLOAT16 if "float16" in graph.dtypes() else _LARGE
         self._masks = _additive_masks(graph)
+        self._scaled = {mark.scales: mark.numbers for mark in graph.lowered if mark.numbers < len(graph.inputs)}
         # Some kernels trust their indices, so there only the two that are nearly always valid are used.
         narrow = [range(2), range(1, 2), range(1)]
         self.integer_ranges = narrow if _takes_indices(graph) else [range(-9, 10), *narrow]
@@ -110,6 +112,10 @@ class Sampler:
             return self._activation(spec, sizes, kind, position in self._masks)
         # Like trained weights: a layer keeps the size of what passes through it, and a variance is positive.
         block = self._normal(dtype) / math.sqrt(math.prod(shape[1:]) or 1) if shape[1:] else self._uniform() + 0.5
+        if position in self._scaled:  # a packed model's weight comes as integers, which its scales must make as small
+            integers_shape = self._graph.inputs[self._scaled[position]].shape[1:]
+            depth = math.prod(evaluate(size, sizes) for size in integers_shape)
+            block = (self._uniform() + 0.5) / (_TYPICAL_INTEGER * math.sqrt(depth or 1))
         self._made[position] = _filled(spec, sizes, block)
         return self._made[position]
 

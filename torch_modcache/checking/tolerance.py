@@ -163,6 +163,7 @@ def _beyond_rounding(
                 wanted = ((name, tensor) for name, tensor in compute_again() if name in suspects)
                 # What comes after the last of them is not computed.
                 picked = {name: suspects[name].among(tensor) for name, tensor in islice(wanted, len(suspects))}
+                del wanted  # which holds that computation's tensors
         except Exception:  # the noise has pushed a value out of some operator's domain
             continue
         remaining = {name: found.without_those_that_move(picked[name]) for name, found in suspects.items()}

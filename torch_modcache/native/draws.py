@@ -14,6 +14,8 @@ from torch_modcache.process.concurrency import new_lock
 _WORDS, _BITS = 624, 53
 _FEWEST_DRAWS = 4096  # that pay for copying the generator's state
 _lock = new_lock()
+# Once another thread has been seen to draw, only torch's own lock is good enough.
+_is_contended = False
 
 
 class _State(ctypes.Structure):
@@ -33,7 +35,7 @@ def call_with_quick_draws(operator: Any, args: list[Any], kwargs: dict[str, Any]
     if operator is torch.ops.aten.bernoulli.p and not kwargs:
         like, share = args
         is_mask = like.is_cpu and like.dtype is torch.bool and like.is_contiguous() and 0 < share < 1
-        if is_mask and like.numel() >= _FEWEST_DRAWS and draws_as_torch_does():
+        if is_mask and like.numel() >= _FEWEST_DRAWS and not _is_contended and draws_as_torch_does():
             mask = torch.empty_like(like)
             if _filled(mask, share, torch.default_generator):
                 return mask
@@ -42,15 +44,23 @@ def call_with_quick_draws(operator: Any, args: list[Any], kwargs: dict[str, Any]
 
 def _filled(mask: torch.Tensor, share: float, generator: torch.Generator) -> bool:
     """False: another thread has used the generator meanwhile, so these draws are not ours."""
-    before = generator.get_state()
-    after = before.clone()
+    global _is_contended
+    after = generator.get_state()
+    before = _bytes_of(after)
     state, bound = _State.from_address(after.data_ptr()), math.ceil(math.ldexp(share, _BITS))
     used = library().c.modcache_draw_mask(state.words, _WORDS + 1 - state.left, bound, mask.data_ptr(), mask.numel())
     state.left, state.next = _WORDS + 1 - used, used
     with _lock:
-        if is_unused := torch.equal(generator.get_state(), before):
+        if _bytes_of(generator.get_state()) == before:
             generator.set_state(after)
-    return is_unused
+            return True
+    _is_contended = True
+    return False
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    """An operator of torch's would let other threads run."""
+    return ctypes.string_at(state.data_ptr(), len(state))
 
 
 @cache

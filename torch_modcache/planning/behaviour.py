@@ -12,12 +12,17 @@ from torch_modcache.spans import repeated_to
 
 # Training keeps only a summary of a larger tensor, so that a comparison needs no more memory than a subgraph.
 _LARGEST_KEPT_WHOLE = 2**16
+_GRADIENT_OF = "the gradient of "
 _SUMMARY_WIDTH = 4099  # a prime, so that it lines up with no dimension
 
 
 class Behaviour(NamedTuple):
     facts: dict[str, str]  # each under a name that completes "... differs"
     tensors: dict[str, torch.Tensor]
+
+    @property
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name.startswith(_GRADIENT_OF)}
 
     def first_other_fact(self, other: "Behaviour") -> str | None:
         for name in {**other.facts, **self.facts}:
@@ -62,7 +67,7 @@ def with_gradients(
 
     def take(name: str, leaf: torch.Tensor) -> None:
         assert leaf.grad is not None
-        tensors[f"the gradient of {name}"], leaf.grad = _summary(leaf.grad), None
+        tensors[_GRADIENT_OF + name], leaf.grad = _summary(leaf.grad), None
 
     for name, leaf in leaves.items():
         leaf.register_post_accumulate_grad_hook(partial(take, name))
@@ -70,7 +75,7 @@ def with_gradients(
     if ends and leaves:
         tangents = [_made_up(result.numel(), seed, result).view(result.shape) for seed, result in enumerate(ends)]
         torch.autograd.backward(ends, tangents, inputs=list(leaves.values()))
-    reached = {f"whether {name} gets a gradient": str(f"the gradient of {name}" in tensors) for name in leaves}
+    reached = {f"whether {name} gets a gradient": str(_GRADIENT_OF + name in tensors) for name in leaves}
     return Behaviour(behaviour.facts | reached, tensors)
 
 

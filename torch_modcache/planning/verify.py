@@ -91,22 +91,23 @@ class Comparison:
             raise tracing_process.Unlike("another result than the program's own")
         if other_fact := planned.first_other_fact(theirs):
             return other_fact
-        if trains_channels_last(self._plan) and self._agrees_in_either_layout(planned, theirs, tolerance):
-            return None
+        compared = theirs.tensors
+        if trains_channels_last(self._plan) and self._gradients_agree_in_either_layout(planned, theirs, tolerance):
+            compared = {name: compared[name] for name in sorted(compared.keys() - theirs.gradients.keys())}
         return find_difference(
-            planned.tensors, theirs.tensors.items(), lambda: self._eager_behaviour().tensors.items(), tolerance
+            planned.tensors, compared.items(), lambda: self._eager_behaviour().tensors.items(), tolerance
         )
 
-    def _agrees_in_either_layout(self, planned: Behaviour, theirs: Behaviour, tolerance: float) -> bool:
-        """Without any allowance for noise."""
-        if not find_difference(planned.tensors, theirs.tensors.items(), None, tolerance):
+    def _gradients_agree_in_either_layout(self, planned: Behaviour, theirs: Behaviour, tolerance: float) -> bool:
+        """Without any allowance for noise. Rounding flips a few ReLUs, which moves gradients far more than results."""
+        if not find_difference(planned.tensors, theirs.gradients.items(), None, tolerance):
             return True
         try:
             with ChannelsLastConvolutions():
-                relaid = self._eager_behaviour().tensors
+                relaid = self._eager_behaviour().gradients
         except EagerRefuses:  # as a `view` of such an image does
             return False
-        is_complete = relaid.keys() == planned.tensors.keys()
+        is_complete = relaid.keys() == theirs.gradients.keys()
         return is_complete and not find_difference(planned.tensors, relaid.items(), None, tolerance)
 
     def _behaviour_in(self, outcome: Any) -> Behaviour:

@@ -8,8 +8,6 @@ from torch_modcache.native.lowering.kernel_steps import KernelStep, add_step
 from torch_modcache.native.lowering.layers import LayerStep
 from torch_modcache.symbolic.traced import VALUE
 
-_RESIDUAL = 4  # its position among a layer's operands
-
 
 def join_chains(graph: fx.Graph) -> None:
     nodes: list[Any] = list(graph.nodes)
@@ -39,4 +37,5 @@ def _can_be_a_link(node: Any) -> bool:
 def _leads_only_to(node: Any, user: Any) -> bool:
     if not (_can_be_a_link(node) and _can_be_a_link(user) and list(node.users) == [user]):
         return False
-    return node not in user.args[1:] and not node.args[_RESIDUAL]
+    *_, residual = node.args
+    return node not in user.args[1:] and not residual

@@ -77,8 +77,8 @@ def _lower_sum(node: fx.Node, given: dict[str, Any]) -> None:
 
 def _normalized(x: torch.Tensor, mean: torch.Tensor, inverse_deviation: torch.Tensor, gain: Any, shift: Any) -> Any:
     factors = inverse_deviation if gain is None else inverse_deviation * gain
-    shifts = -mean * factors if shift is None else shift - mean * factors
-    return x * _for_each_pixel(factors, x) + _for_each_pixel(shifts, x)
+    scaled = (x - _for_each_pixel(mean, x)) * _for_each_pixel(factors, x)
+    return scaled if shift is None else scaled + _for_each_pixel(shift, x)
 
 
 def _lower_batch_norm(node: fx.Node, given: dict[str, Any]) -> None:

@@ -212,23 +212,22 @@ def _take_in_batch_norm(node: fx.Node, layer: Convolution, freezing: Freezing) -
             node.graph.erase_node(norm)
 
 
-def _take_in_scaling(node: fx.Node, layer: Convolution, freezing: Freezing) -> None:
-    """A factor and then a shift for each feature, which is how detectors write a batch norm that never trains."""
+def _take_in_scaling(node: fx.Node, _: Convolution, freezing: Freezing) -> None:
+    """A frozen factor and then a shift for each feature, as detectors write a batch norm that never trains."""
 
     def operand_of(user: Any, target: Any, source: fx.Node) -> Any:
         if not (user and user.target is target and not user.kwargs and user.args[0] is source):
             return None
         other, result = user.args[1], node.meta[VALUE]
-        if not (isinstance(other, fx.Node) and (other in freezing.constant or layer.has_live_weights)):
+        if not (isinstance(other, fx.Node) and other in freezing.constant):
             return None
         by_feature = [1, _shape(node)[1], *[1] * (result.ndim - 2)]
-        fits = _shape(other) in (by_feature, by_feature[1:]) and not other.meta.get(IS_SIZED_BY_CALL)
+        fits = _shape(other) in (by_feature, by_feature[1:])
         return other if fits and other.meta[VALUE].dtype is result.dtype is torch.float32 else None
 
     scaled = _only_user(node)
     if not node.args[_NORM] and (factors := operand_of(scaled, aten.mul.Tensor, node)):
         shifts = operand_of(shifted := _only_user(scaled), aten.add.Tensor, scaled)
-        (shifted if shifts else scaled).prepend(node)  # so that both are ready
         node.update_arg(_NORM, (factors, shifts))
         for done in (shifted, scaled) if shifts else (scaled,):
             _bypass(done, node)

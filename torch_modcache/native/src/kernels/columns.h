@@ -66,20 +66,24 @@ void column_sums(const ColumnsCall& call) {
   }
 }
 
-// Squares are taken about the mean of a few rows, and the distances between those means are added. Nothing cancels.
+// Each task sums distances from its first row, so equal numbers have an exact mean. Squares are taken about the mean of
+// a few rows, and the distances between those means are added. Nothing cancels.
 void column_moments(const ColumnsCall& call, Index group) {
   const ColumnTasks tasks{*call.x};
   const Index columns = tasks.columns;
-  const Scratch<float> partial(tasks.batch * tasks.down * columns, 2);
-  float *const sums = partial.part(0), *const squares = partial.part(1);
+  const Scratch<float> partial(tasks.batch * tasks.down * columns, 3);
+  float *const origins = partial.part(0), *const sums = partial.part(1), *const squares = partial.part(2);
   const float* const x = call.x->as<float>();
   tasks.run([=](const ColumnTasks::Piece& piece) __attribute__((always_inline)) {
     const float before = piece.rows_before, height = piece.height;
+    const auto row_at = [&](Index row) { return load(x + piece.at + row * columns, piece.count); };
+    if (!before) store(origins + piece.result_at, size_of(row_at(0)) < kInfinity ? row_at(0) : 0.f, piece.count);
+    const Vector origin = load(origins + piece.result_at, piece.count), earlier = so_far(sums, piece);
     Vector sum = {}, square = {};
-    for (Index row = 0; row < piece.height; ++row) sum += load(x + piece.at + row * columns, piece.count);
-    const Vector mean = sum * (1 / height), earlier = so_far(sums, piece);
+    for (Index row = 0; row < piece.height; ++row) sum += row_at(row) - origin;
+    const Vector mean = sum * (1 / height);
     for (Index row = 0; row < piece.height; ++row) {
-      const Vector distance = load(x + piece.at + row * columns, piece.count) - mean;
+      const Vector distance = row_at(row) - origin - mean;
       square += distance * distance;
     }
     const Vector shift = before ? mean - earlier * (1 / before) : Vector{};
@@ -89,18 +93,19 @@ void column_moments(const ColumnsCall& call, Index group) {
   });
   parallel_for(threads_for(8 * tasks.batch * tasks.down * columns), tasks.batch * columns / group, [&](Index number) {
     const Index first = number * group / columns * tasks.down * columns + number * group % columns;
-    double total = 0, square = 0;
-    for (Index stretch = 0; stretch < tasks.down; ++stretch) {
-      for (Index n = 0; n < group; ++n) total += sums[first + stretch * columns + n];
-    }
-    const double mean = total / (tasks.rows * group);
-    for (Index stretch = 0; stretch < tasks.down; ++stretch) {
-      const double height = std::min(ColumnTasks::kHeight, tasks.rows - stretch * ColumnTasks::kHeight);
-      for (Index n = 0, at = first + stretch * columns; n < group; ++n, ++at) {
-        const double shift = sums[at] / height - mean;
-        square += squares[at] + shift * shift * height;
+    const auto for_each_part = [&](const auto& function) {
+      for (Index stretch = 0; stretch < tasks.down; ++stretch) {
+        const double height = std::min(ColumnTasks::kHeight, tasks.rows - stretch * ColumnTasks::kHeight);
+        for (Index n = 0, at = first + stretch * columns; n < group; ++n, ++at)
+          function(height, origins[at] + sums[at] / height, squares[at]);
       }
-    }
+    };
+    double total = 0, square = 0;
+    for_each_part([&](double height, double own_mean, double) { total += own_mean * height; });
+    const double mean = total / (tasks.rows * group);
+    for_each_part([&](double height, double own_mean, double own_square) {
+      square += own_square + (own_mean - mean) * (own_mean - mean) * height;
+    });
     std::fill_n(call.first + number * group, group, mean);
     std::fill_n(call.second + number * group, group, square / (tasks.rows * group));
   });

@@ -16,7 +16,7 @@ struct Summed {
   }
 
   Dims left_of(const Tensor& x) const {
-    require(last < x.rank && x.count() && x.dtype == Dtype::kFloat32, "the tensor has no such columns");
+    require(last < x.rank && x.dtype == Dtype::kFloat32, "the tensor has no such columns");
     Dims shape(x.sizes, first);
     for (int dim = last + 1; dim < x.rank; ++dim) shape.push_back(x.sizes[dim]);
     return shape;
@@ -47,10 +47,11 @@ Action read_sums(Line& line) {
     const Tensor x = summed.as_columns(frame, frame[given]);
     *new_floats(frame, results[0], {}) = x.sizes[1];
     ColumnsCall call{&x, nullptr, nullptr, new_floats(frame, results[1], shape)};
+    if (!has_other && !x.count()) return void(std::fill_n(call.first, frame[results[1]].count(), 0.f));
     if (!has_other) return frame.kernels->column_sums(call);
-    require(
-        have_same_shape(frame[given_other], frame[given]) && have_same_shape(frame[given_centre], frame[results[1]]),
-        "the operands of the sums do not fit each other");
+    require(x.count() && have_same_shape(frame[given_other], frame[given]) &&
+                have_same_shape(frame[given_centre], frame[results[1]]),
+            "the operands of the sums do not fit each other");
     const Tensor other = contiguous(frame, converted(frame, frame[given_other], Dtype::kFloat32));
     const Tensor centres = contiguous(frame, converted(frame, frame[given_centre], Dtype::kFloat32));
     call.other = other.as<float>(), call.centres = centres.as<float>(),
@@ -68,7 +69,7 @@ Action read_moments(Line& line) {
   return [=, results = line.writes](Frame& frame) {
     const Dims shape = summed.left_of(frame[given]);
     const Tensor x = summed.as_columns(frame, frame[given]);
-    require(x.sizes[2] % group == 0, "the columns are no whole number of groups");
+    require(x.count() && x.sizes[2] % group == 0, "the columns are no whole number of groups");
     *new_floats(frame, results[0], {}) = x.sizes[1] * group;
     frame.kernels->column_moments(
         {&x, nullptr, nullptr, new_floats(frame, results[1], shape), new_floats(frame, results[2], shape)}, group);

@@ -70,8 +70,9 @@ Action read_fold(Line& line) {
     const int rank = frame[given].rank;
     const Tensor x = as_float_image(frame, frame[given]);
     const Index taps = window.window_height * window.window_width;
-    require(rank > 2 && x.count() && x.sizes[3] % taps == 0 && (like == kNoSlot || frame[like].rank == rank),
-            "the windows do not fit the image");
+    require(
+        rank > 2 && x.sizes[1] && x.sizes[2] && x.sizes[3] % taps == 0 && (like == kNoSlot || frame[like].rank == rank),
+        "the windows do not fit the image");
     const Index spread[] = {x.sizes[1], window.down, x.sizes[2], window.across};
     require_valid_shape(spread, 4);
     Index height = (x.sizes[1] - 1) * window.down + window.rows_spanned() + more_rows - window.top - window.bottom;
@@ -82,7 +83,7 @@ Action read_fold(Line& line) {
     const Index overlaps[] = {width, window.window_width};
     require_valid_shape(overlaps, 2);
     const Tensor y = frame.new_contiguous(result, Dtype::kFloat32, {x.sizes[0], height, width, x.sizes[3] / taps});
-    frame.kernels->fold(x, window, for_whole_panels(frame, frame.optional(bias), y.sizes[3]), y);
+    if (y.count()) frame.kernels->fold(x, window, for_whole_panels(frame, frame.optional(bias), y.sizes[3]), y);
     frame.values[result] = from_image(frame, y, rank);
   };
 }
@@ -93,11 +94,11 @@ Action read_weight_gradient(Line& line) {
   return [=, window = read_dilated_window(line)](Frame& frame) {
     const Tensor x = as_float_image(frame, frame[given]), tangent = as_float_image(frame, frame[given_tangent]);
     const Dims shape = shape_after(x.shape(), window, tangent.sizes[3]);
-    require(tangent.count() && std::equal(tangent.sizes, tangent.sizes + 4, shape.numbers),
-            "the gradient does not fit the image");
+    require(std::equal(tangent.sizes, tangent.sizes + 4, shape.numbers), "the gradient does not fit the image");
     const Tensor y = frame.new_contiguous(result, Dtype::kFloat32,
                                           {shape[3], window.window_height, window.window_width, x.sizes[3]});
-    frame.kernels->weight_gradient(x, tangent, window, y);
+    tangent.count() ? frame.kernels->weight_gradient(x, tangent, window, y)
+                    : void(std::fill_n(y.as<float>(), y.count(), 0.f));
     frame.values[result] = from_image(frame, y, frame[given].rank);
   };
 }
