@@ -113,6 +113,7 @@ NAMES = {
     "product_with_int8_weights": "torch:_weight_int8pack_mm",
     "cpu_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default",
     "cpu_attention_gradients": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
+    "to_copy": "torch:ops.aten._to_copy.default",
     "batch_norm_in_eval": "torch:ops.aten._native_batch_norm_legit_no_training.default",
     "aoti": "torch:_C._aoti",
 }

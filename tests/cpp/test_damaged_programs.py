@@ -26,7 +26,7 @@ moments attention_gradients"""
 
 def test_mutated_programs_and_operands_under_the_sanitizers():
     cases = lowered_cases()
-    words = {word for case in cases for line in re.findall(r"= (\w+) (\S*)", case.text) for word in line}
+    words = {word for case in cases for line in re.findall(r"[=;] (\w+) (\S*)", case.text) for word in line}
     assert set(STEPS.split()) <= words and set(outcomes(cases)) == {"done"}
     found = Counter(fuzz(cases, seed=0, rounds=4000))
     assert min(found["refused"], found["failed"], found["done"]) > 400

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from helpers import Forward, check, wrap
 from programs import Lowered, assert_near
 
 from torch_modcache import internals
@@ -24,7 +25,7 @@ def both_passes(is_causal, has_mask):
         given = tangent, query, key, value, *results
         return *results, *internals.cpu_attention_gradients(*given, 0.0, is_causal, attn_mask=mask)
 
-    program = Lowered(function, *operands(9, 9, 8, 4, has_mask))
+    program = Lowered(function, *operands(9, 17, 8, 4, has_mask))
     assert program.steps == ["attention", "attention_gradients"]
     return program
 
@@ -34,3 +35,13 @@ def test_both_passes(variant, threads, is_causal, has_mask):
     for shape in [(2, 3, 5, 4), (7, 70, 32, 2), (130, 129, 72, 1), (200, 17, 16, 4)]:
         for actual, expected in zip(*both_passes(is_causal, has_mask).both(*operands(*shape, has_mask)), strict=True):
             assert_near(actual, expected, 1e-5)
+
+
+@torch.enable_grad()
+@pytest.mark.parametrize("length", [5, 16, 37, 130])
+def test_a_model_keeps_its_first_programs(length):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(*self.linear(x).chunk(3, -1), is_causal=length > 16)
+
+    model = Forward(forward, linear=torch.nn.Linear(8, 24))
+    check(wrap(model), model, torch.randn(2, 3, length, 8))

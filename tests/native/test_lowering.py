@@ -28,7 +28,7 @@ def test_an_operator_with_a_plain_number_needs_no_python(dtype):
 def test_a_batch_of_products_with_a_term_needs_no_python(factors):
     given = torch.randn(1, 5), torch.randn(2, 3, 4), torch.randn(2, 4, 5)
     given[0][0, 0] = torch.nan
-    Lowered(lambda *three: torch.baddbmm(*three, **factors), *given, left_to_torch=["aten.bmm.default"]).check(*given)
+    Lowered(lambda *three: torch.baddbmm(*three, **factors), *given).check(*given)
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@ from helpers import TESTS, wrap
 
 import torch_modcache as modcache
 from tests.packing.test_formats import sources
+from torch_modcache import internals
 from torch_modcache.encryption.memory import address_of
 from torch_modcache.executor.prepared import PreparedPart
 from torch_modcache.executor.stretches import Stretch
 from torch_modcache.native.running import ProgramFunction
+from torch_modcache.packing.panel_rows import PanelRows
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="discarded pages read as zeros")]
 
@@ -92,6 +94,23 @@ def test_a_failing_program_falls_back_on_the_weights(file, monkeypatch):
         warnings.simplefilter("ignore")
         torch.testing.assert_close(run(x), expected, atol=0.05, rtol=0)
     assert count_let_go(run) == 0
+
+
+def test_weights_come_back_whole_under_a_mode(file):
+    run, *_ = lean(file)
+    with internals.FakeTensorMode(allow_non_fake_inputs=True):
+        weights = list(run._entries[0].state)
+    assert all(map(torch.equal, weights, modcache.load(file, KEY)._entries[0].state))
+
+
+def test_failed_calls_keep_the_weights_for_a_while(file, monkeypatch):
+    (run, x, expected), fills, fill = lean(file), [], PanelRows.fill
+    with monkeypatch.context() as patch:
+        patch.setattr(PanelRows, "fill", lambda *args: fills.append(fill(*args)))
+        patch.setattr(Stretch, "run", fail)
+        assert all(torch.equal(run(x), expected) for _ in range(5))
+    assert len(fills) == 2 * LAYERS and count_let_go(run) == 0
+    assert all(torch.equal(run(x), expected) for _ in range(16)) and count_let_go(run) == LAYERS
 
 
 def test_a_later_plan_shares_the_panels(file):

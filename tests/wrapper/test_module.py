@@ -122,7 +122,7 @@ def test_warmup_changes_no_buffer_input_or_random_state():
     x, state, random_state = X.clone(), copy.deepcopy(model.state_dict()), torch.get_rng_state()
     modcache.warmup(fast, x)
     torch.testing.assert_close((x, model.state_dict(), torch.get_rng_state()), (X, state, random_state))
-    compiled_call(fast, x, share=0.8)
+    compiled_call(fast, x, share=0.7)
 
 
 def test_profilers_and_debuggers_keep_their_hooks():

@@ -146,6 +146,9 @@ class Trials:
         resized = (self._sample(Kind.ORDINARY, sizes) for sizes in other_sizes(examples) if serves(sizes))
         if is_for_lowered(self._tolerance):
             kinds = [kind for kind in kinds if kind not in _NOT_FOR_LOWERED]
+        # Torch's kernel rounds the scores in another way than its forward pass has, and so makes NaN of huge ones.
+        if any(node.operator == str(internals.cpu_attention_gradients) for node in self._graph.nodes):
+            kinds = [kind for kind in kinds if kind is not Kind.LARGE]
         yield from filter(None, (self._sample(kind, examples) for kind in kinds))
         yield from islice(filter(None, resized), other_size_count)
 

@@ -34,8 +34,9 @@ class LeanCalls:
         self._is_possible = not (plan.updates or plan.random) and any(map(state.weights.may_let_go, state.names))
 
     def whole_state(self) -> list[torch.Tensor]:
-        """The plan holds it until `take_over` succeeds."""
-        whole = self._whole = self._whole or list(self._state)
+        """The plan holds it until it has a lean way."""
+        whole = self._whole or list(self._state)
+        self._whole = None if self._lean else whole
         return whole
 
     def compute(
@@ -43,12 +44,14 @@ class LeanCalls:
     ) -> Run | None:
         """None: the call needs the whole state, and nothing has been changed."""
         stretch = schedule.stretches.get(0)
-        if self._whole is not None or not stretch or not (lean := self._lean.get(tuple(stretch.members))):
+        if not stretch or not (lean := self._lean.get(tuple(stretch.members))):
             return None
         # Not sooner, since the first call of the next plan would only bring them back.
         if self._state.weights.let_go():
             return_free_memory()
-        return sized.compute_in_one_call(schedule, lean.prepared, inputs, lean.state, caches)
+        if not (run := sized.compute_in_one_call(schedule, lean.prepared, inputs, lean.state, caches)):
+            self._state.weights.note_failure()
+        return run
 
     def take_over(self, sized: SizedPlan, schedule: Schedule, whole: list[torch.Tensor]) -> None:
         """After a call with the `whole` state."""
@@ -60,9 +63,9 @@ class LeanCalls:
         if _is_compared(schedule) and not schedule.awaited:
             stretch = schedule.stretches.get(0)
             if stretch and stretch.stop == len(self._plan.subgraphs) and (lean := self._lean_for(stretch, whole)):
-                self._lean[tuple(stretch.members)], self._whole = lean, None
+                self._lean, self._whole = {tuple(stretch.members): lean}, None
             else:
-                self._is_possible = False
+                self._lean, self._is_possible = {}, False
 
     def _lean_for(self, stretch: Stretch, whole: list[torch.Tensor]) -> _Lean | None:
         weights, first = self._state.weights, len(self._plan.inputs)

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.encryption.memory import address_of, discard, stop_gathering_pages
 from torch_modcache.packing.panel_rows import PanelRows
 from torch_modcache.passes.operators import is_dense
@@ -14,6 +15,7 @@ from torch_modcache.process.concurrency import new_lock
 from torch_modcache.storages import declare_sole_user
 
 _FEWEST_BYTES = 2**16
+_LONGEST_PAUSE = 1024  # in calls
 
 
 class _Slot:
@@ -30,17 +32,19 @@ class _Slot:
         self._is_discarded = False
 
     def tensor(self) -> torch.Tensor:
-        if (loan := self._loan()) is None:
-            loan, self._is_discarded = self._memory[:], False
-            if self.rows:
-                self.rows.fill(self._on(loan))
-            self._loan = weakref.ref(loan, self._on_unused)  # last, in case of a fork or an interrupt
-        return self._on(loan)
+        with internals.no_modes():
+            if (loan := self._loan()) is None:
+                loan = self._memory[:]
+                if self.rows and self._is_discarded:
+                    self.rows.fill(self._on(loan))
+                self._is_discarded = False  # only now, in case of a fork or an interrupt
+                self._loan = weakref.ref(loan, self._on_unused)
+            return self._on(loan)
 
     def discard_if_unused(self) -> None:
         if self.rows and not self._is_discarded and self._loan() is None:
-            discard(self._memory)
             self._is_discarded = True
+            discard(self._memory)
 
     def _on(self, loan: memoryview) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -55,6 +59,7 @@ class PackedWeights:
         self._held, self._buffer, self._lock = dict(tensors), buffer, new_lock()
         self._slots: dict[str, _Slot] = {}
         self._news: list[Any] = []  # not empty if `let_go` may have work
+        self._pause, self._next_pause = 0, 0
         if buffer is not None:
             self._make_slots(buffer)
         self.storages = weakref.WeakSet(tensor.untyped_storage() for tensor in self._held.values())
@@ -74,14 +79,19 @@ class PackedWeights:
 
     def offer(self, name: str, rows: PanelRows) -> None:
         """Notes that the weight can be had from these rows, if that is so."""
-        with self._lock:
+        with self._lock, internals.no_modes():
             if self.may_let_go(name) and not self.is_in_panels(name) and rows.equals(self[name]):
                 self._slots[name].rows = rows
                 self._news.append(name)
 
+    def note_failure(self) -> None:
+        """Of a call that should not have needed the weights. Each keeps them longer, or bad inputs would be slow."""
+        self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+
     def let_go(self) -> bool:
         """Of each weight that is in panels and that nobody holds. False: nothing has changed since the last time."""
-        if not self._news or self._buffer is None:
+        self._pause -= 1
+        if not self._news or self._buffer is None or self._pause >= 0:
             return False
         with self._lock:
             self._held = {name: tensor for name, tensor in self._held.items() if not self.is_in_panels(name)}

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_modcache import internals
 from torch_modcache.symbolic.traced import VALUE
 
 aten = torch.ops.aten
 # How `operators/quantizing.py` makes the numbers from the table and each row's scale. All work element by element.
-_ROUNDING = (aten._to_copy.default, aten.round.default, aten.div.Tensor)
+_ROUNDING = (internals.to_copy, aten.round.default, aten.div.Tensor)
 
 
 def round_after_lookups(graph: fx.Graph) -> None:

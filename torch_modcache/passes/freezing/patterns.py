@@ -37,6 +37,7 @@ _ACTIVATIONS = {
 # These only move or choose values, so they take bfloat16 as well as float32.
 _PASS_VALUES_ON = (*RESHAPES, operator.getitem, aten.clone.default, aten.max_pool2d_with_indices.default)
 _FEWEST_LANES = 8
+_FEWEST_KEYS_TO_TRAIN = 16  # with fewer, torch's kernel saves the statistics of a hidden row for a row of NaN
 _MOST_GROUPED_WEIGHTS = 300_000  # every few pixels read them all, so they must stay in the cache
 _LARGEST_EXTENT = 2**15  # of a window, a stride or a padding. The runtime takes the sum of two.
 _KERNELS_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -183,7 +184,8 @@ def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
         operands = [source.meta[VALUE] for source in node.all_input_nodes]
         is_served = all(one.dtype in _KERNELS_DTYPES and one.numel() for one in operands)
         saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass, which we have in float32
-        is_served &= operands[0].dtype is torch.float32 or not saves_statistics
+        if saves_statistics:
+            is_served &= operands[0].dtype is torch.float32 and _shape(given["key"])[2] >= _FEWEST_KEYS_TO_TRAIN
         if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
             layer = Attention(operands[0].dtype, "float32", _follows_a_lowered_layer(given["query"]))
             _bypass(node, new := _add(layer, node, given))  # fx would keep it, since it can draw

@@ -110,7 +110,8 @@ class HeadGradients {
     }
   }
 
-  // Of one query, for the panel of keys that starts at `key`.
+  // Of one query, for the panel of keys that starts at `key`. None is over 1, even if another kernel, which rounds its
+  // scores differently, has made the statistics.
   INLINE void find_shares(const float* scores, Index query, Index key, float* shares) const {
     const float statistic = call_.statistics[(sequence_ * a_.queries + query) * a_.heads + head_];
     const Index visible = (a_.is_causal ? std::min(a_.keys, query + 1) : a_.keys) - key;
@@ -119,7 +120,7 @@ class HeadGradients {
       Vector share = {};
       if (n < visible) {
         const Vector score = load(scores + n) * a_.scale + (mask ? load(mask + n, visible - n) : Vector{});
-        share = lane_numbers() < float(visible - n) ? exp_of(score - statistic) : share;
+        share = lane_numbers() < float(visible - n) ? exp_of(at_most(score - statistic, Vector{})) : share;
       }
       store(shares + n, share);
     }
