@@ -17,21 +17,21 @@ class Panel(NamedTuple):
 
 
 COLUMNS = [
-    [Panel("float32, against ONNX Runtime or OpenVINO", {"Speed in float32": ""}, "vs the faster")],
+    [Panel("float32 vs ONNX Runtime or OpenVINO", {"Speed in float32": ""}, "vs the faster")],
     [
         Panel(
-            "Lower precisions, against the same",
+            "Lower precisions vs the same",
             {"Speed in bf16": "bf16: ", "Speed in int8": "int8: "},
             "vs the faster",
         )
     ],
     [
         Panel(
-            "Decoding SmolLM2, against llama.cpp",
+            "Decoding vs llama.cpp",
             {"Decoding, SmolLM2-135M, 1 x 256, tokens a second": ""},
             "vs llama.cpp",
         ),
-        Panel("A training step, against eager or torch.compile", {"Training step": ""}, "vs the faster"),
+        Panel("Training vs eager or compile", {"Training step": ""}, "vs the faster"),
     ],
 ]
 
