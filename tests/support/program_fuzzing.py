@@ -131,7 +131,7 @@ def _models():
     wide = nn.Sequential(nn.Conv2d(3, 256, 1), nn.ReLU(), nn.Conv2d(256, 8, 1))
     yield wide, [torch.randn(1, 3, 12, 11)], {"freeze": True, "precision": "int8"}
     trained = Forward(_gradients, norm=nn.BatchNorm2d(16), convolution=nn.Conv2d(16, 16, 3))
-    yield trained, [torch.randn(2, 16, 16, 17), torch.randn(2, 2, 5, 8)], {}
+    yield trained, [torch.randn(2, 16, 16, 17), torch.randn(2, 2, 18, 8)], {}
     for queries in (1, 6):
         operands = [torch.randn(2, 2, queries, 8), torch.randn(2, 1, 5, 8), torch.randn(2, 1, queries, 5 + queries)]
         yield Forward(_attention), operands, {}

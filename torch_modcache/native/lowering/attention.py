@@ -10,6 +10,7 @@ from torch_modcache.native.lowering.kernel_steps import KernelStep, add_step_wit
 from torch_modcache.native.lowering.terms import dtype_name
 from torch_modcache.native.lowering.typed_graph import used_items
 from torch_modcache.passes.freezing.frozen_layers import Attention
+from torch_modcache.passes.freezing.patterns import trains_on_our_attention
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.symbolic.traced import VALUE
 
@@ -37,7 +38,7 @@ def lower_attention_gradients(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=internals.cpu_attention_gradients):
         given = named_arguments(node.target, node.args, node.kwargs)
         examples = [source.meta[VALUE] for source in node.all_input_nodes]
-        is_served = all(one.dtype is torch.float32 and one.numel() for one in examples)
+        is_served = trains_on_our_attention(given["key"]) and all(one.numel() for one in examples)
         if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
             operands = [given[name] for name in ("query", "key", "value", "attn_mask", "out", "logsumexp", "grad_out")]
             step = KernelStep("attention_gradients", (given["scale"], bool(given["is_causal"])))

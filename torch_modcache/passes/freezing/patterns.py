@@ -177,15 +177,20 @@ def _has_a_convolution_kernel(node: Any, stored: _Stored, is_live: bool) -> bool
     return stored.precision != "bf16" or stored.is_lowered or weight.shape[1] * weight.shape[-1] % 2 == 0
 
 
+def trains_on_our_attention(key: fx.Node) -> bool:
+    """In both directions or in neither, since the backward pass must round each score as the forward pass has."""
+    return key.meta[VALUE].dtype is torch.float32 and _shape(key)[2] >= _FEWEST_KEYS_TO_TRAIN
+
+
 def _attentions(graph: fx.Graph, freezing: Freezing) -> Iterator[fx.Node]:
     nodes = graph.find_nodes(op="call_function", target=internals.cpu_attention)
     for node in nodes if freezing.has_own_kernels else ():
         given = named_arguments(node.target, node.args, node.kwargs)
         operands = [source.meta[VALUE] for source in node.all_input_nodes]
         is_served = all(one.dtype in _KERNELS_DTYPES and one.numel() for one in operands)
-        saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass, which we have in float32
+        saves_statistics = any(item.args[1] for item in node.users)  # for a backward pass
         if saves_statistics:
-            is_served &= operands[0].dtype is torch.float32 and _shape(given["key"])[2] >= _FEWEST_KEYS_TO_TRAIN
+            is_served &= trains_on_our_attention(given["key"])
         if is_served and not given["dropout_p"] and isinstance(given["scale"], float | None):
             layer = Attention(operands[0].dtype, "float32", _follows_a_lowered_layer(given["query"]))
             _bypass(node, new := _add(layer, node, given))  # fx would keep it, since it can draw
