@@ -74,6 +74,15 @@ PREPARATION = Case(
     ],
 )
 
+# Written out, because inference checks infinite values strictly and would give these gradients to torch.
+ATTENTION_GRADIENTS = Case(
+    "program 1 symbols 0 inputs 1\n%1 %2 = attention %0 %0 %0 _ _ _ _ 1 0 float32\n"
+    "%3 %4 %5 = attention_gradients %0 %0 %0 _ %1 %2 %0 _ 1\nreturn",
+    bindings=[],
+    sizes=[],
+    operands=[Operand(torch.float32, [2, 2, 18, 8], [288, 144, 8, 1])],
+)
+
 
 def _moves(self, x, ids):
     rows = self.table(ids) + torch.arange(x.shape[1])[:, None]
@@ -92,7 +101,7 @@ def _other_products(self, x, experts, offsets):
     return torch.bmm(experts, experts.mT), functional.grouped_mm(x, experts.mT, offs=offsets)
 
 
-def _gradients(self, x, heads):
+def _gradients(self, x):
     aten, norm = torch.ops.aten, self.norm
     normed, *statistics = internals.batch_norm_functional(
         x, norm.weight, None, norm.bias, norm.weight, True, 0.1, 1e-5
@@ -100,8 +109,7 @@ def _gradients(self, x, heads):
     of_norm = aten.native_batch_norm_backward(normed, x, norm.weight, None, None, *statistics, True, 1e-5, [True] * 3)
     settings = [[2, 2], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3]
     of_convolution = aten.convolution_backward(x[:, :, ::2, ::2], x, self.convolution.weight, [16], *settings)
-    attended = internals.cpu_attention(heads, heads, heads, 0.0, True)
-    return of_norm, of_convolution, internals.cpu_attention_gradients(*[heads] * 4, *attended, 0.0, True)
+    return of_norm, of_convolution
 
 
 def _models():
@@ -131,7 +139,7 @@ def _models():
     wide = nn.Sequential(nn.Conv2d(3, 256, 1), nn.ReLU(), nn.Conv2d(256, 8, 1))
     yield wide, [torch.randn(1, 3, 12, 11)], {"freeze": True, "precision": "int8"}
     trained = Forward(_gradients, norm=nn.BatchNorm2d(16), convolution=nn.Conv2d(16, 16, 3))
-    yield trained, [torch.randn(2, 16, 16, 17), torch.randn(2, 2, 18, 8)], {}
+    yield trained, [torch.randn(2, 16, 16, 17)], {}
     for queries in (1, 6):
         operands = [torch.randn(2, 2, queries, 8), torch.randn(2, 1, 5, 8), torch.randn(2, 1, queries, 5 + queries)]
         yield Forward(_attention), operands, {}
@@ -160,7 +168,7 @@ def lowered_cases():
         for model, inputs, options in _models():
             models.append(model)
             modcache.warmup(wrap(model.eval(), backend="native", cache=False, strict=True, **options), *inputs)
-    return [*cases.values(), PREPARATION]
+    return [*cases.values(), PREPARATION, ATTENTION_GRADIENTS]
 
 
 def _mutated_text(rng, text, vocabulary):
