@@ -47,7 +47,7 @@ class _Standing(NamedTuple):
     @classmethod
     def of(cls, schedule: Schedule) -> "_Standing | None":
         subgraphs = schedule.subgraphs
-        is_final = schedule.epoch != NO_EPOCH and not schedule.failures and all(one.is_compared for one in subgraphs)
+        is_final = schedule.epoch != NO_EPOCH and not schedule.failures and schedule.is_compared
         has_engines = any(one.code.key and one.code.key.backend.embeds_weights for one in subgraphs)
         if not is_final or has_engines or any(one.route.obstacle() for one in subgraphs):
             return None

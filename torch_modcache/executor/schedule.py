@@ -75,5 +75,9 @@ class Schedule(NamedTuple):
     is_useful: bool  # False: the plain model is the better way to answer
     stretches: Mapping[int, Stretch]  # by the position of the first subgraph
 
+    @property
+    def is_compared(self) -> bool:
+        return all(one.is_compared for one in self.subgraphs)
+
 
 UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False, {})

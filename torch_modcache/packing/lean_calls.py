@@ -57,10 +57,10 @@ class LeanCalls:
         """After a call with the `whole` state."""
         if not self._is_possible or schedule.awaited or internals.is_profiling():
             return
-        if not _is_compared(schedule):  # that call has made the comparisons
+        if not schedule.is_compared:  # that call has made the comparisons
             with contextlib.suppress(NoDeviceError):
                 schedule = sized.router.settle(sized.sizes, whole, mid_call=True)
-        if _is_compared(schedule) and not schedule.awaited:
+        if schedule.is_compared and not schedule.awaited:
             stretch = schedule.stretches.get(0)
             if stretch and stretch.stop == len(self._plan.subgraphs) and (lean := self._lean_for(stretch, whole)):
                 self._lean, self._whole = {tuple(stretch.members): lean}, None
@@ -86,7 +86,3 @@ class LeanCalls:
             return None
         state = [tensor if value in needed else None for value, tensor in tensors.items()]
         return _Lean(stretch.prepared_for([*[None] * first, *whole]), state)
-
-
-def _is_compared(schedule: Schedule) -> bool:
-    return all(one.is_compared for one in schedule.subgraphs)

@@ -92,10 +92,10 @@ class PrecisionMonitor:
             self._plain_calls -= 1
             return Verdict.TOO_INEXACT
         if is_warming_up and is_generating:
-            if sized.router.awaits_measurement and not _is_compared(schedule):
+            if sized.router.awaits_measurement and not schedule.is_compared:
                 schedule = _after_a_first_run(sized, schedule, call, state)
             # Until the code can be measured, one simulation that fits is enough.
-            has_news = _is_compared(schedule) or not self.distance.error <= self.choice.allowed_error
+            has_news = schedule.is_compared or not self.distance.error <= self.choice.allowed_error
             is_due, is_scheduled = sized.router.awaits_measurement and has_news, False
         elif is_warming_up:
             is_due, is_scheduled = True, False
@@ -126,11 +126,11 @@ class PrecisionMonitor:
                 return Verdict.CHOSEN_AGAIN
             example = example_of(choice, call.tensors, state, sized.sizes)
             simulation = Simulation(choice, example, largest_byte())
-            if not _is_compared(schedule):  # which it may have been since the schedule was made
+            if not schedule.is_compared:  # which it may have been since the schedule was made
                 schedule = sized.settle(state)
             distance = _measured(simulation, example, sized, schedule, call, state)
             # A simulation stands in only until the code itself can be measured.
-            sized.router.awaits_measurement = not _is_compared(schedule)
+            sized.router.awaits_measurement = not schedule.is_compared
             self._suspect_calls = max(self._suspect_calls - 1, 0)
             if is_scheduled:
                 self._calls_to_next, self._gap = self._gap, min(self._gap * _GAP_GROWTH, _LONGEST_GAP)
@@ -215,7 +215,7 @@ def _measured(
     choice = simulation.choice
     actual: list[Any] = []
     # Code that has yet to be compared with its graph would be blamed for what the precision does to such data.
-    if _is_compared(schedule):
+    if schedule.is_compared:
         try:
             with internals.DisableAutocast():
                 values = sized.compute(schedule, call.tensors, state).values
@@ -231,10 +231,6 @@ def _after_a_first_run(sized: SizedPlan, schedule: Schedule, call: Call, state: 
     with internals.DisableAutocast():
         sized.compute(schedule, call.tensors, state)
     return sized.settle(state)
-
-
-def _is_compared(schedule: Schedule) -> bool:
-    return all(one.is_compared for one in schedule.subgraphs)
 
 
 def _magnitudes(call: Call) -> Magnitudes:
