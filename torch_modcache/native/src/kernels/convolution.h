@@ -1,8 +1,7 @@
 // A layer as one product: the weights are the panels, and the pixels of the output are the rows.
 #pragma once
 
-#include "kernels/layer.h"
-#include "kernels/staging.h"
+#include "kernels/clamped_tiles.h"
 #include "kernels/unit_tiles.h"
 
 namespace modcache::native {
@@ -28,6 +27,7 @@ class Convolution {
   using Format = typename Weights::Format;
   using Number = typename Format::Number;
   static constexpr bool kIsInt8 = std::is_same_v<Number, std::uint8_t>, kUsesUnit = kIsOnTileUnit<Format>;
+  using Clamped = ClampedTile<kIsInt8, Weights::kHasScales>;
 
  public:
   explicit Convolution(const Layer& layer) : layer_(layer) {}
@@ -78,7 +78,7 @@ class Convolution {
 
   // With their padding, and with one range for each image.
   template <class From>
-  void stage_images(const From* x) const {
+  __attribute__((noinline)) void stage_images(const From* x) const {
     const Layer& l = layer_;
     const Index line = l.width * l.channels, padded_line = l.padded_width * l.channels;
     if constexpr (kIsInt8) {
@@ -107,7 +107,7 @@ class Convolution {
 
   // Single pixels are staged only now, so that they stay in the cache, and each has a range of its own.
   template <class From>
-  void find_rows(const From* x, Pixels& block) const {
+  __attribute__((noinline)) void find_rows(const From* x, Pixels& block) const {
     const Layer& l = layer_;
     Pixel pixel(block.start, l.out_height, l.out_width);
     for (Index n = 0; n < block.count; ++n, pixel.advance()) {
@@ -133,7 +133,7 @@ class Convolution {
     }
   }
 
-  void find_rows_of_bytes(Pixels& block) const {
+  __attribute__((noinline)) void find_rows_of_bytes(Pixels& block) const {
     const Layer& l = layer_;
     Pixel pixel(block.start, l.out_height, l.out_width);
     for (Index n = 0; n < block.count; ++n, pixel.advance()) {
@@ -144,7 +144,7 @@ class Convolution {
     if (gathers_rows_) gather_rows(block);
   }
 
-  void write_bytes(const Pixels& block) const {
+  __attribute__((noinline)) void write_bytes(const Pixels& block) const {
     const Index features = layer_.features;
     for (Index first = 0; first < block.count; first += kLanes) {
       const Bf16* const rows = unrounded_.part(this_thread()) + first * features;
@@ -209,8 +209,35 @@ class Convolution {
     } else {
       const Index run_stride = gathers_rows_ ? run_ : l.padded_width * l.channels;
       const Tile tile{{}, weights, run_words_, l.window_height, Index(run_stride * sizeof(Number))};
-      multiply_rows<Format>(tile, block.rows, block.count, columns, start, finish_tile);
+      const bool only_clamps = Clamp::is(l.activation);
+      for_each_tile(tile, block.rows, block.count, [&](const Tile& own, Index first, Index height) {
+        Prefetches ahead(1);
+        start(first, height, ahead);
+        ahead.step();
+        if (only_clamps && Clamped::suits(height, columns))
+          return clamped(result, block, first, height, feature).template multiply_by<Format>(own, columns);
+        alignas(64) float sums[kRows * kWidth];
+        multiply_tile<Format>(own, height, columns, sums);
+        finish_tile(first, height, sums);
+      });
     }
+  }
+
+  INLINE Clamped clamped(const Result& result, const Pixels& block, Index row, Index height, Index feature) const {
+    const Layer& l = layer_;
+    const Index first = row * l.features + feature, first_of_bytes = (block.start + row) * (l.features + kPixelTrailer);
+    const float* const scales = Weights::kHasScales ? l.extra.as<float>() + feature : nullptr;
+    const bool adds_bytes = kIsInt8 && l.residual.is_bytes;
+    return {l.bias.as<float>() + feature,
+            scales,
+            kIsInt8 ? scales + rounded_up(l.features, kFeaturesInPanel) : nullptr,
+            block.steps + row,
+            Clamp(l.activation),
+            adds_bytes ? l.residual.from(first_of_bytes + feature) : result.residual.from(first),
+            result.y.from(first),
+            adds_bytes ? l.residual.as<std::uint8_t>() + first_of_bytes + l.features : nullptr,
+            l.features,
+            height - 1};
   }
 
   // From the block's first pixel on, and without anything that is of bytes.
@@ -237,7 +264,8 @@ class Convolution {
           Vector sum = load(sums + r * kWidth + f);
           if constexpr (kIsInt8) sum = (to_floats((Integers)sum) - steps[r].zero * total) * steps[r].step;
           sum = Weights::kHasScales ? sum * scale + bias : sum + bias;
-          if (added) sum += BytePixel::values(added + r * added_stride, features, feature + f);
+          if (added)
+            sum += BytePixel::values(added + r * added_stride + feature + f, added + r * added_stride + features);
           write(first + r * features + f, sum, count);
         }
       };
@@ -259,8 +287,9 @@ class Convolution {
   const bool takes_bytes_ = kIsInt8 && layer_.x.is_bytes, gives_bytes_ = kIsInt8 && layer_.y.is_bytes;
   const bool stages_rows_ = !is_ready_ && !takes_bytes_ && layer_.is_pointwise();
   const bool stages_images_ = !is_ready_ && !layer_.is_pointwise();
-  const bool fetches_ahead_ =
-      !layer_.is_in_cache && layer_.pixels * std::max(layer_.features, layer_.channels) >= kCachedNumbers;
+  // The processors with a tile unit wait long for their third-level cache. On AMD's, fetching costs more than it saves.
+  const bool fetches_ahead_ = kHasTileUnit && !layer_.is_in_cache &&
+                              layer_.pixels * std::max(layer_.features, layer_.channels) >= kCachedNumbers;
   const bool gathers_rows_ = kUsesUnit || layer_.is_dilated();
   const Index row_words_ = layer_.window_height * run_words_;
   const Index padded_row_ = rounded_up(row_words_, Format::kWordStep) * kPerWord<Format>;

@@ -41,12 +41,23 @@ void compute_pixels(const Layer& layer, const Number* const* read, Index first, 
   const Index channels = layer.channels, height = layer.window_height, width = layer.window_width,
               columns = columns_read(layer);
   const float *const weights = layer.weights.as<float>(), *const bias = layer.bias.as<float>();
+  const bool only_clamps = Clamp::is(layer.activation) && !layer.residual.data && count == kPixels;
+  const Clamp clamp(layer.activation);
+  const Operand y = layer.y.from(first * channels);
   for (Index next = 0; next < channels; next += kLanes) {
     const Index channel = std::min(next, channels - kLanes);
     Vector sums[kPixels];
     UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) sums[pixel] = load(bias + channel);
     for (Index row = 0; row < height; ++row) {
       add_row<Width, Across>(sums, read + row * columns, weights + row * width * channels + channel, layer, channel);
+    }
+    if (only_clamps) {
+      if (clamp.is_from_below) UNROLLED for (Vector& sum : sums) sum = Clamp::from_below(sum);
+      if (clamp.is_from_above) UNROLLED for (Vector& sum : sums) sum = Clamp::from_above(sum);
+      y.with_numbers([&](auto* to) __attribute__((always_inline)) {
+        UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) store(to + pixel * channels + channel, sums[pixel]);
+      });
+      continue;
     }
     Vector done[kPixels];  // which a loop can index, unlike registers
     UNROLLED for (int pixel = 0; pixel < kPixels; ++pixel) done[pixel] = sums[pixel];
@@ -60,6 +71,8 @@ template <class Number>
 auto computer_for(const Layer& l) {
   if (l.window_width == 3 && l.across <= 2)
     return l.across == 1 ? compute_pixels<3, 1, Number> : compute_pixels<3, 2, Number>;
+  if (l.window_width == 5 && l.across <= 2)
+    return l.across == 1 ? compute_pixels<5, 1, Number> : compute_pixels<5, 2, Number>;
   return l.window_width == 7 && l.across == 1 ? compute_pixels<7, 1, Number> : compute_pixels<0, 1, Number>;
 }
 

@@ -69,6 +69,8 @@ class GroupedBytes {
           l.x.with_numbers([&](auto x) { stage(x + first * l.channels, rows, groups, own); });
           staged_block = block;
         }
+        l.bias.prefetch(task % panels * kWidth, kWidth);
+        if constexpr (Bits == 8) l.extra.prefetch(task % panels * kWidth, kWidth);
         alignas(64) float sums[kRowsInBlock * kWidth];
         multiply(l, own, rows, task % panels, sums);
         finish(l, sums, first, rows, task % panels * kWidth);

@@ -7,6 +7,19 @@
 namespace modcache::native {
 namespace {
 
+// The activations that need no register of their own, so that a kernel can apply them to sums that it holds.
+struct Clamp {
+  explicit Clamp(Activation kind)
+      : is_from_below(kind == Activation::kRelu || kind == Activation::kRelu6),
+        is_from_above(kind == Activation::kRelu6) {}
+
+  static bool is(Activation kind) { return kind == Activation::kNone || Clamp(kind).is_from_below; }
+  static INLINE Vector from_below(Vector x) { return at_least(x, Vector{}); }
+  static INLINE Vector from_above(Vector x) { return at_most(x, all_of(6)); }
+
+  bool is_from_below, is_from_above;
+};
+
 // What becomes of sums.
 struct Result {
   Operand bias, residual, y;

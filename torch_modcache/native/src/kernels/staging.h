@@ -102,9 +102,9 @@ struct BytePixel {
     std::memcpy(bytes() + channels, &steps, sizeof steps);
   }
 
-  static INLINE Vector values(const std::uint8_t* bytes, Index channels, Index first) {
-    const Steps& steps = *reinterpret_cast<const Steps*>(bytes + channels);
-    return (to_floats((Integers)widened(bytes + first)) - steps.zero) * steps.step;
+  static INLINE Vector values(const std::uint8_t* bytes, const std::uint8_t* trailer) {
+    const Steps& steps = *reinterpret_cast<const Steps*>(trailer);
+    return (to_floats((Integers)widened(bytes)) - steps.zero) * steps.step;
   }
 };
 

@@ -49,7 +49,7 @@ __attribute__((noinline)) void multiply_on_unit(UnitTile tile, Index columns, fl
   }
 }
 
-// As `multiply_rows`, for rows at equal distances. `last_lines` has room for one step of the panel.
+// Multiplies rows at equal distances by one panel, tile after tile. `last_lines` has room for one step of the panel.
 template <class Format, class Start, class Finish>
 INLINE void multiply_rows_on_unit(UnitTile tile, Word* last_lines, Index columns, bool fetches_weights,
                                   const Start& start, const Finish& finish) {
