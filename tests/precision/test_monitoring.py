@@ -96,6 +96,15 @@ def test_an_odd_warm_up_does_not_widen_for_ever():
     assert error(fast(odd), model(odd)) < 0.12
 
 
+def test_like_data_starts_no_search_for_a_narrower_choice(monkeypatch):
+    modcache.warmup(fast := wrap(tabular(), precision="int8"), rows())
+    searches = []
+    monkeypatch.setattr(precision_monitor, "widened", lambda *given: searches.append(given))
+    for _ in range(40):
+        compiled_call(fast, rows())
+    assert layers(fast) == ["bf16", "int8", "int8"] and not searches
+
+
 def test_data_of_a_known_scale_is_caught_by_a_later_measurement():
     model, even, uneven = tabular(), torch.randn(32, 32) * 3000, rows()
     even, uneven = (x * (9000 / x.abs().max()) for x in (even, uneven))

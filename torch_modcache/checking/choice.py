@@ -35,6 +35,7 @@ class Choice:
     other_operations: int  # outside the layers, if a precision was asked for those too
     predicts_tokens: bool
     padding: Padding | None
+    error_at_narrowest: float = 0  # on the call for which layers were widened
 
     @cached_property
     def plan(self) -> Plan:
@@ -62,9 +63,6 @@ class Choice:
                 elif site.nearest(start) not in (start, None) and site.operands.role is not Role.EMBEDDING:
                     unfit += self.operations[path]
         return Shares(wanted, widened, unfit)
-
-    def with_precisions(self, chosen: Precisions) -> "Choice":
-        return dataclasses.replace(self, chosen=chosen)
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

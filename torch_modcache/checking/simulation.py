@@ -1,5 +1,6 @@
 """Runs one call of an exact plan with the rounding that its layers would have at some precisions."""
 
+import dataclasses
 import math
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ from torch_modcache.operators.quantizing import INT4_GROUP, Weight, rounded_as_b
 from torch_modcache.passes.lowering import Role, Site, by_feature
 
 _PIECE = 2**20  # numbers of a weight
+_NO_FIT = 1e6  # stands for an error that is not finite, which JSON cannot hold
 AtLayer = Callable[[Site, Any, list[Any], dict[str, Any]], torch.Tensor]  # takes an operator and its arguments too
 
 
@@ -55,6 +57,10 @@ class Simulation:
             results = self.results(lambda site, *call: self.layer(precisions[site.path], site, *call), precisions)
             self._distances[key] = self._example.distance(results, self.exact)
         return self._distances[key]
+
+    def choice_of(self, chosen: Precisions) -> Choice:
+        error = self.distance(self.choice.narrowest).error
+        return dataclasses.replace(self.choice, chosen=chosen, error_at_narrowest=min(_NO_FIT, error))
 
     def is_telling(self, distance: Distance) -> bool:
         """A lowered layer spreads a NaN further than the exact one does, which says nothing about its accuracy."""

@@ -88,7 +88,7 @@ def first_choice(
             return choice, UNMEASURED
         if simulation.distance(chosen).error > choice.allowed_error:
             chosen = widened(simulation, chosen, MARGIN * choice.allowed_error) or chosen
-        return choice.with_precisions(chosen), simulation.distance(chosen)
+        return simulation.choice_of(chosen), simulation.distance(chosen)
 
 
 def example_of(

@@ -26,6 +26,7 @@ _FIRST_GAP, _GAP_GROWTH, _LONGEST_GAP = 8, 3, 2048  # in calls
 _CALLS_AFTER_AN_EXCESS = 4  # that are all measured
 _MEASUREMENTS_REMEMBERED = 8  # a second excess among these is no accident
 _MARGIN_TO_NARROW = 0.8  # below the other, so that data near the limit does not send the choice to and fro
+_EASIER_DATA = 0.7  # the share of its former error that the narrowest choice must be down to
 _MOST_PLAIN_CALLS = 32  # between two measurements
 _MOST_INPUTS_SCANNED = 4
 _SCANNED = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8}
@@ -60,6 +61,7 @@ class PrecisionMonitor:
         self._suspect_calls = self._excesses_in_a_row = self._plain_calls = 0
         self._excesses = deque[bool](maxlen=_MEASUREMENTS_REMEMBERED)
         self._fitting: set[tuple[int, int | None]] = set()  # positions of inputs, with a magnitude that has fitted
+        self._error_to_beat = self.choice.error_at_narrowest
         self._narrower: list[Precisions] = []  # what the latest trials in a row have found
 
     def doubt(self) -> str | None:
@@ -183,9 +185,14 @@ class PrecisionMonitor:
         # Less of a gain is not worth new code.
         most_cost = cost_of(choice, choice.chosen) / 2
         with exactly():
-            found = widened(simulation, choice.narrowest, _MARGIN_TO_NARROW * choice.allowed_error, most_cost)
-            if found is None:
+            # A search takes as long as a hundred calls, and on like data it finds what the last one found.
+            error, limit = simulation.distance(choice.narrowest).error, _MARGIN_TO_NARROW * choice.allowed_error
+            if not error <= max(limit, _EASIER_DATA * self._error_to_beat):
                 self._narrower = []
+                return Verdict.FITS
+            found = widened(simulation, choice.narrowest, limit, most_cost)
+            if found is None:
+                self._narrower, self._error_to_beat = [], error
                 return Verdict.FITS
             self._narrower.append(widest_of(found, self._narrower[-1]) if self._narrower else found)
             if cost_of(choice, self._narrower[-1]) > most_cost:
@@ -196,7 +203,7 @@ class PrecisionMonitor:
             return self._choose(self._narrower[-1], simulation)
 
     def _choose(self, chosen: Precisions, simulation: Simulation) -> Verdict:
-        choice = self.choice.with_precisions(chosen)
+        choice = simulation.choice_of(chosen)
         assert self._keep
         self._keep(choice)
         self.choice, self.distance = choice, simulation.distance(chosen)
