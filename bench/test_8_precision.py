@@ -20,9 +20,13 @@ PEERS = {
     "int8": {"ONNX Runtime": precision_peers.onnx_runtime, "OpenVINO": precision_peers.openvino},
     "bf16": {"OpenVINO": precision_peers.openvino},
 }
-if importlib.util.find_spec("zentorch"):  # `make bench` installs it on AMD's processors
-    for _precision in ("float32", "bf16"):
-        PEERS[_precision]["zentorch"] = precision_peers.zentorch
+HAS_ZENTORCH = importlib.util.find_spec("zentorch")  # `make bench` installs it on AMD's processors
+
+
+def peers_for(precision, name):
+    """Zentorch compiles each model for about a minute, so it gets only the three that every precision has."""
+    has_zentorch = HAS_ZENTORCH and precision != "int8" and name in LOWERED
+    return PEERS[precision] | ({"zentorch": precision_peers.zentorch} if has_zentorch else {})
 
 
 def wrapped(model, inputs, precision):
@@ -40,12 +44,12 @@ def test_speed(record, caches, precision, name):
         pytest.skip("the processor has no bf16 instructions")
     model, inputs = model_of(name), batch_of(name, 0)
     ways = {"modcache": wrapped(model, inputs, precision)}
-    ways |= {label: make(name, precision, caches) for label, make in PEERS[precision].items()}
+    ways |= {label: make(name, precision, caches) for label, make in peers_for(precision, name).items()}
     title, expected = f"Speed in {precision}", model(**inputs)[0].flatten()
     times = steady(title, name, {label: functools.partial(way, **inputs) for label, way in ways.items()}, SECONDS)
     record(f"{precision}, {name}", times["modcache"])
     row = FIGURES[title][name]
-    row["vs the faster"] = min(row[f"vs {label}"] for label in PEERS[precision])
+    row["vs the faster"] = min(row[f"vs {label}"] for label in peers_for(precision, name))
     for label, way in ways.items():
         row[f"{label}, cosine (%)"] = 100 * torch.cosine_similarity(way(**inputs)[0].flatten(), expected, 0).item()
     assert modcache.report(ways["modcache"]).eager_calls == 0
