@@ -17,7 +17,7 @@ class Panel(NamedTuple):
 
 
 COLUMNS = [
-    [Panel("float32 vs ONNX Runtime or OpenVINO", {"Speed in float32": ""}, "vs the faster")],
+    [Panel("float32 vs the fastest runtime", {"Speed in float32": ""}, "vs the faster")],
     [
         Panel(
             "Lower precisions vs the same",

@@ -1,8 +1,9 @@
 """The peak memory of this new process after each of its first training steps, in MB. Prints JSON."""
 
 import json
-import resource
+import re
 import sys
+from pathlib import Path
 
 from figures import load
 from workloads import training_inputs, training_step
@@ -15,6 +16,7 @@ fast = modcache.wrap(model.train(), strict=True) if peer == "modcache" else mode
 step, peaks = training_step(fast, training_inputs(inputs, int(batch))), []
 for _ in range(4):
     step()
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+    # Getrusage's peak would start at that of the process which has started this one.
+    peaks.append(int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6)
 assert peer == "eager" or modcache.report(fast).compiled_calls == 3
 print(json.dumps(peaks))
