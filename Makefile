@@ -11,8 +11,8 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numpr
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: library wheel demo demo-cpp test test-quick test-cuda-build conformance models bench cpp-tools test-tools
-.PHONY: lint library-alone cpp-test-programs
+.PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build conformance models bench cpp-tools test-tools
+.PHONY: lint system-tools library-alone cpp-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -28,6 +28,7 @@ demo-cpp: cpp-tools $(INSTALLED)
 test: cpp-tools
 	$(MAKE) --no-print-directory --jobs 3 $(DOWNLOADED) library-alone test-tools
 	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs
+	$(BIN)/python tests/support/arm.py
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST)
 
@@ -44,6 +45,13 @@ cpp-test-programs: $(READY)
 test-quick: $(READY) library
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST) -m "not (inductor or cpp or hub or slow)"
+
+# The kernels' tests and whole models, on each variant of the Arm build.
+test-arm: cpp-tools test-tools $(READY) library
+	$(PYTEST) --arm --lengthy tests/native
+
+test-devices: test-tools $(READY) library
+	$(PYTEST) --lengthy tests/to_onnx tests/devices
 
 # Triton would change how the other tests' torch behaves, so it has a folder of its own. 3.7 goes with torch 2.13.
 TRITON ?= 3.7.*
@@ -76,17 +84,20 @@ library library-alone:
 # From the source distribution, so nothing else in the checkout gets in. Zig's clang links for an older glibc than this
 # machine's, and brings a C++ library of its own. Torch's wheels need the same glibc.
 GLIBC := 28
+ARCHITECTURE ?= $(shell uname -m)
 WHEEL_TOOLS := $(abspath build/wheel-tools)
 wheel:
 	$(PYTHON) -m venv $(WHEEL_TOOLS)
-	$(WHEEL_TOOLS)/bin/pip install --quiet auditwheel build patchelf 'ziglang==0.17.*'
+	$(WHEEL_TOOLS)/bin/pip install --quiet 'auditwheel>=6.3' build patchelf 'ziglang==0.17.*'
 	rm -rf build/wheel *.egg-info
-	TORCH_MODCACHE_VARIANTS= CXX="$(WHEEL_TOOLS)/bin/python -m ziglang c++ -target x86_64-linux-gnu.2.$(GLIBC) -g0" \
+	TORCH_MODCACHE_VARIANTS= _PYTHON_HOST_PLATFORM=linux-$(ARCHITECTURE) \
+		CXX="$(WHEEL_TOOLS)/bin/python -m ziglang c++ -target $(ARCHITECTURE)-linux-gnu.2.$(GLIBC) -g0 -s" \
 		$(WHEEL_TOOLS)/bin/python -m build --outdir build/wheel
-	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_x86_64 --only-plat --strip \
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_$(ARCHITECTURE) --only-plat \
 		--wheel-dir build/wheel/repaired build/wheel/*.whl
 	$(WHEEL_TOOLS)/bin/python -m zipfile --extract build/wheel/repaired/*.whl build/wheel/unpacked
-	$(WHEEL_TOOLS)/bin/python -c 'import ctypes, sys; assert ctypes.CDLL(sys.argv[1]).modcache_variant(0), "no kernels can run"' \
+	test $(ARCHITECTURE) != $$(uname -m) || $(WHEEL_TOOLS)/bin/python -c \
+		'import ctypes, sys; assert ctypes.CDLL(sys.argv[1]).modcache_variant(0), "no kernels can run"' \
 		build/wheel/unpacked/torch_modcache/native/libmodcache_native.so
 	mkdir -p dist
 	cp build/wheel/*.tar.gz build/wheel/repaired/*.whl dist
@@ -122,5 +133,16 @@ build/tools/bin/rclone:
 		micromamba create --yes --quiet --prefix $(abspath build/tools) --channel conda-forge rclone; \
 	fi
 
-test-tools: build/tools/bin/rclone
-	@command -v clang-format >/dev/null && command -v strace >/dev/null || { $(install) clang-format strace; }
+# For webgpu:software. WebGPU refuses Debian's own lavapipe, which is too old, and takes Chromium's SwiftShader.
+build/vulkan/installed: system-tools
+	@if test -e $@; then :; elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix $(abspath build/vulkan) --channel conda-forge mesa-lavapipe; \
+	else $(install) chromium-common; fi
+	@mkdir -p $(@D) && touch $@
+
+system-tools:
+	@for tool in clang-format strace qemu-aarch64 aarch64-linux-gnu-g++; do command -v $$tool >/dev/null || missing=1; done; \
+		test -z "$$missing" && /sbin/ldconfig -p | grep -q libvulkan.so.1 \
+		|| { $(install) clang-format strace qemu-user g++-aarch64-linux-gnu libvulkan1; }
+
+test-tools: build/tools/bin/rclone build/vulkan/installed

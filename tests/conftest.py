@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 
+import emulated  # noqa: F401 - it names the software driver for the notebooks and the README too
 import pytest
 import torch
 from fork_server import OBJECTS_BETWEEN_COLLECTIONS
@@ -93,8 +94,17 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--arm", action="store_true", help="run the kernels' tests on the Arm build, under qemu")
+    parser.addoption("--lengthy", action="store_true", help="also run the tests that an emulator takes long over")
+
+
+def pytest_collection_modifyitems(config, items):
     """Each worker begins with a run of tests. So only the first sets Inductor up and precompiles its headers."""
+    if config.getoption("--arm"):
+        items[:] = [item for item in items if "on_arm" in item.fixturenames]
+    if not config.getoption("--lengthy"):
+        items[:] = [item for item in items if not item.get_closest_marker("lengthy")]
     items.sort(key=lambda item: not item.get_closest_marker("inductor"))
 
 

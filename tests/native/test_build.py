@@ -28,6 +28,7 @@ def made(tmp_path, monkeypatch):
     compiler.chmod(0o755)
     monkeypatch.setattr(build, "ROOT", tmp_path)
     monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("_PYTHON_HOST_PLATFORM", "linux-x86_64")
     monkeypatch.delenv(build.VARIANTS_VARIABLE, raising=False)
 
     def made():
@@ -44,11 +45,11 @@ def append(name, text):
 
 
 def test_only_what_has_changed_is_built_again(made, monkeypatch):
-    assert made() > {"src-size.o", "steps-views.o", *(f"{name}.o" for name in build.VARIANTS)}
+    assert made() > {"src-size.o", "steps-views.o", *(f"{name}.o" for name in build.VARIANTS["x86_64"])}
     assert made() == set()
     append("size.h", "\n")
     assert made() == {"src-size.o", build.LIBRARY.name}
-    monkeypatch.setitem(build.VARIANTS, "avx2", ["-mavx2"])
+    monkeypatch.setitem(build.VARIANTS["x86_64"], "avx2", ["-mavx2"])
     assert made() == {"avx2.o", build.LIBRARY.name}
     monkeypatch.setenv(build.VARIANTS_VARIABLE, "avx2")
     assert made() == {build.LIBRARY.name}

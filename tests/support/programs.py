@@ -45,7 +45,7 @@ def as_list(results):
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _graph_of(function, examples):
+def graph_of(function, examples):
     nodes = []
     transcript = _Transcript(lambda node: nodes.append(node) or len(examples) + len(nodes) - 1)
     given = [transcript.note(example, position) for position, example in enumerate(examples)]
@@ -79,7 +79,7 @@ class Lowered:
 
     def __init__(self, function, *examples, frozen=(), precision=None, layers=1, left_to_torch=()):
         """`frozen` has positions among the examples. The first of them are the weights of `layers` in `precision`."""
-        self.function, graph = function, _graph_of(function, examples)
+        self.function, graph = function, graph_of(function, examples)
         if precision:
             graph = _with_precision(graph, [examples[position] for position in frozen[:layers]], precision)
         self.program, self._preparation = lower(graph, {}, frozen)

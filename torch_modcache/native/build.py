@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +19,26 @@ LIBRARY = ROOT / SOURCES.parent / "libmodcache_native.so"
 OBJECTS = ROOT / "build" / "native"
 
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wall", "-Wextra"]
+FLAGS += ["-ffp-contract=off"]  # or Arm would round the scores of tokens otherwise than x86 does
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-# Each may use all instructions of those before it, apart from VNNI's. src/variants.cpp chooses among them.
+# By architecture, with the best last. The files named processor.h in src/isa/ say which of them can run.
 VARIANTS = {
-    "avx2": _AVX2,
-    "avx2_vnni": [*_AVX2, "-DHAS_VNNI"],
-    "avx512": _AVX512,
-    "avx512_vnni": [*_AVX512, "-DHAS_VNNI"],
-    "avx512_bf16": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16"],
-    "amx": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16", "-DHAS_TILE_UNIT"],
+    "x86_64": {
+        "avx2": _AVX2,
+        "avx2_vnni": [*_AVX2, "-DHAS_VNNI"],
+        "avx512": _AVX512,
+        "avx512_vnni": [*_AVX512, "-DHAS_VNNI"],
+        "avx512_bf16": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16"],
+        "amx": [*_AVX512, "-DHAS_VNNI", "-DHAS_BF16", "-DHAS_TILE_UNIT"],
+    },
+    "aarch64": {
+        "neon": [],
+        "neon_dot": ["-DHAS_DOT"],
+        "neon_i8mm": ["-DHAS_DOT", "-DHAS_I8MM"],
+        "neon_bf16": ["-DHAS_DOT", "-DHAS_I8MM", "-DHAS_BF16"],
+    },
 }
 VARIANTS_VARIABLE = "TORCH_MODCACHE_VARIANTS"
 _LINK_FLAGS = ["-shared", "-fPIC", "-ldl", f"-Wl,-soname,{LIBRARY.name}"]
@@ -59,9 +68,14 @@ def find_compiler() -> list[str]:
     return next((command for command in commands if shutil.which(command[0])), [])
 
 
+def architecture() -> str:
+    """That of this Python, or the one that it has been told to cross-compile for."""
+    return sysconfig.get_platform().rpartition("-")[2]
+
+
 def unsupported_system() -> str | None:
-    is_supported = sys.platform == "linux" and platform.machine() == "x86_64"
-    return None if is_supported else "the native library is only for Linux on x86-64"
+    is_supported = sys.platform == "linux" and architecture() in VARIANTS
+    return None if is_supported else "the native library is only for Linux on x86-64 and 64-bit Arm"
 
 
 def obstacle() -> str | None:
@@ -69,11 +83,12 @@ def obstacle() -> str | None:
     return unsupported_system() or (None if find_compiler() else "there is no C++ compiler for the native library")
 
 
-def _wanted_variants() -> list[str]:
-    names = os.environ.get(VARIANTS_VARIABLE, "").replace(",", " ").split() or list(VARIANTS)
-    if unknown := [name for name in names if name not in VARIANTS]:
-        raise ValueError(f"${VARIANTS_VARIABLE} has the unknown {unknown[0]!r}; choose from {', '.join(VARIANTS)}")
-    return [name for name in VARIANTS if name in names]
+def _wanted_variants() -> dict[str, list[str]]:
+    known = VARIANTS[architecture()]
+    names = os.environ.get(VARIANTS_VARIABLE, "").replace(",", " ").split() or list(known)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"${VARIANTS_VARIABLE} has the unknown {unknown[0]!r}; choose from {', '.join(known)}")
+    return {name: flags for name, flags in known.items() if name in names}
 
 
 def _arguments_by_object(sources: Iterable[str]) -> dict[str, list[str]]:
@@ -81,8 +96,8 @@ def _arguments_by_object(sources: Iterable[str]) -> dict[str, list[str]]:
     kernels = SOURCES / "kernels"
     runtime = [path for path in map(Path, sources) if path.suffix == ".cpp" and kernels not in path.parents]
     arguments = {f"{path.parent.name}-{path.stem}.o": [str(path)] for path in runtime}
-    for name in _wanted_variants():
-        arguments[f"{name}.o"] = [str(kernels / "variant.cpp"), f"-DVARIANT={name}", *KERNEL_FLAGS, *VARIANTS[name]]
+    for name, flags in _wanted_variants().items():
+        arguments[f"{name}.o"] = [str(kernels / "variant.cpp"), f"-DVARIANT={name}", *KERNEL_FLAGS, *flags]
     return arguments
 
 
@@ -151,4 +166,4 @@ if __name__ == "__main__":
     if reason := obstacle():
         print(f"Nothing is built: {reason}.")
     else:
-        build_library()
+        build_library(*map(Path, sys.argv[1:]))

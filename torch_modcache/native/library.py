@@ -107,7 +107,7 @@ class Library:
     def use_variant(self, name: str) -> None:
         """Weights that are prepared already serve only the variant that prepared them."""
         if self.c.modcache_use_variant(name.encode()):
-            problem = "cannot run here" if name in build.VARIANTS else "are unknown"
+            problem = "cannot run here" if any(name in names for names in build.VARIANTS.values()) else "are unknown"
             choices = ", ".join(self.variants)
             raise ValueError(f"the kernels {name!r} {problem}; unset ${VARIANT_VARIABLE}, or choose from {choices}")
         self.variant = name

@@ -8,6 +8,11 @@
 
 namespace modcache::native {
 
+struct Variant {
+  const Kernels* kernels;
+  bool can_run;
+};
+
 // The best last.
 std::vector<const Kernels*> runnable_variants();
 void use_variant(std::string_view name);

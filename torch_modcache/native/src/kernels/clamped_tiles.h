@@ -39,7 +39,8 @@ struct ClampedTile {
   for_each_sum([&](Vector & sum, [[maybe_unused]] Index row, [[maybe_unused]] Index f) \
                    __attribute__((always_inline)) { statement; })
     if constexpr (IsInt8)
-      FOR_EACH_SUM(sum = (to_floats((Integers)sum) - steps[row].zero * load(totals + f)) * steps[row].step);
+      FOR_EACH_SUM(sum = (to_floats((Integers)sum) - (steps[row].zero - Int8::kOffset) * load(totals + f)) *
+                         steps[row].step);
     FOR_EACH_SUM(sum = HasScales ? sum * load(scales + f) + load(bias + f) : sum + load(bias + f));
     if (IsInt8 && residual.is_bytes) {
       const Index line = stride + kPixelTrailer;

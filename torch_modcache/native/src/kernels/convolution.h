@@ -262,7 +262,8 @@ class Convolution {
         const Vector total = kIsInt8 ? load(extra + extra_stride + feature + f) : Vector{};
         for (Index r = 0; r < height; ++r) {
           Vector sum = load(sums + r * kWidth + f);
-          if constexpr (kIsInt8) sum = (to_floats((Integers)sum) - steps[r].zero * total) * steps[r].step;
+          if constexpr (kIsInt8)
+            sum = (to_floats((Integers)sum) - (steps[r].zero - Int8::kOffset) * total) * steps[r].step;
           sum = Weights::kHasScales ? sum * scale + bias : sum + bias;
           if (added)
             sum += BytePixel::values(added + r * added_stride + feature + f, added + r * added_stride + features);

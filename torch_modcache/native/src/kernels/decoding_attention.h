@@ -13,7 +13,7 @@ namespace modcache::native {
 namespace {
 
 constexpr Index kStretch = 128, kKeysAhead = 12;
-constexpr int kMostRows = 4, kColumnVectors = kLanes / 4;
+constexpr int kMostRows = 4, kColumnVectors = kRegisters / 8;
 
 // Every operand is [batch, head, position, feature]. The mask is float32, and its features are the keys.
 struct Decoding {

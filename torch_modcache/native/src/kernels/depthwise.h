@@ -20,7 +20,7 @@ INLINE void add_row(Vector (&sums)[kPixels], const Number* const* columns, const
     UNROLLED for (int tap = 0; tap < Width; ++tap) taps[tap] = load(weights + tap * l.channels);
     UNROLLED for (int column = 0; column < (kPixels - 1) * Across + Width; ++column) {
       Vector x = load(columns[column] + channel);
-      asm("" : "+v"(x));  // or the compiler reads it again for each product
+      keep_in_register(x);  // or the compiler reads it again for each product
       UNROLLED for (int tap = 0; tap < Width; ++tap) {
         const int pixel = (column - tap) / Across;
         if (column >= tap && (column - tap) % Across == 0 && pixel < kPixels) sums[pixel] += x * taps[tap];

@@ -25,11 +25,6 @@ INLINE Words tempered(Words words) {
   return words ^ words >> 18;
 }
 
-template <int First>
-struct EverySecond {
-  static constexpr int lane(int n) { return 2 * n + First; }
-};
-
 // Of each pair of words, the first gives 21 high bits and the second 32 low ones. It reads and writes whole vectors.
 INLINE void compare_pairs(const Word* words, Index pairs, std::uint64_t bound, std::uint8_t* mask) {
   const Word high_bound = bound >> 32, low_bound = bound;

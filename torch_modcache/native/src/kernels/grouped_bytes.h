@@ -5,48 +5,27 @@
 #include "kernels/layer.h"
 #include "kernels/tiles.h"
 
+#ifdef __aarch64__
+#include "isa/arm/groups.h"
+#else
+#include "isa/x86/groups.h"
+#endif
+
 namespace modcache::native {
 namespace {
-
-using Shorts = Lanes<std::int16_t, 2 * kLanes>::Type;
-
-INLINE Shorts products_in_pairs(Words unsigned_bytes, Words signed_bytes) {
-  Shorts sums;
-  asm("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-  return sums;
-}
-
-INLINE Integers sums_of_pairs(Shorts shorts) {
-  Integers sums;
-  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(shorts), "v"(Shorts{} + 1));
-  return sums;
-}
-
-// Negates each byte where that of `signs` is negative.
-INLINE Words with_signs(Words bytes, Words signs) {
-#ifdef __AVX512F__
-  using Signed = Lanes<std::int8_t, 4 * kLanes>::Type;
-  return (Words)((Signed)signs < 0 ? -(Signed)bytes : (Signed)bytes);
-#else
-  Words result;
-  asm("vpsignb %2, %1, %0" : "=x"(result) : "x"(bytes), "x"(signs));
-  return result;
-#endif
-}
 
 // With 8 bits, `extra` has a scale for each feature. With 4, it has panels of bfloat16 scales, a line for each group.
 template <int Bits>
 class GroupedBytes {
-  static constexpr Index kGroup = 32, kWords = kGroup / 4, kLinesInGroup = kGroup * Bits / 32, kRowsInBlock = 48;
-  static constexpr int kAtOnce = kLanes / 8;  // vectors of features, whose weights for one group fill 16 registers
-  // The instructions want one side unsigned, so the weights get an offset. Without VNNI, two products of whole bytes
-  // would then saturate their sum, so there the input gives its signs to the weights.
-  static constexpr bool kHasVnni = Int8::kLargest == 255, kMovesSigns = Bits == 8 && !kHasVnni;
-  static constexpr int kOffset = kMovesSigns ? 0 : 1 << (Bits - 1);
+  static constexpr Index kWords = kWordsInGroup, kGroup = 4 * kWords, kLinesInGroup = kGroup * Bits / 32,
+                         kRowsInBlock = 48;
+  using Products = GroupProducts<Bits>;
+  static constexpr int kAtOnce = Products::kAtOnce, kOffset = Products::kOffset;
+  static constexpr bool kNeedsSizes = Products::kNeedsSizes;
   static constexpr Index kWordsAhead = 2048;
 
   struct Group {
-    Word words[kMovesSigns ? 2 * kWords : kWords];  // the bytes, and then their sizes
+    Word words[kNeedsSizes ? 2 * kWords : kWords];  // the bytes, and then their sizes
     float step;
     std::int32_t start;  // of a sum, which takes the weights' offset out again
   };
@@ -94,9 +73,9 @@ class GroupedBytes {
         to.step = largest_of(largest) / 127 + 1e-30f + sum_of(spoilt);
         const float factor = 1 / to.step;
         UNROLLED for (int n = 0; n < kParts; ++n) {
-          const Vector rounded = in_the_weights_order(parts[n]) * factor + kRounder;
+          const Vector rounded = in_the_weights_order(parts, n) * factor + kRounder;
           reinterpret_cast<Bytes*>(to.words)[n] = lowest_bytes((Words)rounded);
-          if constexpr (kMovesSigns)
+          if constexpr (kNeedsSizes)
             reinterpret_cast<Bytes*>(to.words)[kParts + n] =
                 lowest_bytes((Words)(size_of(rounded - kRounder) + kRounder));
           total += rounded - kRounder;
@@ -107,36 +86,22 @@ class GroupedBytes {
   }
 
   // A word of int4 has the even inputs in the low halves of its bytes, and the odd ones in the high halves.
-  static INLINE Vector in_the_weights_order(Vector x) {
-    if constexpr (Bits == 8) return x;
-    Vector ordered;
-    UNROLLED for (int lane = 0; lane < kLanes; ++lane) ordered[lane] = x[lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2];
-    return ordered;
+  static INLINE Vector in_the_weights_order(const Vector* parts, int n) {
+    if constexpr (Bits == 8) {
+      return parts[n];
+    } else if constexpr (kLanes == 4) {
+      return n % 2 ? picked<EverySecond<1>>(parts[n - 1], parts[n]) : picked<EverySecond<0>>(parts[n], parts[n + 1]);
+    } else {
+      Vector ordered;
+      UNROLLED for (int lane = 0; lane < kLanes; ++lane) ordered[lane] =
+          parts[n][lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2];
+      return ordered;
+    }
   }
 
   static INLINE Words offset_bytes(const Word* lines, int word) {
     if constexpr (Bits == 8) return words_at(lines + word * kWidth) ^ Word { kOffset } * 0x01010101;
     return (words_at(lines + word / 2 * kWidth) ^ 0x88888888) >> (word % 2 * 4) & 0x0f0f0f0f;
-  }
-
-  static INLINE void multiply_group(const Words (&weights)[kAtOnce][kWords], const Group& x, Integers* sums) {
-    // Without VNNI, int4 is summed in 16 bits, where 16 products of at most 15 * 127 fit.
-    constexpr bool kSumsShorts = Bits == 4 && !kHasVnni;
-    Shorts shorts[kAtOnce] = {};
-    UNROLLED for (int v = 0; v < kAtOnce; ++v) sums[v] = Integers{} + (kMovesSigns ? 0 : x.start);
-    UNROLLED for (int w = 0; w < kWords; ++w) {
-      const Words word = Words{} + x.words[w];
-      UNROLLED for (int v = 0; v < kAtOnce; ++v) {
-        if constexpr (kSumsShorts) {
-          shorts[v] += products_in_pairs(weights[v][w], word);
-        } else if constexpr (kMovesSigns) {
-          sums[v] += sums_of_pairs(products_in_pairs(Words{} + x.words[kWords + w], with_signs(weights[v][w], word)));
-        } else {
-          sums[v] = (Integers)Int8::add((Vector)sums[v], weights[v][w], word);
-        }
-      }
-    }
-    if constexpr (kSumsShorts) UNROLLED for (int v = 0; v < kAtOnce; ++v) sums[v] += sums_of_pairs(shorts[v]);
   }
 
   __attribute__((noinline)) static void multiply(const Layer& l, const Group* staged, Index rows, Index panel,
@@ -160,7 +125,7 @@ class GroupedBytes {
         for (Index row = 0; row < rows; ++row) {
           const Group& x = staged[row];
           Integers products[kAtOnce];
-          multiply_group(weights, x, products);
+          Products::multiply(weights, x.words, x.start, products);
           UNROLLED for (int v = 0; v < kAtOnce; ++v) {
             float* const sum = sums + row * kWidth + column + v * kLanes;
             store(sum, load(sum) + to_floats(products[v]) * (scale[v] * x.step));

@@ -23,7 +23,7 @@ struct Linear {
 };
 
 // For the few rows of decoding, where memory sets the pace.
-constexpr int kMostDotRows = 4, kDotFeatures = kLanes == 16 ? 4 : 2;
+constexpr int kMostDotRows = 4, kDotFeatures = kRegisters / 8;
 
 template <int Rows, class Number>
 INLINE void dot_products(const Linear<Number>& op, const float* x, Index first, float (&out)[Rows][kLanes],

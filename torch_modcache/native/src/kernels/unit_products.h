@@ -5,7 +5,7 @@
 // scaled up first. A sum that is then not finite must be computed on vectors.
 #pragma once
 
-#include "isa/tile_unit.h"
+#include "isa/x86/tile_unit.h"
 #include "kernels/factors.h"
 
 namespace modcache::native {

@@ -1,7 +1,7 @@
 // The formats and the inner loop of products on a tile unit, for the variant that has one.
 #pragma once
 
-#include "isa/tile_unit.h"
+#include "isa/x86/tile_unit.h"
 #include "kernels/prefetches.h"
 #include "kernels/tiles.h"
 
