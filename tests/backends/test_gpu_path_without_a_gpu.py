@@ -3,14 +3,20 @@
 import copy
 import dataclasses
 import json
+import operator
+import platform
+import subprocess
 import sys
 import time
+import tomllib
 import types
 
 import pytest
 import torch
-from helpers import check, counts, forget_process_state, mlp, placed, reasons, stack, wrap
-from plugins import Isolated
+from helpers import TESTS, check, counts, forget_process_state, mlp, placed, reasons, stack, wrap
+from language_models import language_model
+from packaging.requirements import Requirement
+from plugins import Isolated, TellsItsModes
 from torch import nn
 
 import torch_modcache as modcache
@@ -19,6 +25,7 @@ from torch_modcache.backends.inductor import backend as inductor
 from torch_modcache.backends.inductor import cuda_headers
 from torch_modcache.cache import failures
 from torch_modcache.capture import dropout
+from torch_modcache.checking.float32_modes import current_modes
 from torch_modcache.checking.tolerance import HALF_PRECISION, tolerance_of
 from torch_modcache.compiler import process
 from torch_modcache.compiler.job import Job
@@ -246,3 +253,85 @@ def test_the_compiler_process_ends_soon_after_its_last_job_for_a_gpu():
     while compiler in process._running and time.monotonic() < deadline:
         time.sleep(0.05)
     assert compiler not in process._running
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_adapters", [False, True], ids=["plain", "PEFT"])
+def test_a_static_cache_does_not_hand_decoding_to_torch_compile(monkeypatch, has_adapters):
+    import peft
+    from transformers import CompileConfig
+
+    model, ids, compiled = language_model("llama"), torch.randint(3, 40, (1, 5)), []
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval() if has_adapters else model
+    (as_on_a_gpu := CompileConfig())._compile_all_devices = True
+    settings = {"max_new_tokens": 6, "min_new_tokens": 6, "cache_implementation": "static", "do_sample": False}
+    generate = operator.methodcaller("generate", input_ids=ids, compile_config=as_on_a_gpu, **settings)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+    fast = wrap(model)
+    tokens = [generate(fast) for _ in range(3)]
+    assert not compiled and modcache.report(fast).compiled_calls >= 6
+    assert torch.equal(generate(model), tokens[-1]) and compiled
+
+
+def test_the_extra_has_the_headers_of_cuda_12_too():
+    project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
+    (toolkit,) = map(Requirement, project["optional-dependencies"]["cuda"])
+    assert toolkit.extras >= {"crt", "nvcc"}
+
+
+@pytest.mark.cpp
+def test_the_cpp_loader_refuses_code_for_another_model_of_gpu(tmp_path):
+    package, folder = TESTS.parent / "torch_modcache" / "cpp", TESTS / "cuda_build"
+    includes = [f"-I{package / 'include'}", f"-I{package / 'src'}"]
+    subprocess.run(["g++", "-shared", "-fPIC", folder / "two_gpus.cpp", "-o", tmp_path / "libcuda.so.1"], check=True)
+    subprocess.run(["g++", *includes, folder / "require_same_gpu.cpp", "-ldl", "-o", tmp_path / "ask"], check=True)
+
+    def refusal(packed_for, index):
+        command = [tmp_path / "ask", packed_for, str(index)]
+        return subprocess.check_output(command, env={"LD_LIBRARY_PATH": str(tmp_path)}, text=True)
+
+    assert refusal("NVIDIA A10 sm_86 CUDA 13.0", 0) == refusal("Tesla T4 sm_75 CUDA 12.8", 1) == ""
+    assert "is for the GPU NVIDIA A10 sm_86, and this one is Tesla T4 sm_75" in refusal("NVIDIA A10 sm_86 CUDA 13.0", 1)
+
+
+@pytest.mark.inductor
+def test_code_for_a_gpu_needs_no_feature_of_the_processor(monkeypatch):
+    """The host's part of a GPU's code can have loops too, so a graph for the CPU shows which flags those get."""
+    backend, commands = find_backend("inductor"), []
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(name="", major=8, minor=6))
+    assert host.flags_needed_by(backend.target("cuda:0")) == [platform.machine()]
+    assert host.flags_needed_by(backend.target("cpu")) == host.cpu_flags() != [platform.machine()]
+
+    def keep(recorded, uses_one_gpu):
+        commands.extend(recorded)
+
+    monkeypatch.setattr(inductor.cuda_build, "build", keep)
+    (graph,) = plan_of(nn.GELU(), torch.ones(4, 64)).graphs.values()
+    backend.compile(graph, "cuda:0", {})
+    flags = {word for command in commands for word in command if word.startswith("-m")}
+    assert flags == {f"-march={inductor.cuda_build.plainest_architecture()}"}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_compiler_process")
+def test_the_compiler_process_computes_in_the_programs_float32_modes(set_precision):
+    plan, seen = plan_of(mlp(), X), []
+    graph, origins = plan.graphs[plan.subgraphs[0].graph], origins_of(plan, plan.subgraphs[0], "cpu")
+    job = Job("job", {"graph": graph.digest}, graph, "cpu", {}, [], origins, 1e-4, (), False)
+    for precision in ("ieee", "tf32"):
+        set_precision(torch.backends.cudnn.conv, precision)
+        built = process.submit(modcache.backends.with_defaults(TellsItsModes()), job, None).result(60)
+        seen.append(json.loads(built.entry.payload))
+        assert seen[-1] == current_modes()
+    assert [modes["cudnn.conv"] for modes in seen] == ["ieee", "tf32"]
+
+
+def test_the_width_of_sve_is_a_part_of_the_key_and_of_packed_code(monkeypatch):
+    monkeypatch.setattr(host, "_processor", lambda: {"Features": "fp asimd sve sve2"})
+    monkeypatch.setattr(host, "cpu_flags", host.cpu_flags.__wrapped__)
+    keys = []
+    for bits in (128, 256):
+        monkeypatch.setattr(host, "_sve_bits", lambda bits=bits: bits)
+        keys.append(find_backend("inductor").target("cpu"))
+        assert f"sve_{bits}" in host.flags_needed_by(keys[-1])
+    assert keys[0] != keys[1]

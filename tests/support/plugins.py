@@ -1,11 +1,13 @@
 """Back ends that run in the compiler process, and cost nothing but what they are told to."""
 
+import json
 import os
 import threading
 import time
 from pathlib import Path
 
 from torch_modcache.backends import BaseBackend, Code, Interpreter
+from torch_modcache.checking.float32_modes import current_modes
 from torch_modcache.devices import Device
 
 
@@ -25,6 +27,13 @@ class Isolated:
 
     def load(self, data, graph, device):
         return Interpreter(graph)
+
+
+class TellsItsModes(Isolated):
+    name = "tells-its-modes"
+
+    def compile(self, graph, device, examples):
+        return Code(json.dumps(current_modes()).encode())
 
 
 class WrongInTheHundreds(Isolated):

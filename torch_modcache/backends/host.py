@@ -1,10 +1,12 @@
 """Facts about this machine that generated code depends on."""
 
+import ctypes
 import os
 import platform
 import re
 import shutil
 import sys
+from collections.abc import Mapping
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +18,7 @@ from torch_modcache.digests import digest
 # Prefixes of the CPU flags that a compiler can make use of. Others differ between equal machines.
 _INSTRUCTION_SETS = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "popcnt", "movbe", "adx", "gfni", "xop")
 _ARM_INSTRUCTION_SETS = ("asimd", "sve", "sme", "bf16", "i8mm", "fphp", "atomics")
+_PR_SVE_GET_VL, _PR_SVE_VL_LEN_MASK = 51, 0xFFFF
 
 
 def cxx_compiler() -> str:
@@ -40,7 +43,17 @@ def _processor() -> dict[str, str]:
 def cpu_flags() -> list[str]:
     flags = (_processor().get("flags") or _processor().get("Features", "")).split()
     usable = sorted(flag for flag in flags if flag.startswith(_INSTRUCTION_SETS + _ARM_INSTRUCTION_SETS))
-    return [platform.machine(), *usable]
+    # Inductor builds for one width of SVE's vectors, which the same flags leave open.
+    return [platform.machine(), *usable, *([f"sve_{_sve_bits()}"] if "sve" in usable else [])]
+
+
+def _sve_bits() -> int:
+    return int(8 * (ctypes.CDLL(None).prctl(_PR_SVE_GET_VL, *[ctypes.c_ulong(0)] * 4) & _PR_SVE_VL_LEN_MASK))
+
+
+def flags_needed_by(parts: Mapping[str, str]) -> list[str]:
+    """Of code with these parts in its key."""
+    return [platform.machine()] if parts.get("CPU features") == platform.machine() else cpu_flags()
 
 
 def cpu_features() -> str:

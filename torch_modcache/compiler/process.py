@@ -10,10 +10,11 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from itertools import count
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from torch_modcache.backends import BaseBackend
 from torch_modcache.cache.disk import DiskStore, Entry
+from torch_modcache.checking.float32_modes import current_modes
 from torch_modcache.compiler.job import Built, Job
 from torch_modcache.compiler.messages import Order, Reply, Request, StoreAddress, Ticket
 from torch_modcache.compiler.orders import LOW_PRIORITY
@@ -29,11 +30,11 @@ _SETTINGS = ("PATH", "CXX", "CUDA_", "TORCH_MODCACHE_SECRET", "AWS_", "FSSPEC_")
 _START = """
 import concurrent.futures, importlib, json, os, sys
 sys.path[:] = json.loads(sys.argv[1])
-niceness, *descriptors = map(int, sys.argv[2:])
+niceness, *descriptors = map(int, sys.argv[3:])
 # Importing torch takes seconds. This thread keeps its priority, for the jobs that a caller waits for.
 with concurrent.futures.ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,)) as thread:
     worker = thread.submit(importlib.import_module, "torch_modcache.compiler.worker").result()
-worker.main(*descriptors)
+worker.main(json.loads(sys.argv[2]), *descriptors)
 """
 
 
@@ -47,11 +48,12 @@ class _Settings(NamedTuple):
 
     environment: dict[str, str]
     path: list[str]
+    float32_modes: dict[str, Any]  # which its checks must compute in, since their tolerance follows from them
 
     @classmethod
     def now(cls) -> "_Settings":
         environment = {name: value for name, value in dict(os.environ).items() if name.startswith(_SETTINGS)}
-        return cls(environment, list(map(str, sys.path)))
+        return cls(environment, list(map(str, sys.path)), current_modes())
 
 
 class _CompilerProcess:
@@ -77,7 +79,11 @@ class _CompilerProcess:
         threading.Thread(target=self._collect, name="modcache compiler", daemon=True).start()
 
     def _start(self, niceness: int, descriptors: list[int]) -> "subprocess.Popen[bytes]":
-        arguments = [json.dumps(self.settings.path), *map(str, [niceness, *descriptors])]
+        arguments = [
+            json.dumps(self.settings.path),
+            json.dumps(self.settings.float32_modes),
+            *map(str, [niceness, *descriptors]),
+        ]
         return subprocess.Popen(
             # -P and our own sys.path: the same packages as here, and no file of the working folder in their place.
             [sys.executable, "-P", "-c", _START, *arguments],

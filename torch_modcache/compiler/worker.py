@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -21,6 +22,7 @@ from torch_modcache import internals
 from torch_modcache.backends.base import with_defaults
 from torch_modcache.cache.disk import DiskStore
 from torch_modcache.cache.shared import SharedStore
+from torch_modcache.checking.float32_modes import adopt_modes
 from torch_modcache.compiler import limits
 from torch_modcache.compiler.contest import Contest
 from torch_modcache.compiler.job import TIME_LIMIT_SECONDS, Job
@@ -32,7 +34,8 @@ from torch_modcache.symbolic.symbols import tracing_lock
 _SCRATCH_PREFIX = "modcache-compiler-"
 
 
-def main(spool: int, replies: int) -> None:
+def main(float32_modes: dict[str, Any], spool: int, replies: int) -> None:
+    adopt_modes(float32_modes)
     sys.setswitchinterval(0.0002)  # a check gives up the GIL at each operator, and must not wait 5 ms to get it back
     os.set_inheritable(replies, False)  # or a compiler that outlives a crash would keep the pipe open
     torch.set_num_threads(min(torch.get_num_threads(), limits.usable_cores()))

@@ -49,7 +49,7 @@ if(NOT TARGET modcache)
   add_library(modcache STATIC ${_modcache_runner})
   add_library(modcache::modcache ALIAS modcache)
   target_link_libraries(modcache_reader PUBLIC OpenSSL::Crypto nlohmann_json::nlohmann_json Threads::Threads)
-  target_link_libraries(modcache PUBLIC ${_modcache_torch} PRIVATE modcache_reader modcache::native)
+  target_link_libraries(modcache PUBLIC ${_modcache_torch} PRIVATE modcache_reader modcache::native ${CMAKE_DL_LIBS})
 
   foreach(_modcache_target modcache modcache_reader)
     target_compile_features(${_modcache_target} PUBLIC cxx_std_17)

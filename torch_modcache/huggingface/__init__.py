@@ -182,6 +182,8 @@ def vocabulary_size(model: Any) -> int:
         return int(_from_config(model, "vocab_size") or 2)
 
 
+# The module, the class and the method by which `generate` decides to hand decoding to torch.compile.
+AUTO_COMPILE = ("transformers.generation.utils", "GenerationMixin", "_valid_auto_compile_criteria")
 LIST_OF_PROCESSORS = "_get_logits_processor"
 # All that decides which tokens each of these processors bans, from the processor and the length so far.
 _BANS: dict[str, Any] = {

@@ -74,7 +74,8 @@ class CodeMember:
         entry = found.code.entry
         # In the cache, code for a GPU goes by a digest that leaves the GPU's number out.
         header = {**entry.header, "parts": {**entry.header["parts"], "graph": code.request.subgraph.graph}}
-        machine = {"target": code.request.device.target, "platform": sys.platform, "cpu": host.cpu_flags()}
+        flags = host.flags_needed_by(header["parts"])
+        machine = {"target": code.request.device.target, "platform": sys.platform, "cpu": flags}
         self.code.append({"header": header, **machine, **self._append(entry.payload)})
 
     def _append(self, payload: bytes) -> dict[str, int]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torch_modcache import huggingface
+from torch_modcache.generation.auto_compile import without_auto_compile
 from torch_modcache.generation.caches import growing_caches
 from torch_modcache.guards import watcher
 from torch_modcache.partial import metering
@@ -84,7 +85,7 @@ class Methods:
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer
         try:
-            with growing_caches(kwargs) if name == huggingface.GENERATE else nullcontext():
+            with growing_caches(kwargs) if name == huggingface.GENERATE else nullcontext(), without_auto_compile():
                 return method.call(wrapper, function, args, kwargs)
         finally:
             _thread.computing = outer

@@ -5,6 +5,7 @@ import copy
 import enum
 import json
 import os
+import platform
 import re
 import sys
 import tempfile
@@ -39,6 +40,7 @@ OPTIONS = {
 }
 # For a subgraph whose first code has differed from torch.
 CAUTIOUS_OPTIONS = {"pattern_matcher": False, "layout_optimization": False, "cpp.enable_tiling_heuristics": False}
+_OUTPUT = "aot_inductor.output_path"
 _AHEAD_OF_TIME_OPTIONS = {
     "compile_threads": 1,
     "aot_inductor.embed_kernel_binary": True,
@@ -85,7 +87,8 @@ class InductorBackend(BaseBackend):
         return host.missing_compiler()
 
     def target(self, device: str) -> Mapping[str, str]:
-        return {**host.native_target(device), REVISION_PART: REVISION}
+        for_any_processor = {"CPU features": platform.machine()} if cuda_build.is_for(device) else {}
+        return {**host.native_target(device), **for_any_processor, REVISION_PART: REVISION}
 
     def compile(self, graph: Graph, device: str, examples: Mapping[str, int]) -> Code:
         return self.compile_frozen(graph, device, examples, ())
@@ -94,14 +97,16 @@ class InductorBackend(BaseBackend):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             with tracing_lock, contextlib.ExitStack() as stack:
-                commands = []
-                if device == "cpu" or cuda_build.is_for(device):
+                commands, required = [], self._required_options
+                if device == "cpu":
                     commands = stack.enter_context(build.commands_recorded(folder, self._architecture))
-                if cuda_build.is_for(device):
+                elif cuda_build.is_for(device):
+                    commands = stack.enter_context(build.commands_recorded(folder, cuda_build.plainest_architecture()))
+                    required = cuda_build.WITHOUT_VECTORS
                     stack.enter_context(cuda_build.prepared_for_our_build(folder))
                 stack.enter_context(tuning.sums_in_eagers_order(graph, device))
                 world = SymbolicWorld(examples)
-                preparation = self._generate(graph, world, frozen, folder / loading.LIBRARY)
+                preparation = self._generate(graph, world, frozen, {**required, _OUTPUT: str(folder / loading.LIBRARY)})
                 conditions = world.conditions()
             notes = []
             if cuda_build.is_for(device):
@@ -115,9 +120,8 @@ class InductorBackend(BaseBackend):
         return Code(data, conditions, preparation, notes)
 
     def _generate(
-        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], library: Path
+        self, graph: Graph, world: SymbolicWorld, frozen: Collection[int], required: dict[str, Any]
     ) -> Preparation | None:
-        required = {**self._required_options, "aot_inductor.output_path": str(library)}
         is_cautious = self._caution is not Caution.NONE
         frozen = () if is_cautious else frozen
         marked = with_widening_marked(graph) if frozen else graph

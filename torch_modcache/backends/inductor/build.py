@@ -57,7 +57,7 @@ def commands_recorded(folder: Path, architecture: str) -> Iterator[list[Command]
             run_now(line, cwd)
             return
         for position, word in enumerate(command):
-            if word.startswith("-march=") and architecture != "native":
+            if word.startswith(("-march=", "-mcpu=")) and architecture != "native":
                 command[position] = f"-march={architecture}"
             elif word.endswith((".S", ".cpp")):
                 command[position] = str(kept := folder / f"kept.{Path(word).name}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import pkgutil
+import platform
 import re
 import shlex
 import shutil
@@ -24,6 +25,12 @@ _RENAMED = """\
 """
 _RUN = "void AOTInductorModel::run_impl("
 _DEVICE_TYPE = "cached_torch_device_type_cuda"
+# The host's part only launches kernels, so it is built to run on any processor. No vector has this width.
+WITHOUT_VECTORS = {"cpp.simdlen": 1}
+
+
+def plainest_architecture() -> str:
+    return "armv8-a" if platform.machine() == "aarch64" else "x86-64"
 
 
 def is_for(device: str) -> bool:

@@ -146,6 +146,7 @@ Code parse_code(const Json& item, std::string_view member) {
           as_text(field(parts, "back end"), "back end"),
           as_text(field(parts, "torch version"), "version of torch"),
           parts.contains("revision of native code") ? as_text(parts["revision of native code"], "revision") : "",
+          parts.contains("GPU") ? as_text(parts["GPU"], "model of GPU") : "",
           as_text(field(item, "platform"), "platform"),
           parse_names(field(item, "cpu")),
           parse_expressions(field(header, "conditions")),

@@ -70,7 +70,7 @@ struct PackedProgram {
 
 // For another device than the CPU. What earlier versions hold for the CPU is never run.
 struct Code {
-  std::string graph, target, backend, torch_version, revision, platform;
+  std::string graph, target, backend, torch_version, revision, gpu, platform;
   std::vector<std::string> cpu_flags;
   std::vector<Expression> conditions;
   std::string_view bytes;

@@ -1,5 +1,7 @@
 #include "runner/host.h"
 
+#include <c10/core/Device.h>
+#include <sys/prctl.h>
 #include <sys/utsname.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
@@ -9,6 +11,7 @@
 
 #include "modcache/errors.h"
 #include "reader/bytes.h"
+#include "runner/gpu.h"
 
 namespace modcache::detail {
 namespace {
@@ -20,6 +23,10 @@ std::set<std::string> read_cpu_flags() {
   }
   utsname system{};
   uname(&system);
+#ifdef __aarch64__
+  if (const int length = prctl(PR_SVE_GET_VL); length > 0)
+    line += " sve_" + std::to_string(8 * (length & PR_SVE_VL_LEN_MASK));
+#endif
   std::istringstream words(line + " " + system.machine);
   return {std::istream_iterator<std::string>(words), {}};
 }
@@ -45,6 +52,7 @@ void require_fit(const Code& code) {
     throw TorchVersionError("the packed code was built with torch " + code.torch_version + ", and libtorch is " +
                             libtorch_version() + "; pack it again, or set allow_graphs");
   }
+  if (!code.gpu.empty()) require_same_gpu(code.gpu, c10::Device(code.target).index());
 }
 
 }  // namespace modcache::detail
