@@ -78,21 +78,23 @@ def _values_in(value, path):
         yield from _values_in(getattr(value, "__dict__", {}), path)
 
 
-def difference(actual, expected):
+def difference(actual, expected, tolerance=TOLERANCE):
     """The first one between two observations, or None."""
     (values, gradients), (expected_values, expected_gradients) = actual, expected
     noise = GRADIENT_NOISE * max(map(_magnitude, expected_gradients.values()), default=0)
-    return _difference(values, expected_values, 0) or _difference(gradients, expected_gradients, noise)
+    return _difference(values, expected_values, tolerance, 0) or _difference(
+        gradients, expected_gradients, tolerance, noise
+    )
 
 
-def _difference(actual, expected, noise):
+def _difference(actual, expected, tolerance, noise):
     if unmatched := actual.keys() ^ expected.keys():
         return f"only one of the two has {min(unmatched)}"
     for path, wanted in expected.items():
         got = actual[path]
         if isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor):
             try:
-                torch.testing.assert_close(got, wanted, rtol=0, atol=TOLERANCE * _magnitude(wanted) + noise)
+                torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * _magnitude(wanted) + noise)
             except AssertionError as error:
                 return f"{path}: {error}"
         elif type(got) is not type(wanted) or got != wanted:

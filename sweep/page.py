@@ -77,7 +77,8 @@ def page(results, backend):
 
 
 def _row(name, results):
-    by_mode = [results.get((name, mode)) for mode in Mode]
+    own = {run.mode: result for run, result in results.items() if run.name == name}
+    by_mode = list(map(own.get, Mode))
     reason = next((result.reason for result in by_mode if result and result.reason), "")
     escaped = reason.replace("|", r"\|").replace("<", "&lt;")
     return [name, FAMILY_OF[name], *(cell(result) if result else "" for result in by_mode), escaped]

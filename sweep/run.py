@@ -41,6 +41,8 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of architectures, such as BERT or 'Gemma 3'")
     parser.add_argument("--backend", default="native", help="eager tests only capture, and inductor takes hours")
+    parser.add_argument("--device", default="cpu", help="such as qnn:emulator. Only its own arithmetic then counts.")
+    parser.add_argument("--sizes", type=int, choices=[1, 2, 3], default=3, help="how many sizes each run has")
     parser.add_argument("--modes", nargs="+", type=Mode, choices=list(Mode), default=list(Mode))
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--time-limit", type=int, help="seconds for one run: 1800 with inductor, and else 300")
@@ -57,7 +59,12 @@ def main():
     if options.backend == "native" and (reason := why_missing()):
         sys.exit(reason)
     names = options.names or ARCHITECTURES
-    runs = [Run(name, mode) for name in names for mode in modes_of(ARCHITECTURES[name]) if mode in options.modes]
+    runs = [
+        Run(name, mode, options.device, options.sizes)
+        for name in names
+        for mode in modes_of(ARCHITECTURES[name])
+        if mode in options.modes
+    ]
     if not runs:
         sys.exit("none of these architectures has any of these modes")
     prepare_for_forking(runs, "native" if options.backend == "native" else "eager")
@@ -69,7 +76,7 @@ def main():
     if options.page:
         options.page.write_text(page(results, options.backend), encoding="utf-8")
     has_failures = any(result.outcome not in (Outcome.COMPILED, Outcome.SHORT) for result in results.values())
-    sys.exit(has_failures or compiled_fraction(results) < REQUIRED_FRACTION)
+    sys.exit(has_failures or (options.device == "cpu" and compiled_fraction(results) < REQUIRED_FRACTION))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def wrapper_after(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(set(FOLDER.glob("*.ipynb")) - {CHAT}), ids=lambda path: path.stem)
 def test_cells_run_compiled(path):
-    assert_compiled(wrapper_after(path), backend="native")
+    assert_compiled(wrapper_after(path))
 
 
 @pytest.mark.slow

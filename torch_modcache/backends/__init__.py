@@ -31,6 +31,7 @@ _BUILT_IN = {
     "eager": "torch_modcache.backends.eager:EagerBackend",
     "openvino": "torch_modcache.backends.openvino:OpenVINOBackend",
     "openvino-cpu": "torch_modcache.backends.openvino:OpenVINOOnCpuBackend",
+    "onnxruntime": "torch_modcache.backends.onnx:OnnxRuntimeBackend",
     "tensorrt": "torch_modcache.backends.tensorrt:TensorRTBackend",
 }
 _backends: dict[str, Backend] = {}

@@ -11,7 +11,7 @@ from torch_modcache.checking.batch_sizes import with_fitting_batch_sizes
 from torch_modcache.checking.samples import Kind, Origins, Sampler, bytes_needed, is_integer, other_sizes
 from torch_modcache.checking.threads import THREAD_COUNTS, on_threads
 from torch_modcache.checking.tolerance import Results, find_difference, is_for_lowered
-from torch_modcache.devices.device import is_out_of_memory
+from torch_modcache.devices.device import Declined, is_out_of_memory
 from torch_modcache.errors import summarize
 from torch_modcache.passes.operands import OperandChecks
 from torch_modcache.plan.expressions import evaluate
@@ -132,6 +132,8 @@ class Trials:
                 # Gradients are long sums, whose order decides between NaN and infinity. To training they are alike.
                 actual, expected = _with_nan_for_infinity(actual), _with_nan_for_infinity(expected)
             require_agreement(actual, given, self._interpreter, arguments, self._tolerance, expected, forgiven)
+        except Declined:  # the next device would answer
+            return []
         except WrongResult as wrong:
             raise WrongResult(f"{wrong}, with {sample.description}") from None
         return results
@@ -210,7 +212,7 @@ def _results_of(function: Function, arguments: list[torch.Tensor]) -> list[torch
     try:
         return list(function(list(arguments)))
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, Declined):
             raise
         raise WrongResult(f"it failed with {summarize(error)}") from None
 

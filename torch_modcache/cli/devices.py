@@ -48,7 +48,12 @@ def _device(name: str) -> dict[str, Any]:
     device = find_device(name)
     for _ in range(10):  # a driver may take several probes' time to start
         if not (reason := device.health.cause or device.diagnose()):
-            return {"reason": None, "description": device.description(), "budget": device.budget()}
+            return {
+                "reason": None,
+                "description": device.description(),
+                "emulated": device.is_emulated,
+                "budget": device.budget(),
+            }
     return {"reason": reason}
 
 

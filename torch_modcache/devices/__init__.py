@@ -6,6 +6,8 @@ import torch
 
 from torch_modcache.devices import openvino
 from torch_modcache.devices.device import Device, DeviceFault
+from torch_modcache.devices.onnx.device import OnnxDevice
+from torch_modcache.devices.onnx.stacks import STACKS
 from torch_modcache.devices.torch_device import TorchDevice
 from torch_modcache.plugins import load_plugin, plugin_names
 from torch_modcache.process.concurrency import new_lock
@@ -60,7 +62,7 @@ def find_device(name: str | torch.device) -> Device:
 
 def device_names() -> list[str]:
     """Absent devices are listed too: naming one is no error, so that one script serves many machines."""
-    names = ["cpu", "cuda:0", *_accelerators(), *(openvino.PREFIX + kind for kind in openvino.KINDS)]
+    names = ["cpu", "cuda:0", *_accelerators(), *(openvino.PREFIX + kind for kind in openvino.KINDS), *STACKS]
     return list(dict.fromkeys([*names, *plugin_names(ENTRY_POINTS), *(device.name for device in _devices.values())]))
 
 
@@ -90,6 +92,8 @@ def _accelerators() -> list[str]:
 
 
 def _built_in(name: str) -> Device | None:
+    if name in STACKS:
+        return OnnxDevice(name)
     if match := _OPENVINO_NAME.fullmatch(name):
         return openvino.OpenVINODevice(match[1])
     if not (match := _TORCH_NAME.fullmatch(name)):

@@ -27,11 +27,17 @@ class DeviceFault(Exception):
         self.device = device
 
 
+class Declined(Exception):
+    """Raised by an engine for a call that it would get wrong, as when a value overflows. The next device answers it."""
+
+
 class Device:
     name: str
     torch_device = "cpu"  # where the tensors that it reads and writes live
     backends: tuple[str, ...] = ("native", "inductor", "torchscript")  # what backend="auto" tries, in order
     runs_torch = True  # False: only its own back end computes on it, and eager kernels run on the host
+    is_emulated = False  # True: the CPU stands in for the hardware, so its times say nothing
+    probe_seconds: float | None = None  # if a probe may take longer than usual
 
     @property
     def target(self) -> str:
@@ -83,10 +89,10 @@ class Device:
     def diagnose(self, needed_bytes: int = 0) -> str | None:
         """Probes under the time limit. Returns what is wrong, or None."""
         earlier, probe = self._probes.get(needed_bytes), self._start_probe(needed_bytes)
-        concurrent.futures.wait([probe], PROBE_LIMIT_SECONDS)
+        concurrent.futures.wait([probe], limit := self.probe_seconds or PROBE_LIMIT_SECONDS)
         if probe is earlier and probe.done():  # it began before we asked, so its answer may be out of date
-            concurrent.futures.wait([probe := self._start_probe(needed_bytes)], PROBE_LIMIT_SECONDS)
-        return _verdict(probe)
+            concurrent.futures.wait([probe := self._start_probe(needed_bytes)], limit)
+        return _verdict(probe, limit)
 
     def await_work(self, finished: Callable[[float], bool]) -> None:
         """Waits for as long as the device answers probes. `finished(seconds)` waits that long at most."""
@@ -96,7 +102,7 @@ class Device:
             while not probe.done() and time.monotonic() < deadline:
                 if finished(_POLL_SECONDS):
                     return
-            if cause := _verdict(probe):
+            if cause := _verdict(probe, PROBE_LIMIT_SECONDS):
                 raise DeviceFault(self, cause)
             patience = min(8 * patience, PROBE_LIMIT_SECONDS)
 
@@ -123,9 +129,9 @@ class Device:
         return future
 
 
-def _verdict(probe: Future[None]) -> str | None:
+def _verdict(probe: Future[None], limit: float) -> str | None:
     if not probe.done():
-        return f"not answering a probe within {PROBE_LIMIT_SECONDS:g} s"
+        return f"not answering a probe within {limit:g} s"
     error = probe.exception()
     return None if error is None else describe_fault(error)
 
@@ -135,7 +141,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_fault(error: BaseException) -> str:
-    if isinstance(error, DeviceFault):
+    if isinstance(error, DeviceFault | Declined):
         return str(error)
     return "out of memory" if is_out_of_memory(error) else f"failed with {summarize(error)}"
 

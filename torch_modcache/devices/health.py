@@ -41,7 +41,7 @@ class Health:
         self.available = absence is None  # the flag that is read before each subgraph
         self._hold_off = FIRST_PAUSE_SECONDS
         self._returned_at = float("-inf")
-        self._outage = 0
+        self.outages = 0
         self._watched_in: int | None = None  # the process that has a thread probing for the end of this outage
 
     @property
@@ -66,7 +66,7 @@ class Health:
             flapping = time.monotonic() - self._returned_at < max(STEADY_SECONDS, 2 * self._hold_off)
             self._hold_off = min(2 * self._hold_off, LONGEST_PAUSE_SECONDS) if flapping else FIRST_PAUSE_SECONDS
             self.fault = fault
-            self._outage += 1
+            self.outages += 1
             self._watched_in = None
             self._publish()
         self.keep_watching()
@@ -79,15 +79,15 @@ class Health:
             if self._watched_in == os.getpid():
                 return
             self._watched_in = os.getpid()
-            arguments = (weakref.ref(self), self._outage, self._hold_off)
+            arguments = (weakref.ref(self), self.outages, self._hold_off)
         threading.Thread(target=_watch, args=arguments, name="modcache probe", daemon=True).start()
 
     def recheck(self) -> None:
         """Probes now, and ends the outage if the answer is good."""
-        outage = self._outage
+        outage = self.outages
         if self.fault and not self.absence and self._probe() is None:
             with _lock:
-                if self._outage == outage:
+                if self.outages == outage:
                     self.fault, self._returned_at = None, time.monotonic()
                     self._publish()
 
@@ -99,7 +99,7 @@ class Health:
 def _watch(reference: "weakref.ref[Health]", outage: int, hold_off: float) -> None:
     time.sleep(hold_off)
     pause = FIRST_PAUSE_SECONDS
-    while (health := reference()) and health.fault and not health.absence and health._outage == outage:
+    while (health := reference()) and health.fault and not health.absence and health.outages == outage:
         health.recheck()
         del health  # whoever owns it may go away during the pause
         time.sleep(pause)

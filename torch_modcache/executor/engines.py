@@ -1,8 +1,8 @@
 """Engines: code with the weights built in, as OpenVINO and TensorRT need. They are made in the background."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from torch_modcache.checking.samples import Kind
 from torch_modcache.compiler import builder
 from torch_modcache.compiler.sources import Found
 from torch_modcache.compiler.subgraph_code import SubgraphCode
+from torch_modcache.devices.device import Declined
 from torch_modcache.devices.health import epoch
 from torch_modcache.errors import CompileError, summarize
 from torch_modcache.executor.first_run import FirstRunCheck, Trust
@@ -23,6 +24,8 @@ from torch_modcache.plan.interpreter import Interpreter
 from torch_modcache.plan.plan import hold
 
 _MOST_ENGINES = 4  # for each route, where every set of sizes needs its own
+_MOST_DECLINED = 4  # calls, before a route that has answered none is given up
+_MOST_BUILDS_IN_OUTAGES = 3  # after so many, the build is taken for their cause
 
 # By their position among the function's arguments.
 Weights = Mapping[int, torch.Tensor]
@@ -37,7 +40,8 @@ class EngineBuildFailed(Exception):
 
 
 class _Engine:
-    def __init__(self, backend: str, binder: Binder, weights: Weights, sizes: Mapping[str, int]) -> None:
+    def __init__(self, backend: str, binder: Binder, weights: Weights, sizes: Mapping[str, int], outages: int) -> None:
+        self.outages = outages  # that its device had had
         self._positions = list(weights)
         self._watch = Watch(list(weights.values()))
         self.task = builder.submit(backend, partial(_bind_copies, binder, self._watch, dict(weights), dict(sizes)))
@@ -51,15 +55,25 @@ class _Engine:
             return False
         return self.task.cancelled() or (not self.task.exception() and getattr(self.task.result(), "is_lost", bool)())
 
-    def function(self) -> Function:
-        built = self.task.result()
 
-        def run(arguments: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-            if not self.is_current(arguments):
-                raise StaleWeights
-            return built(arguments)
+class EngineFunction:
+    """An engine with `takes_held` takes tensors on its device at those positions, and can leave results there."""
 
-        return run
+    def __init__(self, engine: _Engine, note_outcome: Callable[[Declined | None], None]) -> None:
+        self._engine, self._note_outcome = engine, note_outcome
+        self._built: Any = engine.task.result()
+        self.takes_held: Collection[int] | None = getattr(self._built, "takes_held", None)
+
+    def __call__(self, arguments: list[Any], kept: Collection[int] = ()) -> Sequence[Any]:
+        if not self._engine.is_current(arguments):
+            raise StaleWeights
+        try:
+            results: Sequence[Any] = self._built(arguments, kept) if kept else self._built(arguments)
+        except Declined as declined:
+            self._note_outcome(declined)
+            raise
+        self._note_outcome(None)
+        return results
 
 
 class _EngineKey(NamedTuple):
@@ -73,17 +87,23 @@ class Engines:
     def __init__(self, cache: EncryptedCodeCache | None, at_home: Interpreter, reject: Callable[[str], None]) -> None:
         self._cache, self._at_home, self._reject = cache, at_home, reject
         self._engines: dict[_EngineKey, _Engine] = {}  # the one that was used last comes last
-        self._is_compared = self._met_an_outage = False
+        self._is_compared = self._met_an_outage = self._has_answered = False
+        self._declined = self._builds_in_outages = 0
 
     def runnable(self, code: SubgraphCode, found: Found, weights: Weights, sizes: Mapping[str, int]) -> Runnable:
         """Starts a build if one is needed, and does not wait for it."""
         backend = found.key.backend
         key = _EngineKey(code, tuple(sizes.values()) if backend.needs_fixed_sizes(code.request.device.target) else ())
-        engine = self._engines.pop(key, None)
-        if engine is None or not engine.is_current(weights) or engine.is_lost():
+        engine, outages = self._engines.pop(key, None), code.request.device.health.outages
+        if (
+            engine is None
+            or not engine.is_current(weights)
+            or engine.is_lost()
+            or self._has_failed_with_its_device(engine, outages)
+        ):
             if engine:
                 engine.task.cancel()
-            engine = _Engine(backend.name, self._binder(key, found), weights, sizes)
+            engine = _Engine(backend.name, self._binder(key, found), weights, sizes, outages)
         self._engines[key] = engine
         if len(self._engines) > _MOST_ENGINES:
             self._engines.pop(next(iter(self._engines))).task.cancel()
@@ -93,11 +113,12 @@ class Engines:
         if error := engine.task.exception():
             self._engines = {}
             raise EngineBuildFailed(f"{backend.name} failed: {summarize(error)}")
+        function = EngineFunction(engine, self._note_outcome)
         if self._is_compared:
-            return Runnable(Runner.ENGINE, engine.function())
+            return Runnable(Runner.ENGINE, function)
         # Each engine has weights of its own, so the verdict on their shared code is not enough.
         trust = Trust(lambda: self._is_compared, self._trust, self._distrust)
-        checked = FirstRunCheck(engine.function(), self._at_home, code.request.tolerance, trust)
+        checked = FirstRunCheck(function, self._at_home, code.request.tolerance, trust)
         return Runnable(Runner.ENGINE, checked, is_compared=False)
 
     def release(self, device_has_failed: bool) -> None:
@@ -108,6 +129,20 @@ class Engines:
         engines, self._engines = self._engines, {}
         for engine in engines.values():
             engine.task.cancel()
+
+    def _has_failed_with_its_device(self, engine: _Engine, outages: int) -> bool:
+        if not (engine.task.done() and engine.task.exception() and engine.outages != outages):
+            return False
+        self._builds_in_outages += 1
+        return self._builds_in_outages < _MOST_BUILDS_IN_OUTAGES
+
+    def _note_outcome(self, declined: Declined | None) -> None:
+        if not declined:
+            self._has_answered, self._builds_in_outages = True, 0
+        elif not self._has_answered:
+            self._declined += 1
+            if self._declined == _MOST_DECLINED:
+                self._reject(f"it has left every call to the next device: {declined}")
 
     def _binder(self, key: _EngineKey, found: Found) -> Binder:
         binder, request = partial(_bind_and_try, key.code, found), key.code.request

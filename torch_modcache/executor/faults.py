@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from torch_modcache.devices import Device, DeviceFault
-from torch_modcache.devices.device import describe_fault, is_out_of_memory
+from torch_modcache.devices.device import Declined, describe_fault, is_out_of_memory
 from torch_modcache.executor.engines import StaleWeights
 from torch_modcache.executor.first_run import Rejected
 from torch_modcache.executor.runnable import Runner
@@ -29,6 +29,7 @@ class Failure(NamedTuple):
 
     text: str
     needs_only_rerouting: bool
+    is_declined: bool
     out_of_memory: bool
     device: Device | None
 
@@ -38,6 +39,7 @@ class Failure(NamedTuple):
         return cls(
             describe_fault(error),
             isinstance(error, Unavailable | StaleWeights | Rejected),
+            isinstance(error, Declined),
             is_out_of_memory(error),
             device,
         )

@@ -15,6 +15,7 @@ from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.devices import find_device
 from torch_modcache.devices.health import Health, epoch
 from torch_modcache.errors import NoDeviceError
+from torch_modcache.executor.chains import chains_of
 from torch_modcache.executor.prepared import JointWatch
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runnable, Runner
@@ -24,12 +25,19 @@ from torch_modcache.plan.expressions import Expression, renamed
 from torch_modcache.plan.plan import Plan, hold
 from torch_modcache.process.concurrency import new_lock
 from torch_modcache.process.interrupts import imports_uninterrupted
+from torch_modcache.reporting.journal import EventKind
 
 
 class _Offer(NamedTuple):
     route: Route
     code: SubgraphCode
     runnable: Runnable
+
+    def ready(self) -> ReadySubgraph:
+        route, code, runnable = self
+        function = route.device.wrap(runnable.function or route.eager_kernels(code))
+        runner, is_compiled = runnable.runner, runnable.function is not None
+        return ReadySubgraph(function, route.device.health, route, code, runner, is_compiled, runnable.is_compared)
 
 
 class _Move(NamedTuple):
@@ -133,6 +141,7 @@ class Router:
                 failures=failures,
                 is_useful=self.has_started and has_code,
                 stretches=self._stretches,
+                chains=chains_of(self.plan, [one.route for one in members], [one.function for one in members]),
             )
 
     def _watch_jointly(self, subgraphs: list[ReadySubgraph]) -> None:
@@ -169,14 +178,26 @@ class Router:
 
     def _choose(self, position: int, settling: _Settling) -> ReadySubgraph:
         current = self._current[position]
-        route, code, runnable = self._best_offer(self.routes[position], current, settling)
-        if route is not current:
+        offer = self._best_offer(self.routes[position], current, settling)
+        if (route := offer.route) is not current:
             cause = current.obstacle() or current.rejection or f"{route.device.name} is back"
             settling.moves.append(_Move(current, route, cause))
             self._current[position] = route
-        function = route.device.wrap(runnable.function or route.eager_kernels(code))
-        runner, is_compiled = runnable.runner, runnable.function is not None
-        return ReadySubgraph(function, route.device.health, route, code, runner, is_compiled, runnable.is_compared)
+        return offer.ready()
+
+    @imports_uninterrupted()
+    def stand_in_for(
+        self, declined: ReadySubgraph, cause: str, sizes: Mapping[str, int], state: Sequence[torch.Tensor]
+    ) -> ReadySubgraph:
+        """For one call, in which no subgraph moves. With no further device, it has the eager kernels at home."""
+        old = declined.route
+        routes = next(routes for routes in self.routes if old in routes)
+        later, offer = routes[routes.index(old) + 1 :], _Offer(old, declined.code, Runnable(Runner.EAGER_KERNELS))
+        with self._lock, contextlib.suppress(NoDeviceError):
+            offer = self._best_offer(later, later[0], _Settling(sizes, state, may_compile=True)) if later else offer
+        taker = old.subgraph.home if offer.route is old else offer.route.device.name
+        self._journal.note(EventKind.MOVE, f"{old.device.name} left a call to {taker}: {cause}", old.subgraph.name)
+        return offer.ready()
 
     def _best_offer(self, routes: list[Route], current: Route, settling: _Settling) -> _Offer:
         last_resort = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch_modcache.compiler.sources import Origin
 from torch_modcache.compiler.subgraph_code import SubgraphCode
 from torch_modcache.devices.health import Health
+from torch_modcache.executor.chains import Link
 from torch_modcache.executor.route import Route
 from torch_modcache.executor.runnable import Runner
 from torch_modcache.executor.stretches import Stretch
@@ -48,6 +49,7 @@ def row_of(module: str, route: Route, code: SubgraphCode, origin: Origin, copies
     return SubgraphReport(
         name=f"{module}.{route.subgraph.name}".removesuffix(".forward") if module else route.subgraph.name,
         device=route.device.name,
+        is_emulated=route.device.is_emulated,
         preferred_device=route.subgraph.devices[0],
         backend=key.backend.name if key and origin is not Origin.EAGER else "eager",
         key=key.name if key else route.subgraph.graph,
@@ -74,10 +76,11 @@ class Schedule(NamedTuple):
     failures: list[BuildFailure]
     is_useful: bool  # False: the plain model is the better way to answer
     stretches: Mapping[int, Stretch]  # by the position of the first subgraph
+    chains: Mapping[int, list[Link]]  # likewise
 
     @property
     def is_compared(self) -> bool:
         return all(one.is_compared for one in self.subgraphs)
 
 
-UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False, {})
+UNSETTLED = Schedule([], NO_EPOCH, [], False, [], False, {}, {})

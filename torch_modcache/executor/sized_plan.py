@@ -1,6 +1,7 @@
 """Runs a plan at one set of sizes. Inference, training and packed models all go through its one loop."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from operator import is_, itemgetter
 from time import perf_counter
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.devices import DeviceFault
+from torch_modcache.executor.chains import Link
 from torch_modcache.executor.faults import Failure, InputRefused, Unavailable, blame_code, blame_device
 from torch_modcache.executor.growing import GrowingCaches, laid_out_by_copying, lengths_after
 from torch_modcache.executor.in_place import InPlaceWrites
@@ -24,6 +27,7 @@ from torch_modcache.passes.partial_writes import WRITES_IN_PLACE
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import Function
 from torch_modcache.plan.plan import Plan
+from torch_modcache.reporting.subgraph import SubgraphReport
 from torch_modcache.reporting.work import Arithmetic
 
 _TRIES_PER_ROUTE = 4
@@ -153,13 +157,23 @@ class SizedPlan:
         """That of the forward subgraphs, as the schedule has them now."""
         plan, schedule, parts = self.plan, self.schedule, []
         for position, subgraph in enumerate(plan.forward_subgraphs):
-            # Every subgraph counts for something, or a plan that only moves data would have no share.
-            operations = max(evaluate(plan.arithmetic[position], self.sizes), 1) if plan.arithmetic else 1
+            operations = self._operations_in(position)
             ready = schedule.subgraphs[position] if schedule.subgraphs else None
             is_compiled = bool(ready and ready.is_compiled and schedule.is_useful)
             is_compilable = not (subgraph.eager_reason or (ready and ready.failure))
             parts.append(Arithmetic(operations * is_compiled, operations * is_compilable, operations))
         return Arithmetic.of_all(parts)
+
+    def rows(self, module: str) -> list[SubgraphReport]:
+        forward = len(self.plan.forward_subgraphs)
+        return [
+            replace(ready.report(module), arithmetic=self._operations_in(position) if position < forward else 0)
+            for position, ready in enumerate(self.schedule.subgraphs)
+        ]
+
+    def _operations_in(self, position: int) -> int:
+        """Every subgraph counts for something, or a plan that only moves data would have no share."""
+        return max(evaluate(self.plan.arithmetic[position], self.sizes), 1) if self.plan.arithmetic else 1
 
     def finish(self, values: list[Any], caches: GrowingCaches | None = None) -> list[torch.Tensor]:
         """Writes back what forward changes in place, and returns its tensors."""
@@ -181,6 +195,10 @@ class SizedPlan:
                     stretch = schedule.stretches.get(position) if schedule else None
                     if stretch and self._ran_in_one_call(run, stretch):
                         position = stretch.stop
+                        continue
+                    chain = schedule.chains.get(position) if schedule else None
+                    if chain and self._ran_on_their_device(run, chain, position):
+                        position += len(chain)
                         continue
                     sized, carriers = self._subgraphs[position], self.carriers[position]
                     if sized.writes_in_place and run.in_place:
@@ -244,6 +262,27 @@ class SizedPlan:
         run.ran_code, run.rows_left_in = True, caches
         return True
 
+    def _ran_on_their_device(self, run: Run, chain: list[Link], start: int) -> bool:
+        """If not, its subgraphs run one by one, with their tensors at home, where the next device can get them."""
+        if run.failures or run.is_profiled or not chain[0].route.device.health.available:
+            return False
+        values = list(run.values)
+        try:
+            for position, (route, function, kept) in enumerate(chain, start):
+                sized, begin = self._subgraphs[position], perf_counter()
+                results = function([*self.carriers[position], *sized.read(values)], kept)
+                route.seconds = perf_counter() - begin
+                for layout, result in zip(sized.writes, results, strict=True):
+                    values[layout.value] = conform(result, layout) if isinstance(result, torch.Tensor) else result
+                for value in sized.dead:
+                    values[value] = None
+        except DeviceFault:
+            raise
+        except Exception:
+            return False
+        run.values[:], run.ran_code = values, True
+        return True
+
     def _forward(self, run: Run) -> None:
         self.run_subgraphs(run, 0, len(self.plan.subgraphs))
         results = self.plan.results
@@ -275,6 +314,11 @@ class SizedPlan:
         if run.failures > _TRIES_PER_ROUTE * sum(map(len, self.router.routes)):
             raise InputRefused(failure.text)
         ready = schedule.subgraphs[-1 if position is None else position]
+        if failure.is_declined:
+            stand_in = self.router.stand_in_for(ready, failure.text, self.sizes, run.state)
+            subgraphs = [stand_in if one is ready else one for one in schedule.subgraphs]
+            run.schedule = schedule._replace(subgraphs=subgraphs, moves_tensors=True)
+            return
         if not (failure.needs_only_rerouting or blame_device(failure, ready, schedule)):
             is_plain = not (ready.is_compiled or ready.route.is_away)
             if position is None or is_plain or self._fails_at_home(run, position):

@@ -54,6 +54,12 @@ class Report:
         parts = sorted(self.subgraphs, key=lambda part: -(part.seconds_in_torch or 0))
         return list(dict.fromkeys(name for part in parts for name in part.torch_operators))
 
+    def share_on(self, device: str) -> float:
+        """Of the latest call's arithmetic, from 0 to 1: that which runs compiled on this device."""
+        compiled = [part for part in self.subgraphs if part.origin not in ("eager", "pending")]
+        there = sum(part.arithmetic for part in compiled if part.device == device)
+        return there and (self.compiled_share or 0) * there / sum(part.arithmetic for part in compiled)
+
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "share_in_torch": self.share_in_torch}
 
@@ -83,9 +89,7 @@ class Report:
             (
                 part.name,
                 part.operators,
-                part.device
-                if part.device == part.preferred_device
-                else f"{part.device} (prefers {part.preferred_device})",
+                _device_of(part),
                 part.backend,
                 part.key[-8:],
                 part.origin,
@@ -108,6 +112,13 @@ class Report:
             (events, ("event", "times", "subgraph", "reason")),
         ]
         return [str(tabulate(rows, headers, style, disable_numparse=True)) for rows, headers in tables if rows]
+
+
+def _device_of(part: SubgraphReport) -> str:
+    remarks = ["emulated"] if part.is_emulated else []
+    if part.device != part.preferred_device:
+        remarks.append(f"prefers {part.preferred_device}")
+    return f"{part.device} ({', '.join(remarks)})" if remarks else part.device
 
 
 def _milliseconds(seconds: float | None) -> str:

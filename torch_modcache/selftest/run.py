@@ -39,7 +39,8 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
         todo = [(name, *check) for name, subject in subjects.items() for check in subject.checks().items()]
         for name, title, check in tqdm(todo, "checking", leave=False, disable=None):
             checks.append({"model": name, "check": title, **_outcome(check)})
-        for name, subject in tqdm(subjects.items(), "timing", leave=False, disable=None):
+        timed = {} if device.is_emulated else subjects
+        for name, subject in tqdm(timed.items(), "timing", leave=False, disable=None):
             outcome = _outcome(partial(subject.speeds, with_peer))
             if outcome["passed"]:
                 speeds[name] = outcome["detail"]

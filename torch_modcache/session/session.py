@@ -208,7 +208,7 @@ class Session:
         """It only reads, so a subgraph shows the device that the last call or `wait` chose for it."""
         uses, journal = dict(self.uses.in_last_call), self.journal
         works = [work.arithmetic() for work in list(self._latest_work.values()) if work]
-        rows = [one.report(module) for module, use in uses.items() for one in use.sized.schedule.subgraphs]
+        rows = [row for module, use in uses.items() for row in use.sized.rows(module)]
         return Report(
             traces=journal.traces,
             compiles=journal.compiles + sum(finder.uncollected_compiles() for finder in self._finders),
