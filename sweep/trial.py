@@ -15,10 +15,11 @@ import torch_modcache as modcache
 from torch_modcache.checking.tolerance import HALF_PRECISION
 from torch_modcache.devices import find_device
 from torch_modcache.errors import summarize
+from torch_modcache.passes import place
 
 MOST_CALLS = 20  # at one size
 GOOD_SHARE = 0.9
-PASSING_EVENTS = ("first call", "still compiling", "no plan is cached")  # every model has these
+PASSING_EVENTS = ("first call", "still compiling", "no plan is cached", "no code is cached")  # every model has these
 
 
 class Outcome(enum.Enum):
@@ -59,6 +60,7 @@ def attempt(run, backend):
 def _attempt(run, backend):
     architecture, mode, device = ARCHITECTURES[run.name], run.mode, find_device(run.device)
     devices = None if run.device == "cpu" else [run.device, "cpu"]
+    place.WORK_THAT_PAYS = 1  # or these models, which are tiny, would not be worth a transfer
     plain, fast = (
         build(architecture, mode),
         modcache.wrap(build(architecture, mode), devices, backend=backend, cache=False),

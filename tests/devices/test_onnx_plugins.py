@@ -107,6 +107,19 @@ def test_tensors_stay_on_the_device_between_subgraphs(device, requests):
     assert [reply.words["places"] for *_, reply in requests] == [["webgpu" if device == GPU else "cpu"]] * 5 + [[]]
 
 
+def test_the_run_that_waits_for_a_gpus_queue_gets_the_time_of_all(monkeypatch):
+    check_on(GPU, fast := warm(model := stack(), GPU, X), model, X)
+    limits, ask = [], PluginProcess.ask
+
+    def noted(process, do, seconds, *arrays, **words):
+        limits.append(seconds)
+        return ask(process, do, seconds, *arrays, **words)
+
+    monkeypatch.setattr(PluginProcess, "ask", noted)
+    check_on(GPU, fast, model, X)
+    assert limits[-1] >= 6 * engine.LEAST_SECONDS
+
+
 @each_device
 def test_sizes_that_vary(device, requests):
     model = Forward(lambda self, x: self.inner(x.flatten(0, 1)).view(*x.shape[:2], 4)[:, 1:], inner=mlp())

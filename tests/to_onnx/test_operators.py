@@ -1,4 +1,4 @@
-"""Each translation on both plug-ins, without a wrapper, whose checks would put torch's answer in a wrong one's place."""
+"""Each translation on both plug-ins, without a wrapper, whose checks would replace a wrong answer with torch's."""
 
 import contextlib
 
@@ -77,9 +77,11 @@ def images():
 
 def attentions():
     mask = torch.zeros(2, 1, 5, 7).index_fill(3, torch.tensor([1, 6]), -torch.inf)
-    return [draw(2, 4, 5, 8), draw(2, 4, 7, 8), draw(2, 4, 7, 8), mask, mask == 0], (), lambda q, k, v, mask, truths: [
+    examples = [draw(2, 4, 5, 8), draw(2, 4, 7, 8), draw(2, 4, 7, 8), mask, mask == 0, (mask == 0).tril(-1)]
+    return examples, (), lambda q, k, v, mask, truths, padded: [
         *(attention(q, k, v), attention(q, k, v, mask, scale=0.2), attention(q, k, v, truths)),
         *(attention(q, k, v, is_causal=True), attention(q, k[:, :2], v[:, :2], mask, enable_gqa=True)),
+        attention(q, k, v, padded),  # with a row that sees nothing
         (q @ k.mT).masked_fill(~truths, torch.finfo().min).softmax(-1),
     ]  # fmt: skip
 

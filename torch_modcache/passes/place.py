@@ -22,7 +22,7 @@ Choices = tuple[str, ...]
 
 # An island pays for its transfers with this many multiplications. While islands are few, so that transfers are too,
 # one matrix product or a handful of operators will do.
-_WORK_THAT_PAYS = 2**22
+WORK_THAT_PAYS = 2**22
 _FEW_ISLANDS, _HANDFUL = 8, 8
 
 
@@ -153,7 +153,7 @@ def _merge_islands(choices: dict[fx.Node, Choices], pinned: Mapping[fx.Node, str
 
 def _pays(run: Sequence[fx.Node], few_islands: bool) -> bool:
     products = [work for node in run if (work := _multiplications(node))]
-    return sum(products) >= _WORK_THAT_PAYS or (few_islands and (bool(products) or len(run) >= _HANDFUL))
+    return sum(products) >= WORK_THAT_PAYS or (few_islands and (bool(products) or len(run) >= _HANDFUL))
 
 
 def _multiplications(node: fx.Node) -> int:

@@ -116,13 +116,16 @@ def _clamp(writer: Writer, given: dict[str, Any], _: Value) -> str:
     return writer.add("Clip", given["self"], writer.scalar(low), writer.scalar(high))
 
 
-def chosen(writer: Writer, truth: Value, if_true: Any, if_false: Any) -> str:
+def chosen(writer: Writer, truth: Value | str, if_true: Any, if_false: Any) -> str:
     return writer.add("Where", writer.add("Greater", truth, 0.5), if_true, if_false)
 
 
 @translates("where.self")
 def _where(writer: Writer, given: dict[str, Any], _: Value) -> str:
-    return chosen(writer, given["condition"], given["self"], given["other"])
+    result = chosen(writer, given["condition"], given["self"], given["other"])
+    if [writer.fillers.get(given[side].name) for side in ("self", "other")] == [0, -math.inf]:
+        writer.truths_of_masks[result] = given["condition"]
+    return result
 
 
 @translates("masked_fill")

@@ -124,8 +124,11 @@ def _attention(writer: Writer, given: dict[str, Any], results: Any) -> Any:
     scores = times(scores, writer.add("Transpose", key, perm=[0, 1, 3, 2]), depth, columns)
     if given["is_causal"]:
         scores = writer.add("Add", scores, writer.causal_mask(rows, columns))
-    if mask and mask.dtype is torch.bool:
-        mask = chosen(writer, mask, 0, writer.filler(-torch.inf))
+    truths = mask and (mask if mask.dtype is torch.bool else writer.truths_of_masks.get(mask.name))
+    if truths:  # a row that sees nothing, as with left padding, is to be zero. So it sees everything, and is cleared.
+        sees_some = reduced(writer, "ReduceMax", truths, [max(truths.rank - 1, 0)])
+        mask = chosen(writer, writer.add("Add", truths, writer.add("Sub", 1, sees_some)), 0, writer.filler(-torch.inf))
     scores = writer.add("Add", scores, mask) if mask else scores
     attended = times(writer.add("Softmax", scores, axis=3), value, columns, value.shape[3])
+    attended = writer.add("Mul", attended, sees_some) if truths else attended
     return attended if isinstance(results, Value) else [attended, None]

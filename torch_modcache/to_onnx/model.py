@@ -48,7 +48,7 @@ class Feed(NamedTuple):
 
 
 class Range(NamedTuple):
-    """What the largest size of a watched value must lie in, unless it is zero."""
+    """What the largest size of a watched value must lie in."""
 
     least: float
     most: float

@@ -71,6 +71,8 @@ def supports(dialect: Dialect, node: fx.Node) -> bool:
     def plain(item: Any) -> Any:
         return _at_example_sizes(_described(fx.node.map_arg(item, lambda source: source.meta[VALUE])))
 
+    if (tensors := _values_in(plain([node, *node.all_input_nodes]))) and all(one.is_empty for one in tensors):
+        return True  # as with a new key/value cache. Torch makes it, and its readers leave it out.
     used: Any = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
     kwargs = {name: plain(item) for name, item in node.kwargs.items()}
     try:

@@ -36,6 +36,8 @@ class Writer:
         self.dialect, self.expression_of = dialect, expression_of
         self.nodes: list[Node] = []
         self.literals: list[Literal] = []
+        self.fillers: dict[str, Any] = {}  # by name, the number that each stands for
+        self.truths_of_masks: dict[str, Value] = {}  # for each that is zero where true, and else minus infinity
 
     def add(self, operator: str, *operands: Any, **attributes: Any) -> str:
         """An operand is a Value, a name or a number."""
@@ -57,7 +59,10 @@ class Writer:
     def filler(self, number: Any) -> str:
         """A number that may be far below the range, if it turns out to be a mask's."""
         is_low = isinstance(number, int | float) and number < -self.dialect.largest
-        return self._literal("number", [self.dialect.masked]) if is_low else self.name_of(number)
+        name = self._literal("number", [self.dialect.masked]) if is_low else self.name_of(number)
+        if isinstance(number, int | float):
+            self.fillers[name] = number
+        return name
 
     def scalar(self, number: Any) -> str:
         """With no dimension, as some operators want their settings."""

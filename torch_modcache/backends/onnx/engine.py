@@ -84,14 +84,12 @@ class Engine:
             feed.name: array_of(feed, values[feed.name], self._dialect) for feed in self._feeds if feed.name not in held
         }
         sent |= {literal.name: array_of_literal(literal, sizes, self._dialect) for literal in self._literals}
-        names = {
-            "sent": list(sent),
-            "held": held,
-            "wanted": wanted,
-            "kept": {name: one.number for name, one in staying.items()},
-        }
+        kept, process = {name: one.number for name, one in staying.items()}, self._process
+        names = {"sent": list(sent), "held": held, "wanted": wanted, "kept": kept}
         with self._as_device_faults(), self._time_limit(tuple(sizes.values())) as seconds:
-            reply = self._process.ask("run", seconds, list(sent.values()), number=self._session.number, **names)
+            seconds += process.seconds_for_queued_work
+            reply = process.ask("run", seconds, list(sent.values()), number=self._session.number, **names)
+            process.seconds_for_queued_work = 0 if wanted else seconds
         return dict(zip(wanted, reply.arrays, strict=True))
 
     @contextmanager

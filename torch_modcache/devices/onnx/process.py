@@ -51,6 +51,7 @@ class _Request(NamedTuple):
 class PluginProcess:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.end: str | None = None  # why it has ended
+        self.seconds_for_queued_work = 0.0  # a GPU answers at once if no result leaves it, and the next run waits
         self.on_fault: Callable[[str], None] = lambda _: None
         self._lock, self._unanswered = new_lock(), 0
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
