@@ -85,6 +85,8 @@ library library-alone:
 # machine's, and brings a C++ library of its own. Torch's wheels need the same glibc.
 GLIBC := 28
 ARCHITECTURE ?= $(shell uname -m)
+# Auditwheel takes no name of another architecture's platform.
+PLATFORM := $(if $(filter $(ARCHITECTURE),$(shell uname -m)),manylinux_2_$(GLIBC)_$(ARCHITECTURE),auto)
 WHEEL_TOOLS := $(abspath build/wheel-tools)
 wheel:
 	$(PYTHON) -m venv $(WHEEL_TOOLS)
@@ -93,7 +95,7 @@ wheel:
 	TORCH_MODCACHE_VARIANTS= _PYTHON_HOST_PLATFORM=linux-$(ARCHITECTURE) \
 		CXX="$(WHEEL_TOOLS)/bin/python -m ziglang c++ -target $(ARCHITECTURE)-linux-gnu.2.$(GLIBC) -g0 -s" \
 		$(WHEEL_TOOLS)/bin/python -m build --outdir build/wheel
-	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_$(GLIBC)_$(ARCHITECTURE) --only-plat \
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" auditwheel repair --plat $(PLATFORM) --only-plat \
 		--wheel-dir build/wheel/repaired build/wheel/*.whl
 	$(WHEEL_TOOLS)/bin/python -m zipfile --extract build/wheel/repaired/*.whl build/wheel/unpacked
 	test $(ARCHITECTURE) != $$(uname -m) || $(WHEEL_TOOLS)/bin/python -c \

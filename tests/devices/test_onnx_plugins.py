@@ -24,7 +24,7 @@ from helpers import (
     stack,
     wrap,
 )
-from programs import assert_near
+from programs import as_list, assert_near
 from torch import nn
 
 import torch_modcache as modcache
@@ -108,7 +108,9 @@ def test_tensors_stay_on_the_device_between_subgraphs(device, requests):
 
 
 def test_the_run_that_waits_for_a_gpus_queue_gets_the_time_of_all(monkeypatch):
-    check_on(GPU, fast := warm(model := stack(), GPU, X), model, X)
+    for block in (model := stack())[1:-1]:
+        block.norm = nn.Identity()  # whose range would be read back
+    check_on(GPU, fast := warm(model, GPU, X), model, X)
     limits, ask = [], PluginProcess.ask
 
     def noted(process, do, seconds, *arrays, **words):
@@ -175,6 +177,51 @@ def test_operators_that_the_device_lacks_go_to_the_next(device):
     )
     check_on(device, fast := warm(model, device, X), model, X, share=0.9)
     assert placed(fast) == [device, "cpu", device]
+
+
+def with_a_padding_mask():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    model = Forward(lambda self, x: self.layer(x, src_key_padding_mask=x[..., 0] > 1), layer=layer)
+    return model, [(2, 9, 16)]
+
+
+def with_a_constant_result():
+    return Forward(lambda self, x: (self.inner(x), torch.zeros(2, 3)), inner=mlp()), [(3, 8)]
+
+
+def with_padding_and_pooling_that_follow_the_sizes():
+    def forward(self, x):
+        return nn.functional.adaptive_avg_pool2d(self.layer(nn.functional.pad(x * 2, (0, x.shape[3] % 2))), 2)
+
+    return Forward(forward, layer=nn.Conv2d(8, 8, 3)), [(1, 8, 6, 6), (1, 8, 10, 9), (1, 8, 8, 11)]
+
+
+@each_device
+@pytest.mark.parametrize(
+    "make", [with_a_padding_mask, with_a_constant_result, with_padding_and_pooling_that_follow_the_sizes]
+)
+def test_common_models_stay_there(device, make):
+    model, shapes = make()
+    fast = wrap(model, devices=[device, "cpu"], placement={"*": device}, strict=True)
+    for x in map(torch.randn, shapes):
+        modcache.warmup(fast, x)
+        assert_near(result := as_list(compiled_call(fast, x))[0], as_list(model(x))[0], TOLERANCES[device])
+        assert modcache.report(fast).share_on(device) > 0.9 and not reasons(fast, "move")
+        assert result.resize_(1000).numel() == 1000
+
+
+@each_device
+def test_modules_with_one_plan_each_keep_their_engine(device, requests):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) if x.abs().sum() > 0 else x  # so each layer is served by itself
+        return x
+
+    model = Forward(forward, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(3)))
+    modcache.warmup(fast := wrap(model, devices=[device, "cpu"]), X)
+    requests.clear()
+    assert_near(fast(X), model(X), TOLERANCES[device])
+    assert [do for do, *_ in requests] == ["run"] * 3
 
 
 @each_device

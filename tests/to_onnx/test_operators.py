@@ -43,7 +43,7 @@ def formulas():
         *(y.log(), y.sqrt(), y.rsqrt(), y.reciprocal(), x**2, x**3, y**-0.5, x.tanh(), x.sigmoid(), x.relu()),
         *(functional.gelu(x), functional.gelu(x, approximate="tanh"), functional.silu(x), functional.elu(x)),
         *(functional.hardswish(x), functional.hardsigmoid(x), functional.leaky_relu(x, 0.1), functional.relu6(4 * x)),
-        *(x.clamp(-1, 0.5), x.clamp(min=0.1), x.clamp_max(0), x.clamp(min=torch.finfo().min)),
+        *(x.clamp(-1, 0.5), x.clamp(min=0.1), x.clamp_max(0)),
     ]  # fmt: skip
 
 
@@ -57,7 +57,7 @@ def reductions():
 
 def products():
     return [draw(2, 5, 8), draw(6, 8), draw(6), draw(2, 8, 3)], (1, 2), lambda x, weight, bias, y: [
-        *(functional.linear(x, weight, bias), functional.linear(x, weight), x @ y),
+        *(functional.linear(x, weight, bias), functional.linear(x, weight), (x @ y).clamp(torch.finfo().min)),
         torch.baddbmm(x[..., :3], x, y, beta=0.5, alpha=2),
         functional.conv1d(x.mT, weight[..., None].repeat(1, 1, 3)),
     ]  # fmt: skip
@@ -117,6 +117,15 @@ def test_a_call_that_the_device_would_get_wrong_is_declined(device):
         assert_near(actual, expected, TOLERANCES[device])
 
 
+@each_device
+def test_a_call_that_would_choose_nan_is_declined(device):
+    x, truths = draw(4, 4), torch.ones(4, 1, dtype=torch.bool)
+    engine = engine_for(device, lambda x, truths: x.where(truths, torch.nan).relu(), [x, truths])
+    assert_near(engine([x, truths])[0], x.relu(), TOLERANCES[device])
+    with pytest.raises(Declined):
+        engine([x, truths.tril(-1)])
+
+
 ALONE = {
     "exp": torch.exp,
     "tanh": torch.tanh,
@@ -124,6 +133,10 @@ ALONE = {
     "hardswish": functional.hardswish,
     "norm": lambda x: x.norm(dim=-1),
     "cube": lambda x: x**3,
+    "small row": lambda x: x.norm(dim=-1) / x[:, 0],
+    "clamp": lambda x: (x * x).clamp(min=0.5),
+    "logarithm": lambda x: x.sigmoid().log() - 1,
+    "pool": lambda x: functional.avg_pool2d(x[None, None], 3, 1, 1, count_include_pad=False),
     "quotient": lambda x: x[:1] / x,
     "log_softmax": lambda x: x.log_softmax(-1),
 }
@@ -135,11 +148,12 @@ def test_a_formula_is_right_or_declined_at_every_scale(device, name):
     """Alone, since a plug-in fuses only what has no other reader."""
     ordinary, answered = torch.rand(4, 8) + 0.5, []
     engine = engine_for(device, ALONE[name], [ordinary])
-    for scale in (1e-4, -1e-3, 0.03, 1, -5, 12, 100, -400, 19000, 1e8):
+    scales = [ordinary * scale for scale in (1, 1e-4, -1e-3, 0.03, -9, 12, 100, -400, 19000, 1e9)]
+    for x in (*scales, torch.cat([scales[1][:1], ordinary[1:]])):
         with contextlib.suppress(Declined):
-            assert_near(engine([ordinary * scale])[0], ALONE[name](ordinary * scale), TOLERANCES[device])
-            answered.append(scale)
-    assert 1 in answered
+            assert_near(engine([x])[0], ALONE[name](x), TOLERANCES[device])
+            answered.append(x)
+    assert answered[0] is scales[0]
 
 
 @each_device

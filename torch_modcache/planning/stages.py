@@ -205,7 +205,8 @@ class Verified:
     def bind(self, session: Session) -> "Bound":
         """Also keeps the plan in the cache."""
         traced, observed, record = self.traced, self.traced.observed, self.traced.record
-        binding = Binding(session.router_for(record["plan"], traced.plan), traced.snapshot, traced.constants, self.form)
+        router = session.router_for(record["plan"], traced.plan, id(observed.model))
+        binding = Binding(router, traced.snapshot, traced.constants, self.form)
         session.plans.keep(record)
         if self.is_put_off:
             binding.pending_check = partial(_verify_later, session.plans, record, observed.model)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
@@ -75,22 +75,30 @@ class Session:
         self._finders = [self._finder]
         self._is_packed = packed is not None
         self._routers: dict[str, Router] = {}
+        self._further_routers: WeakValueDictionary[tuple[str, int], Router] = WeakValueDictionary()
 
-    def router_for(self, digest: str, plan: Plan) -> Router:
-        if router := self._routers.get(digest):
+    def router_for(self, digest: str, plan: Plan, owner: int | None = None) -> Router:
+        """`owner` is the id of a module. Modules with one plan share a router, unless it holds copies of weights."""
+        router = self._routers.get(digest) or self._routers.setdefault(digest, self._new_router(plan))
+        if owner is None or not router.holds_weights:
             return router
+        if router.owner not in (None, owner):
+            router = self._further_routers.get((digest, owner)) or self._new_router(plan)
+            self._further_routers[digest, owner] = router
+        router.owner = owner
+        return router
+
+    def _new_router(self, plan: Plan) -> Router:
         if plan.training:
-            router = Router(plan, self._training_finder)
-        else:
-            laid_out = carry_layouts(plan) if self.options.freeze and not self._is_packed else plan
-            router = Router(laid_out, self._finder, self._engine_cache)
-        return self._routers.setdefault(digest, router)
+            return Router(plan, self._training_finder)
+        laid_out = carry_layouts(plan) if self.options.freeze and not self._is_packed else plan
+        return Router(laid_out, self._finder, self._engine_cache)
 
     def take_up_choice(self, holder: WeightHolder, label: str) -> None:
         """Gives the holder the plan for the precisions that its monitor has chosen, and lets go of the old one."""
         assert holder.precision
         plan, earlier = holder.precision.choice.plan, holder.router
-        if (router := self.router_for(plan.digest, plan)) is not earlier:
+        if (router := self.router_for(plan.digest, plan, earlier.owner)) is not earlier:
             holder.router, router.awaits_measurement = router, True
             self._routers = {digest: other for digest, other in list(self._routers.items()) if other is not earlier}
             self.uses.last_prepared.pop(earlier, None)

@@ -7,13 +7,14 @@ far from zero.
 import math
 from typing import Any
 
+import torch
+
 from torch_modcache.plan.expressions import example
 from torch_modcache.to_onnx.moves import expanded
-from torch_modcache.to_onnx.writer import Value, Writer, fixed, require, translates
+from torch_modcache.to_onnx.writer import NAN, Value, Writer, fixed, require, translates
 
 _UNARY = {name: name.capitalize() for name in "abs erf exp log neg reciprocal relu sigmoid sqrt".split()}  # noqa: SIM905
 _HIGHEST_POWER = 4
-_TANH_IS_LINEAR_UP_TO = 0.004
 
 
 @translates(" ".join(_UNARY))
@@ -23,11 +24,15 @@ def _unary(writer: Writer, given: dict[str, Any], _: Value) -> str:
 
 @translates("tanh")
 def _tanh(writer: Writer, given: dict[str, Any], _: Value) -> str:
-    """A GPU makes it of exponentials, which lose a small value's digits."""
-    x, result = given["self"], writer.add("Tanh", given["self"])
+    return _linear_near_zero(writer, "Tanh", given["self"], up_to=4e-3)
+
+
+def _linear_near_zero(writer: Writer, operator: str, x: Value, up_to: float) -> str:
+    """A GPU makes the operator of exponentials, which lose a small value's digits."""
+    result = writer.add(operator, x)
     if writer.dialect.is_half:
         return result
-    return writer.add("Where", writer.add("Greater", writer.add("Abs", x), _TANH_IS_LINEAR_UP_TO), result, x)
+    return writer.add("Where", writer.add("Greater", writer.add("Abs", x), up_to), result, x)
 
 
 def _scaled(writer: Writer, operand: Any, factor: Any) -> Any:
@@ -104,16 +109,17 @@ def _leaky_relu(writer: Writer, given: dict[str, Any], _: Value) -> str:
 @translates("elu")
 def _elu(writer: Writer, given: dict[str, Any], _: Value) -> str:
     require(fixed(given["alpha"], given["scale"], given["input_scale"]) == [1, 1, 1])
-    return writer.add("Elu", given["self"])
+    return _linear_near_zero(writer, "Elu", given["self"], up_to=3e-4)
 
 
 @translates("hardtanh clamp.default clamp_min.default clamp_max.default")
 def _clamp(writer: Writer, given: dict[str, Any], _: Value) -> str:
     low, high = fixed(given.get("min", given.get("min_val")), given.get("max", given.get("max_val")))
-    largest = writer.dialect.largest  # no value lies beyond it
-    low, high = -largest if low is None else max(low, -largest), largest if high is None else min(high, largest)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
     require(low <= high and not 0 < abs(low) < writer.dialect.smallest)
-    return writer.add("Clip", given["self"], writer.scalar(low), writer.scalar(high))
+    end = writer.dialect.largest if writer.dialect.is_half else torch.finfo().max  # no value lies beyond it
+    bounds = ["" if low <= -end else writer.scalar(low), "" if high >= end else writer.scalar(high)]
+    return writer.add("Clip", given["self"], *bounds) if any(bounds) else writer.name_of(given["self"])
 
 
 def chosen(writer: Writer, truth: Value | str, if_true: Any, if_false: Any) -> str:
@@ -121,11 +127,14 @@ def chosen(writer: Writer, truth: Value | str, if_true: Any, if_false: Any) -> s
 
 
 @translates("where.self")
-def _where(writer: Writer, given: dict[str, Any], _: Value) -> str:
-    result = chosen(writer, given["condition"], given["self"], given["other"])
+def _where(writer: Writer, given: dict[str, Any], result: Value) -> str:
+    if given["other"].name == NAN:  # as torch's attention layers have for a row that sees nothing
+        writer.assumed_zero.append(writer.add("Sub", 1, given["condition"]))
+        return expanded(writer, given["self"], result)
+    name = chosen(writer, given["condition"], given["self"], given["other"])
     if [writer.fillers.get(given[side].name) for side in ("self", "other")] == [0, -math.inf]:
-        writer.truths_of_masks[result] = given["condition"]
-    return result
+        writer.truths_of_masks[name] = given["condition"]
+    return name
 
 
 @translates("masked_fill")

@@ -76,7 +76,7 @@ def _max_pool(writer: Writer, given: dict[str, Any], _: list[Value]) -> list[str
 @translates("avg_pool2d")
 def _average_pool(writer: Writer, given: dict[str, Any], _: Value) -> str:
     require(given["divisor_override"] is None)
-    counts_padding = int(given["count_include_pad"])
+    counts_padding = int(given["count_include_pad"] or not any(_for_each_side(given["padding"], 2)))
     return writer.add("AveragePool", given["self"], count_include_pad=counts_padding, **_window_of(given))
 
 

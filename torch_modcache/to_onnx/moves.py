@@ -130,6 +130,7 @@ def _pad(writer: Writer, given: dict[str, Any], result: Value) -> str:
 
 
 @translates("scalar_tensor full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones")
+@translates("empty empty_like new_empty")
 def _filled(writer: Writer, given: dict[str, Any], result: Value) -> str:
     number = given.get("s", given.get("fill_value", int("ones" in given["operator"])))
     return expanded(writer, writer.filler(number), result)

@@ -15,6 +15,8 @@ _UNBOUNDED = frozenset({"Log", "Div", "Reciprocal"})
 _GROW_BEYOND_HALF = frozenset(
     "Add Sub Mul MatMul Gemm Conv ConvTranspose BatchNormalization LayerNormalization ReduceSum".split()  # noqa: SIM905
 )
+# It would magnify the absolute error of a sigmoid, or of a difference.
+_LEAST_OF_A_HALF_LOGARITHM = 2**-5
 _PASS_A_MASK_ON = frozenset({"Add", "Where", "Reshape", "Expand", "Transpose", "Slice", "Concat", "Tile"})
 
 
@@ -36,18 +38,16 @@ class _Watcher:
         most = self._writer.dialect.largest if most is None else most
         self.ranges[name] = Range(max(least, earlier.least), min(most, earlier.most))
 
-    def write_output(self) -> None:
+    def write_output(self, highest_rank: int) -> None:
         writer = self._writer
-        sizes = [writer.add("ReduceMax", writer.add("Abs", name), keepdims=1) for name in self.ranges]
-        flat = [writer.reshaped(size, [1]) for size in sizes]
-        writer.nodes.append(
-            Node("Concat", flat, RANGES, {"axis": 0}) if flat[1:] else Node("Identity", flat, RANGES, {})
-        )
+        # The NPU reduces four dimensions at most.
+        names = [writer.reshaped(name, [-1]) if highest_rank > 4 else name for name in self.ranges]
+        ends = [writer.add(end, name, keepdims=1) for name in names for end in ("ReduceMin", "ReduceMax")]
+        writer.nodes.append(Node("Concat", [writer.reshaped(end, [1]) for end in ends], RANGES, {"axis": 0}))
 
 
-def add_ranges(writer: Writer, outputs: Collection[str], masks: Collection[str]) -> list[Range]:
+def add_ranges(writer: Writer, outputs: Collection[str], masks: Collection[str], highest_rank: int) -> list[Range]:
     dialect, nodes, watcher = writer.dialect, list(writer.nodes), _Watcher(writer)
-    unmasked = {node.output for node in nodes if node.operator not in _PASS_A_MASK_ON}
     literals = {literal.name for literal in writer.literals}
     readers = defaultdict(list)
     for node in nodes:
@@ -67,16 +67,21 @@ def add_ranges(writer: Writer, outputs: Collection[str], masks: Collection[str])
         elif operator == "Exp":  # of which the NPU makes zero, far beyond its range
             watcher.watch(writer.add("Relu", first), most=math.log(dialect.largest))
         elif operator in ("Sqrt", "Log"):
-            watcher.watch(writer.add("Relu", writer.add("Neg", first)), most=0)
-        elif operator == "Softmax" and (dialect.is_half or first not in unmasked):
+            least = _LEAST_OF_A_HALF_LOGARITHM if operator == "Log" and dialect.is_half else dialect.smallest
+            watcher.watch(writer.add("Relu", writer.add("Sub", least, first)), most=0)  # for each element
+        elif operator == "LayerNormalization":  # it makes much of a small value, and hides an infinite one
+            watcher.watch(first, least=dialect.smallest)
+        elif operator == "AveragePool" and dialect.is_half and node.attributes.get("count_include_pad") == 0:
+            watcher.watch(first, most=dialect.largest / math.prod(node.attributes["kernel_shape"]))  # it sums in fp16
+        elif operator == "Softmax":
             highest = writer.add("ReduceMax", first, writer.integers([node.attributes["axis"]]), keepdims=1)
             watcher.watch(highest, most=dialect.largest_score)
-        if dialect.smallest and operator in ("LayerNormalization", "Sqrt", "Log"):  # they make much of a small value
-            watcher.watch(first, least=dialect.smallest)
+    for name in writer.assumed_zero:
+        watcher.watch(name, most=0)
     for name in outputs if dialect.smallest else ():
         watcher.watch(name, least=dialect.smallest)
     if watcher.ranges:
-        watcher.write_output()
+        watcher.write_output(highest_rank)
     return list(watcher.ranges.values())
 
 

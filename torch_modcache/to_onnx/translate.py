@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_modcache import internals
 from torch_modcache.errors import CompileError
 from torch_modcache.operators.families import aten_name
 from torch_modcache.passes.arithmetic import is_product
@@ -20,7 +21,7 @@ from torch_modcache.symbolic.traced import VALUE
 from torch_modcache.to_onnx import formulas, layers, moves  # noqa: F401 - they fill the table
 from torch_modcache.to_onnx.model import Dialect, Feed, Model
 from torch_modcache.to_onnx.ranges import add_ranges, masks_among
-from torch_modcache.to_onnx.writer import MOVES, TRANSLATIONS, Unsupported, Value, Writer, require
+from torch_modcache.to_onnx.writer import MOVES, TRANSLATIONS, Unsupported, Value, Varying, Writer, require
 
 # The narrower floats are computed in the device's own precision. Devices would cut integers short, and check no index.
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -38,6 +39,10 @@ def _values_in(item: Any) -> list[Value]:
     if isinstance(item, list | tuple):
         return [value for part in item for value in _values_in(part)]
     return [item] if isinstance(item, Value) else []
+
+
+def _is_float(argument: Any) -> bool:
+    return isinstance(argument, float) or (isinstance(argument, dict) and "float" in argument)
 
 
 def _translated(writer: Writer, target: Any, args: Any, kwargs: Any, result: Any, used: Collection[int]) -> Any:
@@ -61,8 +66,10 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any, result: Any
 
 def _at_example_sizes(item: Any) -> Any:
     if isinstance(item, Value):
-        return Value(tuple(map(example, item.shape)), item.dtype, "operand")
-    return list(map(_at_example_sizes, item)) if isinstance(item, list) else example(item)
+        return Value(tuple(map(_at_example_sizes, item.shape)), item.dtype, "operand")
+    if isinstance(item, list):
+        return list(map(_at_example_sizes, item))
+    return Varying(example(item)) if isinstance(item, torch.SymInt) else example(item)
 
 
 def supports(dialect: Dialect, node: fx.Node) -> bool:
@@ -104,7 +111,9 @@ class _Translator:
         masks = masks_among(writer.nodes, copies.values())
         if any(one.numbers == [self._dialect.masked] and one.name not in masks for one in writer.literals):
             raise CompileError("it makes a mask whose values are beyond the device's range, and passes that on")
-        ranges = add_ranges(writer, [value.name for value in made.values()], masks)
+        needed = _values_in([values[number] for number in sorted(self._needed)])
+        highest_rank = max((value.rank for value in needed), default=0)
+        ranges = add_ranges(writer, [value.name for value in made.values()], masks, highest_rank)
         read = {name for node in writer.nodes for name in node.inputs}
         variances = {node.inputs[4] for node in writer.nodes if node.operator == "BatchNormalization"}
         feeds = [
@@ -112,7 +121,7 @@ class _Translator:
             for number in sorted(supplied)
             if (name := f"x{number}") in read
         ]
-        named = {value.name: value for value in _values_in([values[number] for number in sorted(self._needed)])}
+        named = {value.name: value for value in needed}
         named |= {copies[number]: value for number, value in made.items()}
         shapes = {name: list(map(self._expression_of, value.shape)) or [1] for name, value in named.items()}
         literals = [literal for literal in writer.literals if literal.name in read]
@@ -123,7 +132,8 @@ class _Translator:
         examples = list(map(_at_example_sizes, self._values))
         nodes = [number for number in sorted(self._needed) if number >= self._first]
         lacking = [number for number in nodes if not self._can_run(number, examples)]
-        supplied = self._with_ancestors(lacking) | set(range(self._first))
+        supplied = self._with_ancestors([*lacking, *filter(self._is_torchs_result, self._graph.outputs)])
+        supplied |= set(range(self._first))
         for number in nodes:
             node = self._node(number)
             if node.operator == GETITEM and node.operands()[0] in supplied:
@@ -131,6 +141,15 @@ class _Translator:
             elif number in supplied and is_product(node.operator):
                 raise CompileError(f"the device lacks {self._node(lacking[-1]).operator}, in the form that is needed")
         return supplied
+
+    def _is_torchs_result(self, number: int) -> bool:
+        """A constant or a mask, either of which may lie outside the device's range."""
+        parts = self._with_ancestors([number])
+        nodes = [self._node(part) for part in parts if part >= self._first]
+        if any(is_product(node.operator) for node in nodes):
+            return False
+        numbers = [decode_argument(item, {}, {}) for node in nodes for item in node.args if _is_float(item)]
+        return len(nodes) == len(parts) or min(numbers, default=0) < -self._dialect.largest
 
     def _can_run(self, number: int, examples: list[Any]) -> bool:
         try:
@@ -177,7 +196,7 @@ def translate(graph: Graph, examples: Mapping[str, int], dialect: Dialect) -> tu
     """Also returns what the model assumes of the sizes."""
     with tracing_lock, torch.inference_mode(False), torch.no_grad(), shapes_as_in_eager():
         world = SymbolicWorld(examples)
-        with world.any_convolution_kernel(), world.mode:
+        with world.any_convolution_kernel(), world.mode, internals.enable_python_dispatcher():
             translator = _Translator(graph, dialect, world)
         try:
             return translator.model(), world.conditions()

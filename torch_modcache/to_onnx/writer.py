@@ -1,5 +1,6 @@
 """What translations write with, and the table that holds them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 
 from torch_modcache.plan.expressions import SYMBOLIC, Expression, example
 from torch_modcache.to_onnx.model import Dialect, Literal, Node
+
+
+NAN = "nan"  # the name of that number, which no operator may read
 
 
 class Unsupported(Exception):
@@ -31,11 +35,16 @@ class Value:
         return 0 in map(example, self.shape)
 
 
+class Varying(int):
+    """The example of a size that varies."""
+
+
 class Writer:
     def __init__(self, dialect: Dialect, expression_of: Callable[[Any], Expression]) -> None:
         self.dialect, self.expression_of = dialect, expression_of
         self.nodes: list[Node] = []
         self.literals: list[Literal] = []
+        self.assumed_zero: list[str] = []  # a call in which one is not is declined
         self.fillers: dict[str, Any] = {}  # by name, the number that each stands for
         self.truths_of_masks: dict[str, Value] = {}  # for each that is zero where true, and else minus infinity
 
@@ -44,6 +53,7 @@ class Writer:
         if operator not in self.dialect.operators:
             raise Unsupported
         inputs = list(map(self.name_of, operands))
+        require(NAN not in inputs)
         self.nodes.append(Node(operator, inputs, output := f"v{len(self.nodes)}", attributes))
         return output
 
@@ -58,6 +68,8 @@ class Writer:
 
     def filler(self, number: Any) -> str:
         """A number that may be far below the range, if it turns out to be a mask's."""
+        if isinstance(number, float) and math.isnan(number):
+            return NAN
         is_low = isinstance(number, int | float) and number < -self.dialect.largest
         name = self._literal("number", [self.dialect.masked]) if is_low else self.name_of(number)
         if isinstance(number, int | float):
@@ -95,7 +107,7 @@ def require(condition: Any) -> None:
 
 def fixed(*numbers: Any) -> list[Any]:
     """For attributes, which cannot follow the sizes."""
-    require(not any(isinstance(number, SYMBOLIC) for number in numbers))
+    require(not any(isinstance(number, (*SYMBOLIC, Varying)) for number in numbers))
     return list(numbers)
 
 
