@@ -5,7 +5,7 @@ from torch_modcache.to_onnx.model import Dialect
 _SHARED = """
     Abs Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose Div Elu Exp Expand Gelu Gemm Greater
     Identity LayerNormalization LeakyRelu Log MatMul MaxPool Mul Neg Pad Reciprocal ReduceMax ReduceMean
-    ReduceMin ReduceSum Relu Reshape Resize Sigmoid Slice Softmax Sqrt Sub Tanh Tile Transpose Where
+    ReduceSum Relu Reshape Resize Sigmoid Slice Softmax Sqrt Sub Tanh Tile Transpose Where
 """.split()  # noqa: SIM905
 
 # A score and a mask together stay within fp16, and a masked score stays under the lowest maximum of a row.

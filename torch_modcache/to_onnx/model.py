@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from torch_modcache.plan.expressions import Expression
 
 OPSET = 20
-RANGES = "ranges"  # the name of the last output, which has the lowest and highest element of each watched value
+RANGES = "ranges"  # the name of the last output, which has the largest size of each watched value
 
 
 class Dialect(NamedTuple):

@@ -42,8 +42,9 @@ class _Watcher:
         writer = self._writer
         # The NPU reduces four dimensions at most.
         names = [writer.reshaped(name, [-1]) if highest_rank > 4 else name for name in self.ranges]
-        ends = [writer.add(end, name, keepdims=1) for name in names for end in ("ReduceMin", "ReduceMax")]
-        writer.nodes.append(Node("Concat", [writer.reshaped(end, [1]) for end in ends], RANGES, {"axis": 0}))
+        sizes = [writer.reshaped(writer.add("ReduceMax", writer.add("Abs", name), keepdims=1), [1]) for name in names]
+        joined = Node("Concat", sizes, RANGES, {"axis": 0}) if sizes[1:] else Node("Identity", sizes, RANGES, {})
+        writer.nodes.append(joined)
 
 
 def add_ranges(writer: Writer, outputs: Collection[str], masks: Collection[str], highest_rank: int) -> list[Range]:

@@ -148,7 +148,7 @@ class _Translator:
         nodes = [self._node(part) for part in parts if part >= self._first]
         if any(is_product(node.operator) for node in nodes):
             return False
-        numbers = [decode_argument(item, {}, {}) for node in nodes for item in node.args if _is_float(item)]
+        numbers = [decode_argument(item, [], {}) for node in nodes for item in node.args if _is_float(item)]
         return len(nodes) == len(parts) or min(numbers, default=0) < -self._dialect.largest
 
     def _can_run(self, number: int, examples: list[Any]) -> bool:

@@ -10,7 +10,6 @@ import torch
 from torch_modcache.plan.expressions import SYMBOLIC, Expression, example
 from torch_modcache.to_onnx.model import Dialect, Literal, Node
 
-
 NAN = "nan"  # the name of that number, which no operator may read
 
 

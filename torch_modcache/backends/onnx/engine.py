@@ -61,8 +61,7 @@ class Engine:
         leaving = {name for position, name in enumerate(model.outputs) if position not in kept} | {RANGES}
         staying = {name: self._process.new_held() for name in self._outputs if name not in leaving}
         made = self._run(known, sizes, [name for name in self._outputs if name in leaving], staying)
-        largest = abs(made[RANGES]).reshape(-1, 2).max(1) if model.ranges else ()
-        for size, allowed in zip(largest, model.ranges, strict=True):
+        for size, allowed in zip(made.get(RANGES, ()), model.ranges, strict=True):
             if not allowed.least <= size <= allowed.most:
                 raise Declined("a value has left the range in which the device computes as torch does")
         results: list[Any] = []
@@ -150,7 +149,7 @@ class Engine:
             return evaluate(size, sizes) if self._has_fixed_sizes or not symbols_in(size) else None
 
         shapes: dict[str, Any] = {name: list(map(length, shape)) for name, shape in model.shapes.items()}
-        shapes[RANGES] = [2 * len(model.ranges)]
+        shapes[RANGES] = [len(model.ranges)]
         shapes |= {one.name: [None, None] if one.kind == "causal" else [len(one.numbers)] for one in self._literals}
         description = {
             "nodes": model.nodes,
