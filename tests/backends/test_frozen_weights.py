@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import compiled_call, counts, forget_process_state, reasons, wrap
+from helpers import Forward, compiled_call, counts, forget_process_state, reasons, wrap
 from torch import nn
 
 import torch_modcache as modcache
@@ -65,6 +65,23 @@ def test_layers_at_every_remainder(backend, freeze):
 
     (subgraph,) = modcache.report(fast).subgraphs
     assert subgraph.copies_weights == freeze and not reasons(fast, "rebuilt")
+
+
+def test_modules_with_one_plan_each_keep_their_prepared_weights(monkeypatch):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) if x.abs().sum() > 0 else x  # so each layer is served by itself
+        return x
+
+    model, x = Forward(forward, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(3))), torch.randn(8, 64)
+    made, prepare = [], PreparedWeights.__init__
+    monkeypatch.setattr(PreparedWeights, "__init__", lambda *args: made.append(1) or prepare(*args))
+    modcache.warmup(fast := wrap(model, freeze=True), x)
+    fast(x)
+    assert len(made) >= 3
+    made.clear()
+    torch.testing.assert_close(fast(x), model(x))
+    assert not made
 
 
 def test_weights_are_prepared_once_shared_by_no_code_and_prepared_again(monkeypatch):

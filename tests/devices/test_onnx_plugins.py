@@ -185,6 +185,13 @@ def with_a_padding_mask():
     return model, [(2, 9, 16)]
 
 
+def with_windows_of_six_dimensions():
+    def forward(self, x):
+        return self.last(self.first(x).view(1, 2, 2, 2, 2, 32).transpose(2, 3).reshape(16, 32))
+
+    return Forward(forward, first=nn.Linear(32, 32), last=nn.Linear(32, 2)), [(16, 32)]
+
+
 def with_a_constant_result():
     return Forward(lambda self, x: (self.inner(x), torch.zeros(2, 3)), inner=mlp()), [(3, 8)]
 
@@ -198,7 +205,13 @@ def with_padding_and_pooling_that_follow_the_sizes():
 
 @each_device
 @pytest.mark.parametrize(
-    "make", [with_a_padding_mask, with_a_constant_result, with_padding_and_pooling_that_follow_the_sizes]
+    "make",
+    [
+        with_a_padding_mask,
+        with_windows_of_six_dimensions,
+        with_a_constant_result,
+        with_padding_and_pooling_that_follow_the_sizes,
+    ],
 )
 def test_common_models_stay_there(device, make):
     model, shapes = make()

@@ -70,8 +70,16 @@ def place(
         members = list(run)
         current = next((choices[node] for node in members if node in choices), current)
         for node in members:
+            if node not in choices and is_view(node) and _is_of_a_result_there(node, placed, current[0]):
+                able = (name for name in current if name == HOME or request.candidates[name].supports(node))
+                current = tuple(able) or (HOME,)
             current = placed[node] = choices.get(node, current)
     return placed
+
+
+def _is_of_a_result_there(view: fx.Node, placed: Mapping[fx.Node, Choices], device: str) -> bool:
+    """Torch can make any view of a subgraph's input for the device, but not of what the device computes."""
+    return any(placed[node][0] == device for node in sources_of(view) if node in placed and not is_view(node))
 
 
 def _pin_of(node: fx.Node, request: PlacementRequest) -> str | None:
