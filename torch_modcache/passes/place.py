@@ -64,7 +64,7 @@ def place(
     _spill(choices, blocks, pinned, {node for node, _ in traced.weights}, request)
     _merge_islands(choices, pinned)
 
-    placed = {}
+    placed: dict[fx.Node, Choices] = {}
     current = choices[nodes[0]] if nodes else (HOME,)
     for _, run in groupby(cutter.nodes, key=blocks.get):
         members = list(run)
