@@ -12,7 +12,7 @@ CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build conformance models bench cpp-tools test-tools
-.PHONY: lint system-tools library-alone cpp-test-programs
+.PHONY: lint system-tools library-alone cpp-test-programs arm-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -27,8 +27,7 @@ demo-cpp: cpp-tools $(INSTALLED)
 # The tests start many processes, which find the package compiled, and whose idle threads must not spin.
 test: cpp-tools
 	$(MAKE) --no-print-directory --jobs 3 $(DOWNLOADED) library-alone test-tools
-	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs
-	$(BIN)/python tests/support/arm.py
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs arm-test-programs
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST)
 
@@ -41,6 +40,9 @@ lint: $(READY) test-tools
 # The tests would build them too, while the other worker waits. CMake's own make must not inherit this one's jobs.
 cpp-test-programs: $(READY)
 	MAKEFLAGS= $(BIN)/python tests/support/cpp_driver.py
+
+arm-test-programs: $(READY) test-tools
+	$(BIN)/python tests/support/arm.py
 
 test-quick: $(READY) library
 	$(BIN)/python -m compileall -q torch_modcache
