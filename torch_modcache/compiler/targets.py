@@ -39,6 +39,11 @@ def embeds_weights(backend_name: str) -> bool:
     return backend_name != "auto" and resolve_backend(backend_name).embeds_weights
 
 
+def named_backends_that_embed_weights(options: Options) -> list[str]:
+    named = options.backend.values() if isinstance(options.backend, Mapping) else [options.backend]
+    return sorted(filter(embeds_weights, named))
+
+
 def for_training(options: Options) -> Options:
     """Without the devices and back ends whose code holds the weights."""
     backend = options.backend

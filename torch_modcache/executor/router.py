@@ -12,7 +12,7 @@ import torch
 from torch_modcache.cache.encrypted import EncryptedCodeCache
 from torch_modcache.compiler.finder import CodeFinder
 from torch_modcache.compiler.subgraph_code import SubgraphCode
-from torch_modcache.compiler.targets import embeds_weights
+from torch_modcache.compiler.targets import named_backends_that_embed_weights
 from torch_modcache.devices import find_device
 from torch_modcache.devices.health import Health, epoch
 from torch_modcache.errors import NoDeviceError
@@ -91,8 +91,7 @@ class Router:
         options = finder.sources.options
         # A copy of the weights is a kind of freezing, so it is kept only where the user has asked for the device.
         keeps_weights = options.freeze or options.devices is not None or bool(options.placement)
-        named = options.backend.values() if isinstance(options.backend, Mapping) else [options.backend]
-        self.holds_weights = not plan.training and (keeps_weights or any(map(embeds_weights, named)))
+        self.holds_weights = not plan.training and (keeps_weights or bool(named_backends_that_embed_weights(options)))
         self.owner: int | None = None  # the id of the module whose weights those are
         self.routes = [
             [Route(plan, subgraph, find_device(name), keeps_weights, engine_cache) for name in subgraph.devices]

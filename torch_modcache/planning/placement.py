@@ -8,7 +8,13 @@ import torch
 from torch import fx
 
 from torch_modcache.backends import BaseBackend
-from torch_modcache.compiler.targets import backends_for, device_order, embeds_weights, memory_budgets, pinned_devices
+from torch_modcache.compiler.targets import (
+    backends_for,
+    device_order,
+    memory_budgets,
+    named_backends_that_embed_weights,
+    pinned_devices,
+)
 from torch_modcache.devices import Device, find_device
 from torch_modcache.digests import digest_json
 from torch_modcache.errors import NoDeviceError
@@ -22,8 +28,7 @@ def placement_request(options: Options, prefix: str) -> tuple[PlacementRequest, 
     """Also returns all that it rests on, as a part of the plan's key."""
     order, pins = device_order(options), pinned_devices(options)
     if not order and not pins:
-        named = options.backend.values() if isinstance(options.backend, Mapping) else [options.backend]
-        picky = sorted(name for name in named if embeds_weights(name))
+        picky = named_backends_that_embed_weights(options)
         if not picky:
             return PlacementRequest(), ""
         return PlacementRequest(declines=partial(_declines, options)), str(picky)
