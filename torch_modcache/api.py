@@ -184,4 +184,4 @@ def _session_of(fast: Any) -> Session:
         return session
     if isinstance(owner, WrappedPipeline):
         return owner._modcache_session
-    return owner._session if isinstance(owner, PackedModel) else dispatcher_of(owner).session
+    return owner._contents.session if isinstance(owner, PackedModel) else dispatcher_of(owner).session

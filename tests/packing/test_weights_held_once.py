@@ -50,7 +50,7 @@ def file(request, tmp_path_factory):
 
 
 def slots_of(run):
-    return run._entries[0].state.weights._slots.values()
+    return run._contents.entries[0].state.weights._slots.values()
 
 
 def count_let_go(run):
@@ -71,13 +71,13 @@ def fail(*args, **kwargs):
 
 def test_the_same_bytes_come_back(file):
     run, *_ = lean(file)
-    pairs = zip(run._entries[0].state, modcache.load(file, KEY)._entries[0].state, strict=True)
+    pairs = zip(run._contents.entries[0].state, modcache.load(file, KEY)._contents.entries[0].state, strict=True)
     assert all(torch.equal(*pair) for pair in pairs)
 
 
 def test_a_weight_stays_while_a_view_of_it_is_held(file):
     run, x, _ = lean(file)
-    view = max(run._entries[0].state, key=torch.numel).detach()[1:]
+    view = max(run._contents.entries[0].state, key=torch.numel).detach()[1:]
     copy = view.clone()
     run(x)
     assert torch.equal(view, copy) and count_let_go(run) == LAYERS - 1
@@ -99,8 +99,8 @@ def test_a_failing_program_falls_back_on_the_weights(file, monkeypatch):
 def test_weights_come_back_whole_under_a_mode(file):
     run, *_ = lean(file)
     with internals.FakeTensorMode(allow_non_fake_inputs=True):
-        weights = list(run._entries[0].state)
-    assert all(map(torch.equal, weights, modcache.load(file, KEY)._entries[0].state))
+        weights = list(run._contents.entries[0].state)
+    assert all(map(torch.equal, weights, modcache.load(file, KEY)._contents.entries[0].state))
 
 
 def test_failed_calls_keep_the_weights_for_a_while(file, monkeypatch):
@@ -126,10 +126,10 @@ def test_threads_that_bring_weights_back_while_others_let_go(file, monkeypatch):
     run, x, expected = lean(file)
     turns, usual = itertools.cycle([False, False, True]), Stretch.run
     monkeypatch.setattr(Stretch, "run", lambda *args: fail() if next(turns) else usual(*args))
-    originals = list(modcache.load(file, KEY)._entries[0].state)
+    originals = list(modcache.load(file, KEY)._contents.entries[0].state)
 
     def is_right(_):
-        return torch.equal(run(x), expected) and all(map(torch.equal, run._entries[0].state, originals))
+        return torch.equal(run(x), expected) and all(map(torch.equal, run._contents.entries[0].state, originals))
 
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(is_right, range(60)))
@@ -138,11 +138,11 @@ def test_threads_that_bring_weights_back_while_others_let_go(file, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_brings_them_back(file):
     run, x, expected = lean(file)
-    originals = list(modcache.load(file, KEY)._entries[0].state)
+    originals = list(modcache.load(file, KEY)._contents.entries[0].state)
     if not (child := os.fork()):
         is_right = False
         try:
-            is_right = all(map(torch.equal, run._entries[0].state, originals)) and torch.allclose(run(x), expected)
+            is_right = all(map(torch.equal, run._contents.entries[0].state, originals)) and torch.allclose(run(x), expected)
         finally:
             os._exit(not is_right)
     assert os.waitpid(child, 0)[1] == 0 and count_let_go(run) == LAYERS

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torch_modcache.cli import cache, devices, encryption, selftest, serving
+from torch_modcache.cli import cache, devices, encryption, packing, selftest, serving
 from torch_modcache.cpp import cmake_dir
 from torch_modcache.encryption.keys import looks_like_a_key
 from torch_modcache.errors import ModcacheError
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     cache.add_commands(commands)
     devices.add_commands(commands)
     encryption.add_commands(commands)
+    packing.add_commands(commands)
     serving.add_commands(commands)
     selftest.add_commands(commands)
     cmake = commands.add_parser("cmake-dir", help="print the folder of the C++ loader's CMake package")

@@ -160,6 +160,11 @@ class Router:
         present = ([route for route in routes if not route.device.health.absence] for routes in self.routes)
         return any(routes and routes[0].obstacle() for routes in present)
 
+    def has_devices(self) -> bool:
+        """Whether each subgraph has somewhere to run now."""
+        has_lost_a_home = any(home.health.fault and home.torch_device != "cpu" for home in self._homes)
+        return not has_lost_a_home and all(any(not route.obstacle() for route in routes) for routes in self.routes)
+
     def recheck(self) -> None:
         """Probes whatever has failed, without waiting for its turn."""
         for health in self._healths():

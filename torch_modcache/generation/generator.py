@@ -1,45 +1,17 @@
 """The `generate` of a packed model."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
-from torch_modcache.executor.growing import GrowingCaches
-from torch_modcache.executor.router import Router
 from torch_modcache.generation.config import GenerationConfig
 from torch_modcache.generation.sampling import TokenChoice
 from torch_modcache.generation.settings import Lengths, Settings
-from torch_modcache.generation.steps import ENCODE, PROMPT, TOKEN, UNCACHED, UNUSED
-from torch_modcache.plan.graph import TensorSpec, size_carrier
-from torch_modcache.plan.plan import symbol_values
-
-_TO_WARM_UP = "call warmup(fast.generate, ...) before packing, with enough tokens to pass any sliding window"
-_FROM_THE_CALLER = ("tokens", "mask", "source", "source mask")
-
-
-class StepPlan(Protocol):
-    """What a generator needs of a plan that has been loaded."""
-
-    router: Router
-    arguments: dict[str, Any]  # by the name of each feed
-
-    def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any: ...
-
-
-class PackedStep(NamedTuple):
-    stage: str
-    feeds: list[str]
-    plan: StepPlan
-
-    @property
-    def callers_arguments(self) -> dict[str, Any]:
-        return {name: one for name, one in self.plan.arguments.items() if name in _FROM_THE_CALLER}
-
-    def spec_of(self, feed: str) -> TensorSpec:
-        return self.plan.router.plan.inputs[self.feeds.index(feed)]
+from torch_modcache.generation.stepping import PackedStep, Steps
+from torch_modcache.generation.steps import ENCODE, PROMPT, UNCACHED
 
 
 class Request(NamedTuple):
@@ -56,10 +28,10 @@ class Request(NamedTuple):
 
 class Generator:
     def __init__(self, config: GenerationConfig, steps: list[PackedStep]) -> None:
-        self._steps = sorted(steps, key=lambda step: len(step.feeds))  # one that needs no mask is the faster
+        self.steps = sorted(steps, key=lambda step: len(step.feeds))  # one that needs no mask is the faster
         self.config = config
-        self._has_cache = all(step.stage != UNCACHED for step in self._steps)
-        self._device = self._steps[0].plan.router.plan.subgraphs[0].home
+        self._has_cache = all(step.stage != UNCACHED for step in self.steps)
+        self.device = self.steps[0].plan.router.plan.subgraphs[0].home
 
     def generate(self, input_ids: Any = None, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
         """Returns what the model's own `generate` does. A `streamer` gets `put` and `end`, as from transformers."""
@@ -75,7 +47,7 @@ class Generator:
 
     def first_steps(self) -> list[PackedStep]:
         return [
-            step for step in self._steps if step.stage in ((ENCODE,) if self.config.has_encoder else (PROMPT, UNCACHED))
+            step for step in self.steps if step.stage in ((ENCODE,) if self.config.has_encoder else (PROMPT, UNCACHED))
         ]
 
     def request(
@@ -83,7 +55,7 @@ class Generator:
     ) -> Request:
         config = self.config
         given, named = prompt_among(input_ids, named)
-        given, settings = given.to(self._device), config.settings.updated(named)
+        given, settings = given.to(self.device), config.settings.updated(named)
         if config.speech:
             settings = config.speech.settings_for(config.settings, named, config.position_limit or 0)
         elif settings.language is not None or settings.task is not None:
@@ -103,114 +75,77 @@ class Generator:
         if mask is not None and not self.config.speech:  # Whisper reads none
             if not isinstance(mask, torch.Tensor) or (given.ndim == 2 and mask.shape != given.shape):
                 raise InputMismatchError("attention_mask: expected the shape of input_ids")
-            return mask.to(self._device, torch.long).contiguous()
+            return mask.to(self.device, torch.long).contiguous()
         has_own_pad = settings.pad_token_id not in (None, *settings.eos_token_id)
         if self.config.infers_mask and has_own_pad and given.ndim == 2 and not given.is_floating_point():
             return (given != settings.filler).long().contiguous()
-        return torch.ones(given.shape[:2], dtype=torch.long, device=self._device)
+        return torch.ones(given.shape[:2], dtype=torch.long, device=self.device)
 
     def tokens(self, request: Request, all_logits: list[torch.Tensor] | None = None) -> Iterator[torch.Tensor]:
         """`all_logits` collects those of each call of the decoder."""
-        config, settings, mask = self.config, request.settings, request.mask
-        needed = [] if mask.all() else ["source mask" if config.has_encoder else "mask"]
-        steps, sequence = _Steps(self._steps, self._has_cache, needed, all_logits), request.given
+        config, mask, sequence = self.config, request.mask, request.given
+        steps = Steps(self.steps, [] if mask.all() else ["source mask" if config.has_encoder else "mask"])
+
+        def logits(tokens: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor, at: int = -1) -> torch.Tensor:
+            found = steps.logits(tokens, positions, mask, at)
+            if all_logits is not None:
+                all_logits.append(found.clone())
+            return found
+
         if config.has_encoder:
             steps.encode(request.given, mask)
-            sequence = self._decoder_prompt(request, steps)
+            sequence = self._decoder_prompt(request, logits)
             mask = torch.ones_like(sequence)
-        choice, positions = TokenChoice(settings, request.lengths, request.given, mask, request.seed), _positions(mask)
-        has_ended, past = torch.zeros(len(sequence), dtype=torch.bool, device=self._device), 0
-        while sequence.shape[1] < request.lengths.most:
-            chosen = choice.next(steps.logits(sequence, mask, positions, past), sequence)
-            chosen = chosen.masked_fill(has_ended, settings.filler)
-            has_ended = has_ended | choice.is_an_end(chosen)
-            past = sequence.shape[1] if self._has_cache and sequence.shape[1] != config.restart_length else 0
-            sequence = torch.cat([sequence, chosen[:, None]], 1)
+        rows, positions, past = Continuation(request, sequence, mask), _positions(mask), 0
+        while not rows.is_over:
+            length = rows.sequence.shape[1]
+            chosen = rows.extend(logits(rows.sequence[:, past:], positions[:, past:], mask))
+            past = length if self._has_cache and length != config.restart_length else 0
             positions = torch.cat([positions, positions[:, -1:] + 1], 1)
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            is_last = bool(has_ended.all())
             if not config.speech:
                 yield chosen
-            elif not is_last:  # Whisper returns no end tokens
-                config.speech.require_one_segment(sequence)
-                yield chosen.masked_fill(has_ended, settings.filler)
-            if is_last:
-                return
+            elif not all(rows.have_ended):  # Whisper returns no end tokens
+                config.speech.require_one_segment(rows.sequence)
+                yield chosen.masked_fill(torch.tensor(rows.have_ended, device=self.device), request.settings.filler)
 
-    def _decoder_prompt(self, request: Request, steps: "_Steps") -> torch.Tensor:
+    def _decoder_prompt(self, request: Request, logits: Callable[..., torch.Tensor]) -> torch.Tensor:
         known = [token or 0 for token in request.start_tokens]
-        prompt = torch.tensor(known, device=self._device).repeat(len(request.given), 1)
+        prompt = torch.tensor(known, device=self.device).repeat(len(request.given), 1)
         if self.config.speech and None in request.start_tokens:
             # The first position sees only the start token, so the prompt's own plan serves.
-            logits = steps.logits(prompt, mask := torch.ones_like(prompt), _positions(mask), past=0, position=0)
-            prompt[:, request.start_tokens.index(None)] = self.config.speech.language_in(logits)
+            mask = torch.ones_like(prompt)
+            language = self.config.speech.language_in(logits(prompt, _positions(mask), mask, at=0))
+            prompt[:, request.start_tokens.index(None)] = language
         return prompt
 
 
-class _Steps:
-    """Runs one plan after another on values that it keeps by name."""
+class Continuation:
+    """The rows of one call as they grow."""
 
-    def __init__(
-        self, steps: list[PackedStep], has_cache: bool, needed: list[str], all_logits: list[torch.Tensor] | None
-    ) -> None:
-        """`needed` names the masks that hide something."""
-        self._steps, self._has_cache, self._needed, self._all_logits = steps, has_cache, needed, all_logits
-        self._values, self._caches = dict[str, torch.Tensor](), GrowingCaches()
+    def __init__(self, request: Request, sequence: torch.Tensor, mask: torch.Tensor) -> None:
+        """`sequence` and `mask` are those of the decoder's prompt."""
+        self.sequence, self.have_ended, self._request = sequence, [False] * len(sequence), request
+        self.prompt_length = sequence.shape[1]
+        self._choice = TokenChoice(request.settings, request.lengths, request.given, mask, request.seed)
 
-    def encode(self, source: torch.Tensor, mask: torch.Tensor) -> None:
-        self._values.update({"source": source.contiguous(), "source mask": mask})
-        self._run(ENCODE)
+    @property
+    def is_over(self) -> bool:
+        return all(self.have_ended) or self.sequence.shape[1] >= self._request.lengths.most
 
-    def logits(
-        self, sequence: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, past: int, position: int = -1
-    ) -> torch.Tensor:
-        """For the token after that `position` of `sequence`. The cache holds its first `past` tokens."""
-        self._values.update(
-            tokens=sequence[:, past:].contiguous(),
-            positions=positions[:, past:].contiguous(),
-            mask=mask,
-            steps=torch.arange(past, sequence.shape[1], device=sequence.device),
-            past=size_carrier([past]),
-        )
-        self._run(TOKEN if past else PROMPT if self._has_cache else UNCACHED)
-        logits = self._values.pop("logits")[:, position]
-        if self._all_logits is not None:
-            self._all_logits.append(logits.clone())
-        return logits
-
-    def _run(self, stage: str) -> None:
-        values = self._values
-        for step in self._steps:
-            is_candidate = step.stage == stage and all(name in step.feeds for name in self._needed)
-            if is_candidate and (inputs := self._inputs_for(step)) is not None:
-                sizes = step.plan.router.plan.sizes_for([(tensor.shape, tensor.stride()) for tensor in inputs])
-                if sizes is not None:
-                    values.update(step.plan.run(inputs, sizes, self._caches))
-                    return
-        given = values["source" if stage == ENCODE else "tokens"]
-        call = f"{'padded ' * bool(self._needed)}{str(given.dtype).removeprefix('torch.')}{list(given.shape)}"
-        if stage == TOKEN:
-            call += f" after {len(values['past'])} tokens"
-        raise InputMismatchError(f"no packed plan takes {call}; {_TO_WARM_UP}")
-
-    def _inputs_for(self, step: PackedStep) -> list[torch.Tensor] | None:
-        plan, values = step.plan.router.plan, self._values
-        pairs = list(zip(step.feeds, plan.inputs, strict=True))
-        if not all(name == UNUSED or _is_of_its_kind(values.get(name), spec) for name, spec in pairs):
-            return None
-        sizes = plan.examples
-        if any(name == UNUSED and spec.shape for name, spec in pairs):  # it may share a size with the others
-            used = [(values[name], spec) for name, spec in pairs if name != UNUSED]
-            sizes = sizes | symbol_values([spec for _, spec in used], [(one.shape, one.stride()) for one, _ in used])
-        return [spec.zeros(sizes) if name == UNUSED else values[name] for name, spec in pairs]
+    def extend(self, logits: torch.Tensor) -> torch.Tensor:
+        """Returns the next token of each row."""
+        settings, chosen = self._request.settings, self._choice.next(logits, self.sequence)
+        if any(self.have_ended):
+            chosen = chosen.masked_fill(torch.tensor(self.have_ended, device=chosen.device), settings.filler)
+        pairs = zip(self.have_ended, chosen.tolist(), strict=True)
+        self.have_ended = [has_ended or token in settings.eos_token_id for has_ended, token in pairs]
+        self.sequence = torch.cat([self.sequence, chosen[:, None]], 1)
+        return chosen
 
 
 def _positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)
-
-
-def _is_of_its_kind(tensor: torch.Tensor | None, spec: TensorSpec) -> bool:
-    return tensor is not None and tensor.ndim == len(spec.shape) and tensor.dtype is getattr(torch, spec.dtype)
 
 
 def prompt_among(first: Any, named: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:

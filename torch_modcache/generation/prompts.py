@@ -40,14 +40,16 @@ def other_calls(model: Any, generate: Callable[..., Any], args: Any, kwargs: dic
         output = short(token, _NEW_TOKENS, **{huggingface.MASK: torch.ones_like(token)}, return_dict_in_generate=True)
         return huggingface.emptied(huggingface.cache_to_go_on_from(output), model)
 
-    return list(_calls_on_tokens(short, cache_for_a_chat, token, window))
+    return list(_calls_on_tokens(short, cache_for_a_chat, tensor[0], window))
 
 
 def _calls_on_tokens(
-    generate: Callable[..., Any], new_cache: Callable[[], dict[str, Any]], token: torch.Tensor, window: int | None
+    generate: Callable[..., Any], new_cache: Callable[[], dict[str, Any]], row: torch.Tensor, window: int | None
 ) -> Iterator[Callable[[], Any]]:
     def call(batch: int, length: int, padding: int, new_tokens: int = _NEW_TOKENS, **others: Any) -> Any:
-        tokens = token.repeat(batch, length)
+        # The user's own tokens, since a lowered precision is chosen by what it does to them.
+        places = torch.arange(batch, device=row.device)[:, None] + torch.arange(-length, 0, device=row.device)
+        tokens = row[places % len(row)]
         mask = torch.ones_like(tokens)
         mask[0, :padding] = 0
         return generate(tokens, new_tokens, **{huggingface.MASK: mask}, **others)

@@ -6,7 +6,7 @@ import torch
 
 from torch_modcache.generation.settings import Lengths, Settings
 from torch_modcache.native.library import MissingLibrary, why_missing
-from torch_modcache.native.token_rules import TokenRules, Tokens
+from torch_modcache.native.token_rules import TokenRules, Tokens, best_tokens
 
 _NEED_THE_LIBRARY = (
     *("min_p", "repetition_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids"),
@@ -22,7 +22,8 @@ class TokenChoice:
     ) -> None:
         """`given` is the call's input, and `mask` is that of the decoder's prompt."""
         self._do_sample, self._device = settings.do_sample, mask.device
-        self._ends = torch.tensor(settings.eos_token_id, dtype=torch.long, device=mask.device)
+        self._takes_the_best = mask.is_cpu and not (settings.do_sample or why_missing() or _has_rules(settings))
+        self._least_length = lengths.least
         self._generator = None if seed is None else torch.Generator(mask.device).manual_seed(seed)
         if not (reason := why_missing()):
             self._scores = _rules(settings, lengths, given, mask).scores
@@ -32,13 +33,16 @@ class TokenChoice:
             self._scores = partial(_scores_without_the_library, settings, lengths)
 
     def next(self, logits: torch.Tensor, sequence: torch.Tensor) -> torch.Tensor:
+        if self._takes_the_best and sequence.shape[1] >= self._least_length:
+            return torch.tensor(best_tokens(logits), device="cpu")
         scores = self._scores(logits, sequence).to(self._device)
         if not self._do_sample:
             return scores.argmax(1)
         return torch.multinomial(scores.softmax(1), 1, generator=self._generator)[:, 0]
 
-    def is_an_end(self, tokens: torch.Tensor) -> torch.Tensor:
-        return torch.isin(tokens, self._ends)
+
+def _has_rules(settings: Settings) -> bool:
+    return any(name in _NEED_THE_LIBRARY for name in settings.to_json())
 
 
 def _rules(settings: Settings, lengths: Lengths, given: torch.Tensor, mask: torch.Tensor) -> TokenRules:

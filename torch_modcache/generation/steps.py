@@ -99,11 +99,11 @@ def step_of(held: HeldPlan, module: torch.nn.Module, model: torch.nn.Module) -> 
     gives = {feed: _position(main, outputs)}
     # A forward that is given no cache may return one.
     for _, feed, value in (*named(result), *named(kwargs)):
-        if _is_of_the_cache(feed) and (position := _position(value, outputs)) >= 0:
+        if is_of_the_cache(feed) and (position := _position(value, outputs)) >= 0:
             gives[str(feed)] = position
     if any(gives.get(feeds[append.input]) != append.output for append in plan.appends):
         raise NoStep("it moves a tensor of the cache to another place")
-    takes_cache, gives_cache = any(map(_is_of_the_cache, feeds.values())), any(map(_is_of_the_cache, gives))
+    takes_cache, gives_cache = any(map(is_of_the_cache, feeds.values())), any(map(is_of_the_cache, gives))
     stage = ENCODE if is_encoder else TOKEN if takes_cache else PROMPT if gives_cache else UNCACHED
     return Step(stage, [feeds[position] for position in range(len(inputs))], gives, prompt_name, options)
 
@@ -119,7 +119,7 @@ def options_among(kwargs: Mapping[str, Any], module: torch.nn.Module) -> dict[st
     }
 
 
-def _is_of_the_cache(feed: str | None) -> bool:
+def is_of_the_cache(feed: str | None) -> bool:
     return bool(feed and feed.startswith("cache."))
 
 

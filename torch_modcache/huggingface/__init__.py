@@ -12,7 +12,7 @@ from torch_modcache.packages import Packages
 ENCODINGS = "_encodings"
 # The method that calls forward once for each token.
 GENERATE = "generate"
-MASK = "attention_mask"
+TOKENS, MASK = "input_ids", "attention_mask"
 PROMPTS = ("inputs", "input_ids", "input_features", "input_values", "pixel_values")
 CALLERS_OF_MODELS = ("transformers", "diffusers")
 _TRANSFORMERS = Packages("transformers")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,7 +55,18 @@ class PackedPlan:
         self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
         self._has_run = False
 
+    @cached_property
+    def is_rounded(self) -> bool:
+        """Whether it computes with fewer than 32 bits anywhere."""
+        graphs = self.router.plan.graphs.values()
+        return any(graph.lowered or graph.dtypes() & {"bfloat16", "float16"} for graph in graphs)
+
     def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any:
+        return self._build(self.outputs(inputs, sizes, caches), self._at_sizes(sizes).numbers)
+
+    def outputs(
+        self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None
+    ) -> list[torch.Tensor]:
         session, sized = self._session, self._at_sizes(sizes)
         use = Use(self, sized)
         with torch.no_grad(), internals.DisableAutocast() if current_autocast() else contextlib.nullcontext():
@@ -62,13 +74,15 @@ class PackedPlan:
             run = self._lean_calls.compute(sized, schedule, inputs, caches)
             run = run or self._compute_with_all_weights(use, schedule, inputs, caches)
             results = sized.finish(run.values, caches)
-            result = self._build(results if caches else self._on_their_own(results, inputs), sized.numbers)
+            results = results if caches else self._on_their_own(results, inputs)
         if not self._has_run:  # preparing the weights and checking the code have made large temporaries
             self._has_run = True
             return_free_memory()
-        session.conclude(answer := Answer(result, run.ran_code, sized))
-        return session.journal.count(answer)
+        session.conclude(answer := Answer(results, run.ran_code, sized))
+        session.journal.count(answer)
+        return results
 
+    @cached_property
     def output_specs(self) -> list[TensorSpec]:
         plan = self.router.plan
         specs = [*plan.inputs, *self._state_specs]

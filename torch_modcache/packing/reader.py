@@ -1,9 +1,10 @@
 """Loads and runs a packed model."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -17,7 +18,8 @@ from torch_modcache.encryption.tensors import views_of
 from torch_modcache.errors import DamagedFileError, InputMismatchError, ModcacheError, UnsupportedFileError
 from torch_modcache.executor.transfers import transfer
 from torch_modcache.generation.config import GenerationConfig
-from torch_modcache.generation.generator import Generator, PackedStep
+from torch_modcache.generation.generator import Generator
+from torch_modcache.generation.stepping import PackedStep
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.guards.structure import describe
 from torch_modcache.native.library import why_missing
@@ -26,12 +28,19 @@ from torch_modcache.packing import versions
 from torch_modcache.packing.devices import usable_home
 from torch_modcache.packing.matching import closest_match, signature_of
 from torch_modcache.packing.packed_plan import PackedPlan
+from torch_modcache.packing.packed_text import PackedText
 from torch_modcache.packing.programs import require_valid_program
 from torch_modcache.packing.trees import by_name, decode_signature
 from torch_modcache.packing.weights import PackedWeights
 from torch_modcache.plan.graph import Graph, TensorSpec
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.session.session import Session
+
+_WHY_MISSING = {
+    **dict.fromkeys(("generate", "stream"), "it had not generated when it was packed"),
+    "chat": "it was not packed as a generator, with a tokenizer that has a chat template",
+    "encode": "it was not packed as an embedder, with a tokenizer",
+}
 
 
 def load(
@@ -71,10 +80,8 @@ def unpack(members: list[memoryview], options: Options, allow_compile: bool, sec
     try:
         session = Session(options, secret, _checked_code(manifest, graphs, members[2], allow_compile))
         weights = {name: _weight(spans[name], TensorSpec(*spec)) for name, spec in manifest["layouts"].items()}
-        load_plan = partial(PackedPlan, graphs=graphs, weights=PackedWeights(weights, members[3]), session=session)
-        generator = generator_in(manifest, load_plan) if "generation" in manifest else None
-        entries = list(map(load_plan, fields.as_list(manifest["entries"], "plans", not generator, len(members[0]))))
-        return PackedModel(str(manifest["name"]), decode_signature(manifest["signature"]), entries, session, generator)
+        fields.as_list(manifest["entries"], "plans", "generation" not in manifest, len(members[0]))
+        return PackedModel(contents_of(manifest, graphs, members[2], PackedWeights(weights, members[3]), session))
     except ModcacheError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
@@ -92,7 +99,40 @@ def _checked_code(manifest: dict[str, Any], graphs: Any, data: memoryview, allow
     return PackedCode(programs, manifest["code"], data, allow_compile)
 
 
-def generator_in(manifest: dict[str, Any], load_plan: Callable[[Any], PackedPlan]) -> Generator:
+class Contents(NamedTuple):
+    name: str
+    signature: inspect.Signature
+    entries: list[PackedPlan]
+    generator: Generator | None
+    text: PackedText | None
+    context: int | None  # the most tokens in a row, if the model says so
+    weight_bytes: int
+    session: Session
+
+    @property
+    def plans(self) -> list[Any]:
+        return [*self.entries, *(step.plan for step in (self.generator.steps if self.generator else ()))]
+
+    def signatures(self) -> list[str]:
+        texts = [signature_of(entry.router.plan, entry.arguments) for entry in self.entries]
+        steps = self.generator.first_steps() if self.generator else []
+        lines = (f"generate: {signature_of(step.plan.router.plan, step.callers_arguments)}" for step in steps)
+        return [*texts, *dict.fromkeys(lines)]  # steps can differ in what the caller does not pass
+
+
+def contents_of(manifest: Any, graphs: Any, code: memoryview, weights: PackedWeights, session: Session) -> Contents:
+    load_plan = partial(PackedPlan, graphs=graphs, weights=weights, session=session)
+    generator = _generator_in(manifest, load_plan) if "generation" in manifest else None
+    entries = list(map(load_plan, manifest["entries"]))
+    text = PackedText(manifest["text"], code, entries, generator) if "text" in manifest else None
+    context = manifest.get("context", generator.config.position_limit if generator else None)
+    signature = decode_signature(manifest["signature"])
+    specs = [TensorSpec(*spec) for spec in manifest["layouts"].values()]
+    size = sum(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs)
+    return Contents(str(manifest["name"]), signature, entries, generator, text, context and int(context), size, session)
+
+
+def _generator_in(manifest: dict[str, Any], load_plan: Callable[[Any], PackedPlan]) -> Generator:
     data = manifest["generation"]
     steps = [
         PackedStep(one["stage"], [name for name, _ in one["arguments"]], load_plan(one)) for one in data["entries"]
@@ -113,49 +153,40 @@ def _weight(span: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 class PackedModel:
     """Call it as the model was called. `report` and `wait` take it too."""
 
-    __slots__ = ("__weakref__", "_entries", "_generator", "_name", "_session", "_signature")
+    __slots__ = ("__weakref__", "_contents")
 
-    def __init__(
-        self,
-        name: str,
-        signature: inspect.Signature,
-        entries: list[PackedPlan],
-        session: Session,
-        generator: Generator | None,
-    ) -> None:
-        self._generator = generator
-        self._name, self._signature, self._entries, self._session = name, signature, entries, session
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return self._signature
+        return self._contents.signature
 
     def __repr__(self) -> str:
-        return f"<packed {self._name}{self._signature}>"
+        return f"<packed {self._contents.name}{self.__signature__}>"
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a packed model cannot be pickled or copied; load its file again")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._entries:
+        if not (entries := self._contents.entries):
             raise InputMismatchError("this model was packed only for generate")
-        arguments = by_name(self._signature, args, kwargs)
-        entry, match = closest_match(
-            ((one, one.arguments, arguments) for one in self._entries), describe(current_autocast())
-        )
+        arguments = by_name(self.__signature__, args, kwargs)
+        entry, match = closest_match(((one, one.arguments, arguments) for one in entries), describe(current_autocast()))
         return entry.run(match.tensors, match.sizes)
 
     def signatures(self) -> list[str]:
         """The arguments that each plan takes, as text."""
-        texts = [signature_of(entry.router.plan, entry.arguments) for entry in self._entries]
-        steps = self._generator.first_steps() if self._generator else []
-        lines = (f"generate: {signature_of(step.plan.router.plan, step.callers_arguments)}" for step in steps)
-        return [*texts, *dict.fromkeys(lines)]  # steps can differ in what the caller does not pass
+        return self._contents.signatures()
 
     def __getattr__(self, name: str) -> Any:
-        """`generate` and `stream` exist only if the model had generated before it was packed."""
-        if name not in ("generate", "stream"):
+        """`generate`, `stream`, `chat` and `encode` exist only if the file has what they need."""
+        if name not in _WHY_MISSING:
             raise AttributeError(f"a packed model has no {name}")
-        if self._generator is None:
-            raise AttributeError(f"this model has no {name}, because it had not generated when it was packed")
-        return getattr(self._generator, name)
+        owner: Any = self._contents.generator
+        if name in ("chat", "encode"):
+            text = self._contents.text
+            owner = text and (text.embedder if name == "encode" else text.can_chat and text.generator)
+        if not owner:
+            raise AttributeError(f"this model has no {name}, because {_WHY_MISSING[name]}")
+        return getattr(owner, name)

@@ -86,6 +86,17 @@ def tree_of(outline: Outline, leaves: Sequence[Any], varying: Container[str] = (
     return convert(outline)
 
 
+def with_numbers(tree: Any, numbers: Mapping[int, Any]) -> Any:
+    """The tree of a result, with the values that its numbers have in one call."""
+    if isinstance(tree, list):
+        return [with_numbers(part, numbers) for part in tree]
+    if not (isinstance(tree, dict) and numbers):
+        return tree
+    if "number" in tree:
+        return {"value": literal(numbers[tree["number"]])}
+    return {key: with_numbers(part, numbers) for key, part in tree.items()}
+
+
 def leaves_of(tree: Tree, path: str, with_names: bool = False) -> Iterator[tuple[str, Tree]]:
     """Under paths such as "states[0]" and "batch.ids". `with_names` uses a named tuple's names for its items."""
     if "items" in tree:

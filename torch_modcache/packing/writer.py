@@ -3,12 +3,11 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torch_modcache import internals
+from torch_modcache import huggingface, internals
 from torch_modcache.compiler.packed_code import PackedCode
 from torch_modcache.encryption import container
 from torch_modcache.encryption.container import Member, Sealing
@@ -19,18 +18,18 @@ from torch_modcache.encryption.tensors import as_member
 from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import ModcacheError
 from torch_modcache.generation.check import require_the_models_tokens
-from torch_modcache.generation.generator import Generator
 from torch_modcache.generation.held_steps import HeldStep, generation_of, is_for_generation
 from torch_modcache.generation.steps import TOKEN, UNCACHED, Step
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
+from torch_modcache.huggingface.tokenizers import is_sentence_transformer
 from torch_modcache.options import Options
 from torch_modcache.packing import versions
 from torch_modcache.packing.code import CodeMember, Need
-from torch_modcache.packing.packed_plan import PackedPlan
-from torch_modcache.packing.reader import generator_in
+from torch_modcache.packing.reader import Contents, contents_of
 from torch_modcache.packing.returned_arguments import as_a_plain_result
 from torch_modcache.packing.small_weights import SmallWeights
+from torch_modcache.packing.text_sealing import sealed_text
 from torch_modcache.packing.trees import Tree, by_name, encode_signature, tree_of, value_of
 from torch_modcache.packing.weights import PackedWeights
 from torch_modcache.partial.children import hooked_modules
@@ -58,11 +57,13 @@ def pack(
     sign: KeyLike | None = None,
     isa: Literal["native", "avx2"] = "native",
     expires: End = None,
+    tokenizer: Any = None,
 ) -> Any:
     """Writes every plan that the wrapper holds, with its code and weights, as one encrypted file. Returns the key.
 
     `key`, `expires_in`, `expires` and `sign` are as for `save_encrypted`. `isa` changes nothing, since the CPU's
-    programs serve every supported processor.
+    programs serve every supported processor. A `tokenizer` is sealed in the file with its chat template, so that the
+    loaded model has `encode` or `chat`. A SentenceTransformer brings its own.
     """
     dispatcher, sealing = dispatcher_of(fast), Sealing.of(key, expires_in, sign, expires)
     sealing.require_writable(path)
@@ -91,7 +92,7 @@ def pack(
     step_entries = [_stored_plan(packable, weights) | step.to_json() for packable, step in steps]
     graphs = {key: one for entry in (*entries, *step_entries) for key, one in entry["plan"].pop("graphs").items()}
     collected = CodeMember(dispatcher.session, list(_needs([*held, *(packable for packable, _ in steps)])))
-    code = bytes(collected.data)
+    code = collected.data
     manifest: dict[str, Any] = {
         "version": versions.WITH_PROGRAMS,
         "name": type(dispatcher.model).__name__,
@@ -100,15 +101,21 @@ def pack(
         "layouts": {name: TensorSpec.of(tensor) for name, tensor in weights.values()},
         "programs": collected.programs,
         "code": collected.code,
+        "context": huggingface.position_limit(dispatcher.model),
     }
     if generation:
         manifest["generation"] = {**generation.config.to_json(), "entries": step_entries}
-        generator = _as_loaded(manifest, graphs, code, dict(weights.values()))
-        for gap in require_the_models_tokens(generator, dispatcher.model, generation.steps):
-            dispatcher.session.journal.warn_once("pack prompts", gap)
+    has_text, journal = tokenizer is not None or is_sentence_transformer(dispatcher.model), dispatcher.session.journal
+    loaded = _as_loaded(manifest, graphs, bytes(code), dict(weights.values())) if generation or has_text else None
+    if loaded and loaded.generator and generation:
+        for gap in require_the_models_tokens(loaded.generator, dispatcher.model, generation.steps):
+            journal.warn_once("pack prompts", gap)
+    if loaded and has_text and (text := sealed_text(dispatcher.model, tokenizer, loaded, journal)):
+        manifest["text"] = {**text.description, "start": len(code), "stop": len(code) + len(text.tokenizer)}
+        code = code + text.tokenizer
     # With the memory as it lies, since code relies on the strides.
     stored = as_member({name: span_of(tensor) for name, tensor in weights.values()})
-    members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(code), stored]
+    members = [Member.of(to_json(manifest)), Member.of(to_json(graphs)), Member.of(bytes(code)), stored]
     container.write(path, MODEL, members, sealing)
     return sealing.keys
 
@@ -181,14 +188,13 @@ def _packable_step(step: HeldStep, small_weights: SmallWeights) -> _Packable:
     return _Packable(step.held, carry_layouts(plan), [], state, run_at)
 
 
-def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch.Tensor]) -> Generator:
-    """The generator that `load` would make of the file, but on the model's own weights."""
+def _as_loaded(manifest: Any, graphs: Any, code: bytes, weights: dict[str, torch.Tensor]) -> Contents:
+    """What `load` would make of the file, but on the model's own weights."""
     manifest, graphs = json.loads(to_json(manifest)), json.loads(to_json(graphs))
     packed_code = PackedCode(manifest["programs"], manifest["code"], memoryview(code), may_write_files=False)
     session = Session(Options("eager", cache=False, freeze=True), None, packed_code)
     detached = PackedWeights({name: tensor.detach() for name, tensor in weights.items()})
-    load_plan = partial(PackedPlan, graphs=graphs, weights=detached, session=session)
-    return generator_in(manifest, load_plan)
+    return contents_of(manifest, graphs, memoryview(code), detached, session)
 
 
 def _entry(

@@ -11,7 +11,7 @@ from torch_modcache.encryption.keys import VerifyKey
 from torch_modcache.encryption.licenses import License
 from torch_modcache.errors import ExpiredError, ModcacheError
 
-logger = logging.getLogger("torch_modcache")
+logger = logging.getLogger("torch_modcache.server")
 
 
 class Permission:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ DATATYPES = {
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 MOST_TENSORS, _MOST_DIMENSIONS, _LARGEST_SIZE = 1024, 16, 2**31
+MOST_VALUES = 1 << 21  # in the JSON of one request
+_NOT_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}  # as answers spell them
 
 
 class BadMessage(ValueError):
@@ -44,39 +46,55 @@ def parameters_of(holder: Mapping[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def encode(message: Message, role: str, as_text: Collection[str] = ()) -> tuple[bytes, dict[str, str]]:
-    """`role` is "inputs" or "outputs". Returns the body and its headers."""
-    listed = []
+class Body(NamedTuple):
+    parts: list[bytes | memoryview]
+    headers: dict[str, str]
+
+
+def encode_request(message: Message) -> Body:
     blobs: list[memoryview] = []
-    for name, tensor in message.tensors.items():
-        if tensor.dtype not in NAMES:
-            raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")
-        item: dict[str, Any] = {"name": name, "datatype": NAMES[tensor.dtype], "shape": list(tensor.shape)}
-        if name in as_text:
-            if tensor.is_complex():
-                raise BadMessage(f"{name} is complex, so ask for it as binary data")
-            item["data"] = tensor.resolve_neg().reshape(-1).tolist()
-        else:
-            blobs.append(bytes_of(tensor))
-            item["parameters"] = {"binary_data_size": tensor.nbytes}
-        listed.append(item)
-    head = json.dumps({**message.fields, role: listed}).encode()
-    if not blobs:
-        return head, {"Content-Type": "application/json"}
-    return b"".join([head, *blobs]), {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(head))}
+    listed = [item_for(name, tensor, blobs) for name, tensor in message.tensors.items()]
+    return body_of([json.dumps({**message.fields, "inputs": listed}).encode()], blobs)
+
+
+def item_for(name: str, tensor: torch.Tensor, blobs: list[memoryview] | None) -> dict[str, Any]:
+    """Its data goes to the `blobs`, if there are any."""
+    if tensor.dtype not in NAMES:
+        raise BadMessage(f"{name} has the dtype {tensor.dtype}, which the protocol lacks")
+    item: dict[str, Any] = {"name": name, "datatype": NAMES[tensor.dtype], "shape": list(tensor.shape)}
+    if blobs is not None:
+        blobs.append(bytes_of(tensor))
+        item["parameters"] = {"binary_data_size": tensor.nbytes}
+    return item
+
+
+def body_of(head: list[bytes], blobs: list[memoryview]) -> Body:
+    binary = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(sum(map(len, head)))}
+    return Body([*head, *blobs], binary if blobs else {"Content-Type": "application/json"})
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    """Each value takes dozens of bytes as an object of Python's, and no other thread runs while they are made."""
+    if len(text) > MOST_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > MOST_VALUES:
+        raise BadMessage(f"JSON may have {MOST_VALUES} values at most; send large tensors as binary data")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise BadMessage(f"the body must be JSON, or start with as much of it as {HEADER_LENGTH} says") from None
+    if not isinstance(fields, dict):
+        raise BadMessage("the body must be a JSON object")
+    return fields
 
 
 def decode(body: bytes, header_length: str | None, role: str) -> Message:
+    """`role` is "inputs" or "outputs"."""
     if header_length is not None and not (
         header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= len(body)
     ):
         raise BadMessage(f"{HEADER_LENGTH} must be a number of bytes within the body")
     start = len(body) if header_length is None else int(header_length)
-    try:
-        fields = json.loads(body[:start])
-    except (ValueError, RecursionError):
-        raise BadMessage(f"the body must be JSON, or start with as much of it as {HEADER_LENGTH} says") from None
-    listed = fields.pop(role, None) if isinstance(fields, dict) else None
+    fields = parse_object(body[:start])
+    listed = fields.pop(role, None)
     if not isinstance(listed, list) or len(listed) > MOST_TENSORS:
         raise BadMessage(f"{role} must be a list of at most {MOST_TENSORS} tensors")
     tensors: dict[str, torch.Tensor] = {}
@@ -118,6 +136,8 @@ def _from_bytes(data: memoryview, dtype: torch.dtype, shape: list[int]) -> torch
 
 def _from_text(name: str, data: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
     try:
+        if isinstance(data, list) and dtype.is_floating_point and str in set(map(type, data)):
+            data = [_NOT_FINITE.get(value, value) for value in data]
         tensor = torch.tensor(data, dtype=dtype, device="cpu")
         # Torch would round 1.5 down, and wrap a number that does not fit.
         if isinstance(data, list) and (dtype.is_floating_point or tensor.tolist() == data):

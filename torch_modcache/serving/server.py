@@ -1,234 +1,151 @@
-"""The HTTP side of `torch-modcache serve`."""
+"""The HTTP side of `torch-modcache serve`: who is admitted, and how it starts and ends."""
 
 import asyncio
 import contextlib
 import hmac
-import json
 import logging
-import os
-import signal
-import socket
-import stat
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
-import torch
 from aiohttp import web
 
-from torch_modcache.devices.device import is_out_of_memory
-from torch_modcache.errors import ExpiredError, InputMismatchError, ModcacheError, NoDeviceError
-from torch_modcache.serving import protocol
-from torch_modcache.serving.addresses import Address
-from torch_modcache.serving.permission import Permission
-from torch_modcache.serving.protocol import BadMessage, Message
+from torch_modcache.errors import ModcacheError
+from torch_modcache.serving import metrics
+from torch_modcache.serving.exchange import Exchange
+from torch_modcache.serving.kserve_routes import MODEL_PATHS, KServeRoutes
+from torch_modcache.serving.listener import Listener
+from torch_modcache.serving.openai_routes import OpenAIRoutes
+from torch_modcache.serving.refusals import Refusal
 from torch_modcache.serving.service import Service
-from torch_modcache.version import __version__
+from torch_modcache.serving.text_calls import TextCalls
 
-logger = logging.getLogger("torch_modcache")
-_SECONDS_FOR_A_BODY, _SECONDS_TO_FINISH = 60, 600
-_LONGEST_ERROR = 2000
-
-
-class Limits(NamedTuple):
-    request_bytes: int
-    requests: int  # in flight
+_SECONDS_TO_FINISH, _SECONDS_FOR_AN_UNWANTED_CALL = 600, 1
+_CALLER_HAS_LEFT = 499  # as nginx logs it
+Handler = Callable[[Exchange], Awaitable[None]]
 
 
 class Server:
-    def __init__(self, service: Service, permission: Permission, token: str | None, limits: Limits) -> None:
-        self._service, self._permission, self._token, self._limits = service, permission, token, limits
-        # One thread, since each call uses all the cores. Generations take turns with other calls token by token.
-        self._worker = ThreadPoolExecutor(1, "modcache serving")
-        self._in_flight = 0
+    def __init__(self, service: Service, token: str | None) -> None:
+        self._service, self._token, self._limits = service, token, service.limits
+        self._in_flight, self._stopping = 0, asyncio.Event()
+        # A cluster's probes have no token.
+        readiness = ("/v2/health/ready", *(f"{model}/ready" for model in MODEL_PATHS))
+        self._probes: dict[str, Handler] = {"/v2/health/live": self._live, **dict.fromkeys(readiness, self._ready)}
+        self._handlers: dict[tuple[str, str], Handler] = {
+            **{("GET", path): handler for path, handler in self._probes.items()},
+            ("GET", "/metrics"): self._metrics,
+            **KServeRoutes(service, texts := TextCalls(service)).handlers(),
+            **OpenAIRoutes(service, texts).handlers(),
+        }
+        service.metrics.add_gauge("requests_in_flight", "Calls that have been admitted.", lambda: self._in_flight)
+        service.metrics.add_gauge("ready", "Whether the server may answer calls.", self._is_ready)
 
-    async def serve(self, address: Address) -> None:
-        """Until SIGTERM or Ctrl-C, and then until the calls in flight have their answers."""
-        stopping = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    def stop(self) -> None:
+        """In the server's event loop."""
+        self._stopping.set()
+
+    async def serve(self, listener: Listener, announce: Callable[[], None]) -> bool:
+        """Until `stop`, and then until the calls in flight have their answers.
+
+        False: the model is still in a call, for which nobody waits.
+        """
+        worker = self._service.start()
         quiet = logging.Logger("aiohttp", logging.CRITICAL)  # it would log a traceback for each malformed request
-        runner = web.AppRunner(self._application(), access_log=None, logger=quiet, shutdown_timeout=_SECONDS_TO_FINISH)
+        runner = web.AppRunner(
+            self._application(), access_log=None, logger=quiet, handler_cancellation=True, shutdown_timeout=1
+        )
         await runner.setup()
-        site = web.SockSite(runner, listener := _listener(address))
-        await site.start()
-        bound = address if address.path else address._replace(port=listener.getsockname()[1])
-        print(f"Serving {self._service.name} at {bound}.", flush=True)
-        await stopping.wait()
+        await (site := web.SockSite(runner, listener.socket, backlog=1024)).start()
+        announce()
+        await self._stopping.wait()
+        listener.give_up_the_path()
         await site.stop()
         # A body that is still arriving is in flight too, and aiohttp's own shutdown would stop reading it.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_FINISH):
-                self._limits = self._limits._replace(requests=0)
                 while self._in_flight:
                     await asyncio.sleep(0.01)
         await runner.cleanup()
-        if address.path:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(address.path)
+        return worker.stop(_SECONDS_FOR_AN_UNWANTED_CALL)
 
     def _application(self) -> web.Application:
-        application = web.Application(middlewares=[self._guarded], client_max_size=self._limits.request_bytes)
-        routes = [web.get("/v2/health/live", self._live), web.get("/v2/health/ready", self._ready)]
-        routes.append(web.get("/v2", self._about_the_server))
-        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-            routes += [web.get(model, self._about_the_model), web.get(f"{model}/ready", self._ready)]
-            routes += [web.post(f"{model}/infer", self._infer), web.post(f"{model}/generate_stream", self._stream)]
-        application.add_routes(routes)
+        """Its router only finds the route, so that a request without one is refused and logged like any other."""
+        application = web.Application(middlewares=[self._answer], client_max_size=self._limits.request_bytes)
+        unused: Any = self._answer
+        application.add_routes(web.route(method, path, unused) for method, path in self._handlers)
         return application
 
     @web.middleware
-    async def _guarded(self, request: web.Request, handler: Callable[..., Any]) -> Any:
+    async def _answer(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        exchange, status = Exchange(request, self._limits), _CALLER_HAS_LEFT
         try:
-            self._admit(request)
-            return await handler(request)
-        except Exception as error:
-            status, body = _refusal(error)
-            return web.json_response(body, status=status)
+            status = await self._status_after_handling(exchange)
+        except ConnectionError:
+            return web.Response(status=status)
+        finally:
+            self._service.metrics.note_request(exchange, status)
+        assert exchange.response is not None
+        return exchange.response
 
-    def _admit(self, request: web.Request) -> None:
-        if request.path.startswith("/v2/health/"):  # a cluster's probes have no token
-            return
-        if self._token:
+    async def _status_after_handling(self, exchange: Exchange) -> int:
+        try:
+            handler = self._admitted(exchange.request)
+            with self._in_a_slot(exchange.request) if exchange.request.method == "POST" else contextlib.nullcontext():
+                await handler(exchange)
+            return 200
+        except ConnectionError:
+            raise
+        except Exception as error:
+            refusal = Refusal.of(error)
+        await exchange.refuse(refusal)
+        return refusal.status
+
+    def _admitted(self, request: web.Request) -> Handler:
+        match, name = request.match_info, self._service.name
+        path = match.route.resource.canonical if match.route.resource else ""
+        if self._token and path not in self._probes:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
                 raise web.HTTPUnauthorized(text="this server needs its token, as Authorization: Bearer TOKEN")
-        elif "Origin" in request.headers:  # any web page can send a request to a local port
+        elif "Origin" in request.headers and path not in self._probes:  # any web page can reach a local port
             raise web.HTTPForbidden(text="a web page needs a server with a token")
-        name = self._service.name
-        if (request.match_info.get("name", name), request.match_info.get("version", "1")) != (name, "1"):
+        if match.http_exception:
+            raise match.http_exception
+        if (match.get("name", name), match.get("version", "1")) != (name, "1"):
             raise web.HTTPNotFound(text=f"this server has only the model {name}, in version 1")
+        return self._handlers["POST" if request.method == "POST" else "GET", path]
 
-    async def _live(self, _: web.Request) -> web.Response:
-        return web.json_response({"live": True})
-
-    async def _ready(self, _: web.Request) -> web.Response:
-        self._permission.require()
-        return web.json_response({"name": self._service.name, "ready": True})
-
-    async def _about_the_server(self, _: web.Request) -> web.Response:
-        about = {"name": "torch-modcache", "version": __version__, "extensions": ["binary_tensor_data"]}
-        return web.json_response({**about, "models": [self._service.name]})
-
-    async def _about_the_model(self, _: web.Request) -> web.Response:
-        return web.json_response(self._service.metadata())
-
-    async def _infer(self, request: web.Request) -> web.Response:
-        async with self._taken_in(request) as message:
-            if self._service.wants_tokens(message):
-                tokens = [token async for token in self._tokens(request, message)]
-                result = self._service.with_prompt(message, tokens)
-            else:
-                result = await self._on_the_worker(self._service.call, message)
-            body, headers = _response_to(message, result, self._service.name)
-        return web.Response(body=body, headers=headers)
-
-    async def _stream(self, request: web.Request) -> web.StreamResponse:
-        """Server-sent events, each with the next token of every row."""
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        async with self._taken_in(request) as message:
-            last: dict[str, Any] = {"done": True}
-            try:
-                async for token in self._tokens(request, message):
-                    await response.prepare(request)
-                    await response.write(_event({"tokens": token.tolist()}))
-            except ConnectionError:  # the caller has read enough
-                return response
-            except Exception as error:
-                if not response.prepared:
-                    raise
-                last = _refusal(error)[1]
-            with contextlib.suppress(ConnectionError):
-                await response.prepare(request)
-                await response.write(_event(last))
-        return response
-
-    async def _tokens(self, request: web.Request, message: Message) -> AsyncIterator[torch.Tensor]:
-        tokens = self._service.tokens(message)
-        while request.transport and (token := await self._on_the_worker(next, tokens, None)) is not None:
-            yield token
-
-    @contextlib.asynccontextmanager
-    async def _taken_in(self, request: web.Request) -> AsyncIterator[Message]:
-        self._permission.require()
+    @contextlib.contextmanager
+    def _in_a_slot(self, request: web.Request) -> Iterator[None]:
+        self._service.require_permission()
         if (request.content_length or 0) > (most := self._limits.request_bytes):
             raise web.HTTPRequestEntityTooLarge(most, request.content_length or 0)
-        if not self._limits.requests:
-            raise web.HTTPServiceUnavailable(text="the server is stopping")
+        self._require_running()
         if self._in_flight >= self._limits.requests:
             raise web.HTTPTooManyRequests(text=f"the server has {self._limits.requests} calls in flight; try again")
         self._in_flight += 1
         try:
-            try:
-                async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-                    body = await request.read()
-            except TimeoutError:
-                raise web.HTTPRequestTimeout(text=f"the body did not arrive within {_SECONDS_FOR_A_BODY} s") from None
-            except web.RequestPayloadError:
-                raise BadMessage("the body is not encoded as its headers say") from None
-            yield protocol.decode(body, request.headers.get(protocol.HEADER_LENGTH), "inputs")
+            yield
         finally:
             self._in_flight -= 1
 
-    def _on_the_worker(self, function: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":
-        self._permission.require()
-        return asyncio.get_running_loop().run_in_executor(self._worker, function, *args)
+    def _require_running(self) -> None:
+        if self._stopping.is_set():
+            raise web.HTTPServiceUnavailable(text="the server is stopping")
 
+    def _is_ready(self) -> bool:
+        with contextlib.suppress(ModcacheError, web.HTTPException):
+            self._service.require_ready()
+            return not self._stopping.is_set()
+        return False
 
-def _response_to(request: Message, result: Message, model: str) -> tuple[bytes, dict[str, str]]:
-    asked = request.fields.get("outputs") or [{"name": name} for name in result.tensors]
-    if not (
-        isinstance(asked, list)
-        and all(isinstance(one, dict) and str(one.get("name")) in result.tensors for one in asked)
-    ):
-        raise BadMessage(f"outputs must be a list of objects, each with one of the names {', '.join(result.tensors)}")
-    by_default = request.parameters.get("binary_data_output", False)
-    as_text = {str(one["name"]) for one in asked if not protocol.parameters_of(one).get("binary_data", by_default)}
-    fields = {"model_name": model, "model_version": "1", **result.fields}
-    fields |= {"id": request.fields["id"]} if isinstance(request.fields.get("id"), str) else {}
-    tensors = {str(one["name"]): result.tensors[str(one["name"])] for one in asked}
-    return protocol.encode(Message(fields, tensors), "outputs", as_text)
+    async def _live(self, exchange: Exchange) -> None:
+        await exchange.send_json({"live": True})
 
+    async def _ready(self, exchange: Exchange) -> None:
+        self._require_running()
+        self._service.require_ready()
+        await exchange.send_json({"name": self._service.name, "ready": True})
 
-def _event(fields: dict[str, Any]) -> bytes:
-    return f"data: {json.dumps(fields)}\n\n".encode()
-
-
-def _refusal(error: Exception) -> tuple[int, dict[str, str]]:
-    """Only our own messages go out. One of torch's could quote a value that was computed from the weights."""
-    kind, text = type(error).__name__, str(error)
-    if isinstance(error, web.HTTPException):
-        status, kind, text = error.status, "ServerError", error.text or error.reason
-    elif isinstance(error, ExpiredError):
-        status = 403
-    elif isinstance(error, InputMismatchError | BadMessage):
-        status = 400
-    elif isinstance(error, NoDeviceError):
-        status, text = 503, "no device is left that can run the model"
-    elif is_out_of_memory(error):
-        status, kind, text = 413, "ServerError", "the call needs more memory than the server has"
-    elif isinstance(error, IndexError | RuntimeError | ValueError | ArithmeticError):
-        status, text = 400, f"the model refuses the values of its inputs, with {kind}"
-    else:
-        logger.error("a request has failed with %s", kind)
-        status, kind, text = 500, "ServerError", "the server has failed"
-    return status, {"error": text[:_LONGEST_ERROR], "kind": kind}
-
-
-def _listener(address: Address) -> socket.socket:
-    if not address.path:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        return socket.create_server((address.host, address.port), family=family)
-    listener = socket.socket(socket.AF_UNIX)
-    if os.path.lexists(address.path):
-        with socket.socket(socket.AF_UNIX) as probe:
-            if not stat.S_ISSOCK(os.lstat(address.path).st_mode) or not probe.connect_ex(address.path):
-                raise ModcacheError(f"{address.path} is a file, or another server listens there")
-        os.unlink(address.path)
-    # Callers are other users, as at a local port. The folder's permissions can narrow that.
-    mask = os.umask(0o111)
-    try:
-        listener.bind(address.path)
-    finally:
-        os.umask(mask)
-    return listener
+    async def _metrics(self, exchange: Exchange) -> None:
+        await exchange.send([self._service.metrics.text()], {"Content-Type": metrics.CONTENT_TYPE})

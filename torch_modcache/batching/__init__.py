@@ -1,0 +1,1 @@
+"""Runs the calls and generations of many callers together, so that no answer depends on the others."""

@@ -1,0 +1,162 @@
+"""Shows from a plan's graphs that each row of its results depends on that row of its inputs alone.
+
+No trial could show that: two callers may send the same row, and a maximum over the batch may matter only rarely.
+"""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_modcache.batching.row_rules import (
+    FILLING,
+    ON_NUMBERS_OF_ROWS,
+    ROWS,
+    RULES,
+    Mixes,
+    Operand,
+    Rows,
+    Step,
+    is_pointwise,
+    pointwise,
+)
+from torch_modcache.native.lowering.typed_graph import symbol_names, typed_graph
+from torch_modcache.operators.families import aten_name
+from torch_modcache.passes.operators import named_arguments
+from torch_modcache.plan.expressions import SymbolicArgument, evaluate, symbols_in
+from torch_modcache.plan.graph import Graph
+from torch_modcache.plan.plan import Plan
+from torch_modcache.symbolic.shapes import shapes_as_in_eager
+from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
+from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
+
+_FOR_A_SHAPE = ("size", "shape", "sizes", "repeats", "start", "end", "N")
+
+
+class Independence:
+    """What holds of one plan."""
+
+    def __init__(self, plan: Plan, batched: list[int]) -> None:
+        """The inputs at the positions `batched` have the batch first, and the others are the same for every row."""
+        self.obstacle: str | None = None  # to running the rows of several callers together
+        self.measures_its_length = False  # as dynamic rope scaling does, so that padding would change the result
+        self._plan, self._known = plan, dict[Any, list[Rows | None]]()
+        try:
+            self._follow_plan(batched)
+        except Mixes as mixes:
+            self.obstacle = str(mixes)
+
+    def _follow_plan(self, batched: list[int]) -> None:
+        plan = self._plan
+        firsts = [plan.inputs[position].shape[:1] for position in batched]
+        if not firsts or not all(first and isinstance(first[0], str) for first in firsts):
+            raise Mixes("its batch size is fixed")
+        self._batch_symbols = {first[0] for first in firsts}
+        later = (symbols_in(size) for spec in plan.inputs for size in spec.shape[1:])
+        if plan.updates or plan.random or plan.numbers or not self._batch_symbols.isdisjoint(set().union(*later)):
+            raise Mixes("it has state, draws random numbers, or uses the batch size for more than its rows")
+        self._sizes = self._sizes_with_a_telling_batch()
+        values: dict[int, Rows | None] = dict.fromkeys(batched, Rows(0))
+        for subgraph in plan.subgraphs:
+            given = tuple(map(values.get, subgraph.reads))
+            if (key := (subgraph.graph, given, *subgraph.symbols)) not in self._known:
+                self._known[key] = self._follow_graph(plan.graphs[subgraph.graph], subgraph.symbols, given)
+            values.update(zip(subgraph.writes, self._known[key], strict=True))
+        for value, view in plan.outputs:
+            if values.get(value) != Rows(0) or (view and not self._keeps_rows(value, view)):
+                raise Mixes("one of its results does not have the batch first")
+
+    def _sizes_with_a_telling_batch(self) -> dict[str, int]:
+        sizes = self._plan.examples | dict.fromkeys(self._batch_symbols, ROWS)
+        if any(size % ROWS == 0 for name, size in sizes.items() if name not in self._batch_symbols):
+            raise Mixes("it was traced at a size that hides the batch")
+        return sizes
+
+    def _keeps_rows(self, value: int, view: list[Any]) -> bool:
+        """Whether each row of a view lies within that row of its base."""
+        specs = dict(enumerate(self._plan.inputs))
+        for subgraph in self._plan.subgraphs:
+            specs.update(zip(subgraph.writes, self._plan.written_specs(subgraph), strict=True))
+        shape, strides = ([evaluate(number, self._sizes) for number in part] for part in view[:2])
+        row_stride = evaluate(specs[value].strides[0], self._sizes)
+        last = evaluate(view[2], self._sizes) + sum((n - 1) * by for n, by in zip(shape[1:], strides[1:], strict=True))
+        return shape[:1] == [ROWS] and strides[0] == row_stride > last
+
+    def _follow_graph(self, graph: Graph, symbols: list[str], given: tuple[Rows | None, ...]) -> list[Rows | None]:
+        own = dict(zip(graph.symbols, symbols, strict=True))
+        typed = _with_shapes(graph, {name: self._sizes[symbol] for name, symbol in own.items()})
+        batch = {symbol_names(graph)[name] for name, symbol in own.items() if symbol in self._batch_symbols}
+        rows = dict(zip(typed.find_nodes(op="placeholder")[bool(symbols) :], given, strict=True))
+        for node in typed.nodes:
+            if node.target is operator.getitem:
+                rows[node] = rows[node.args[0]]
+            elif node.op == "call_function":
+                try:
+                    rows[node] = self._follow_node(node, rows, batch)
+                except Mixes:
+                    raise Mixes(f"{node.target} may mix the rows") from None
+        results: Any = typed.output_node().args[0]
+        return [rows[node] for node in results]
+
+    def _follow_node(self, node: Any, rows: dict[fx.Node, Rows | None], batch: set[str]) -> Rows | None:
+        name, sources = aten_name(node.target), node.all_input_nodes
+        arguments = named_arguments(node.target, node.args, node.kwargs) if name else {"": [node.args, node.kwargs]}
+        sizes = {key: _symbols_among(value) for key, value in arguments.items()}
+        as_numbers = set().union(*(symbols for key, symbols in sizes.items() if key not in _FOR_A_SHAPE))
+        self.measures_its_length |= bool(as_numbers) or _reduces_sizes_alone(node, rows)
+        takes_the_batch_size = any(symbols & batch for symbols in sizes.values())
+        if not (takes_the_batch_size or any(rows[source] for source in sources)):
+            return None
+        rule = pointwise if name and is_pointwise(node.target) else RULES.get(name)
+        has_numbers = any(one and one.are_numbers for one in map(rows.get, sources))
+        if rule is None or as_numbers & batch or (has_numbers and name not in ON_NUMBERS_OF_ROWS | FILLING):
+            raise Mixes
+        if name == "slice" and takes_the_batch_size and _shape_of(node) != _shape_of(sources[0]):
+            raise Mixes
+        operands: list[Operand] = []
+
+        def operand_of(source: fx.Node) -> Any:
+            operands.append(Operand(_shape_of(source), rows[source]))
+            return operands[-1]
+
+        given = {key: _plain(fx.node.map_arg(value, operand_of), batch) for key, value in arguments.items()}
+        found = rule(Step(given, operands, shape := _shape_of(node)))
+        # The batch size is in one dimension, and nowhere else.
+        batched = [dim for dim, size in enumerate(shape) if size % ROWS == 0]
+        if batched != ([found.dim] if found else []) or (found and shape[found.dim] % (found.inner * ROWS)):
+            raise Mixes
+        return found
+
+
+def _with_shapes(graph: Graph, sizes: dict[str, int]) -> fx.Graph:
+    with contextlib.suppress(Exception), tracing_lock, torch.no_grad(), shapes_as_in_eager():
+        world = SymbolicWorld({})
+        with world.mode:
+            return typed_graph(graph, sizes, world)
+    raise Mixes("its graphs take only some batch sizes")
+
+
+def _shape_of(node: fx.Node) -> tuple[int, ...]:
+    value = node.meta[VALUE]
+    return tuple((value[0] if isinstance(value, list | tuple) else value).shape)
+
+
+def _symbols_among(argument: Any) -> set[str]:
+    items: list[Any] = []
+    fx.node.map_aggregate(argument, items.append)
+    return set().union(*(symbols_in(item.number) for item in items if isinstance(item, SymbolicArgument)))
+
+
+def _plain(argument: Any, batch: set[str]) -> Any:
+    if isinstance(argument, SymbolicArgument):
+        return ROWS if isinstance(argument.number, str) and argument.number in batch else argument
+    return list(argument) if isinstance(argument, list) else argument
+
+
+def _reduces_sizes_alone(node: fx.Node, rows: dict[fx.Node, Rows | None]) -> bool:
+    """Such as the largest position."""
+    value, sources = node.meta[VALUE], node.all_input_nodes
+    is_one_number = isinstance(value, torch.Tensor) and value.numel() == 1 and aten_name(node.target) not in FILLING
+    return is_one_number and any(not rows[one] and one.meta.get(IS_SIZED_BY_CALL) for one in sources)

@@ -1,0 +1,1 @@
+"""Text in and text out for a packed model, without transformers."""

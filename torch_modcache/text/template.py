@@ -1,0 +1,84 @@
+"""A chat template in Jinja's sandbox, with the names and rules that transformers gives to templates."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+
+from torch_modcache.errors import InputMismatchError, ModcacheError
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+Message = dict[str, str]
+
+
+class _Refusal(Exception):
+    """The template's own message, such as that roles must alternate."""
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """It marks the assistant's turns for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        """The `variables` are such as `bos_token`."""
+        extensions: list[Any] = [_GenerationTag, jinja2.ext.loopcontrols]
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+        try:
+            self._template = sandbox.from_string(source, {**variables, "tools": None, "documents": None})
+        except jinja2.TemplateError as error:
+            raise ModcacheError(f"the chat template is malformed: {error}") from None
+
+    def render(self, messages: list[Message], opens_a_reply: bool = True) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=opens_a_reply)
+        except _Refusal as refusal:
+            raise InputMismatchError(f"messages: {refusal}") from None
+        except Exception as error:  # whose message could quote the template
+            raise InputMismatchError(f"messages: the chat template fails with {type(error).__name__}") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise _Refusal(message)
+
+
+def checked_messages(messages: Any) -> list[Message]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputMismatchError('messages: expected a list such as [{"role": "user", "content": "Hello"}]')
+    return [_checked(message, f"messages[{position}]") for position, message in enumerate(messages)]
+
+
+def _checked(message: Any, path: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InputMismatchError(f"{path}: expected an object with a role and a content")
+    if not isinstance(role := message.get("role"), str) or role not in _ROLES:
+        raise InputMismatchError(f"{path}.role: expected one of {', '.join(_ROLES)}")
+    # Clients send an earlier reply back with all its empty fields.
+    if others := [name for name, value in message.items() if value and name not in ("role", "content")]:
+        raise InputMismatchError(f"{path}.{others[0]} is not supported")
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+        parts = [part.get("text") for part in content]
+        content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
+    if not isinstance(content, str):
+        raise InputMismatchError(f"{path}.content: expected a string, or a list of parts of the type text")
+    return {"role": _ROLES[role], "content": content}
