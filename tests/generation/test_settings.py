@@ -1,15 +1,16 @@
 """A packed generator gives the model's own tokens, in Python and in C++, or `pack` refuses."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
 from cpp_driver import CppError, Driver
 from helpers import TESTS, repack, wrap
 from language_models import language_model, prompt
+from serving import InThisProcess
 
 import torch_modcache as modcache
-from torch_modcache.serving.protocol import Message
-from torch_modcache.serving.service import Service
 
 FORMATS = TESTS / "formats"
 KEY = FORMATS / "not-secret.key"
@@ -40,22 +41,27 @@ def driver():
 
 
 @pytest.fixture
-def packed(driver, tmp_path):
+def servers():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def packed(driver, servers, tmp_path):
     """Packs a wrapper. Returns a function which checks that Python, C++ and the server give the model's tokens."""
 
     def pack(fast, model):
         modcache.pack(fast, path := tmp_path / "model.enc", KEY)
         driver.load(path, KEY)
         run = modcache.load(path, KEY)
-        service = Service(modcache.load(path, KEY), "model", 8, 100)
+        served = modcache.connect(servers.enter_context(InThisProcess(path, KEY)).address)
 
         def agreed_tokens(given, attention_mask=None, **settings):
             mask = {} if attention_mask is None else {"attention_mask": attention_mask}
             torch.manual_seed(5)
             expected = model.generate(given, **mask, **settings).tolist()
             assert run.generate(given, **mask, **settings, seed=5).tolist() == expected
-            message = Message({"parameters": {**settings, "seed": 5}}, {"input_ids": given, **mask})
-            assert service.with_prompt(message, list(service.tokens(message))).tensors["sequences"].tolist() == expected
+            assert served.generate(given, **mask, **settings, seed=5).tolist() == expected
             if None not in settings.values():
                 assert driver.ask(generate=given, **mask, **settings, seed=5)["tokens"].tolist() == expected
             assert modcache.report(run).eager_calls == 0 < modcache.report(run).compiled_calls

@@ -142,7 +142,9 @@ def test_a_forked_child_brings_them_back(file):
     if not (child := os.fork()):
         is_right = False
         try:
-            is_right = all(map(torch.equal, run._contents.entries[0].state, originals)) and torch.allclose(run(x), expected)
+            is_right = all(map(torch.equal, run._contents.entries[0].state, originals)) and torch.allclose(
+                run(x), expected
+            )
         finally:
             os._exit(not is_right)
     assert os.waitpid(child, 0)[1] == 0 and count_let_go(run) == LAYERS

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from torch_modcache.serving import protocol
+from torch_modcache.serving.json_answers import encode_answer
 
 
 def round_trip(tensor, as_text=()):
-    body, headers = protocol.encode(protocol.Message({}, {"x": tensor}), "outputs", as_text)
-    return protocol.decode(body, headers.get(protocol.HEADER_LENGTH), "outputs").tensors["x"]
+    parts, headers = encode_answer(protocol.Message({"id": "1"}, {"x": tensor}), as_text)
+    return protocol.decode(b"".join(parts), headers.get(protocol.HEADER_LENGTH), "outputs").tensors["x"]
 
 
 @pytest.mark.parametrize("dtype", protocol.NAMES, ids=str)

@@ -18,13 +18,11 @@ import pytest
 import torch
 from helpers import TESTS, WITH_TORCH, Forward, mlp, run_python, wrap
 from language_models import GREEDY, language_model, prompt
-from serving import served
+from serving import InThisProcess, as_input, served
 from torch import nn
 
 import torch_modcache as modcache
 from torch_modcache.cli import main
-from torch_modcache.serving.protocol import Message
-from torch_modcache.serving.service import Service
 
 KEY, TOKEN = TESTS / "formats" / "not-secret.key", "a token that is not secret"
 IDS, X = torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.ones(1, 8)
@@ -124,7 +122,8 @@ BAD_REQUESTS = [
     (b"", 400, "must be JSON"),
     (b"[" * 50_000, 400, "must be JSON"),
     (b" " * 200_000, 413, "size"),
-    ([], 400, "inputs must be a list"),
+    ([], 400, "a JSON object"),
+    ({}, 400, "inputs must be a list"),
     ({"inputs": [3]}, 400, "name"),
     ({**request(), "parameters": [1]}, 400, "parameters"),
     ({**request(), "parameters": {"scale": {"torch": "load"}}}, 400, "must be a number"),
@@ -187,11 +186,12 @@ class Scaled(nn.Module):
 def test_a_parameter_that_is_left_out_means_forwards_default(tmp_path, given):
     modcache.warmup(fast := wrap(model := Scaled()), X, 2, **given)
     modcache.pack(fast, path := tmp_path / "model.enc", KEY)
-    service = Service(modcache.load(path, KEY), "model", 8, 8)
-    with pytest.raises(modcache.InputMismatchError, match=f"{next(iter(given))}: expected .*; got nothing"):
-        service.call(Message({"parameters": {"power": 2}}, {"x": X}))
-    reply = service.call(Message({"parameters": given}, {"x": X}))  # `power` has no default, and only one value
-    torch.testing.assert_close(reply.tensors["output"], model(X, 2, **given))
+    with InThisProcess(path, KEY) as server:
+        # `power` has no default, and only one value.
+        calls = ({"inputs": [as_input("x", X)], "parameters": values} for values in ({"power": 2}, given))
+        (_, refusal), (_, reply) = (server.ask("/v2/models/model/infer", call) for call in calls)
+    assert re.match(f"{next(iter(given))}: expected .*; got nothing", refusal["error"])
+    torch.testing.assert_close(torch.tensor([reply["outputs"][0]["data"]]), model(X, 2, **given))
 
 
 @pytest.mark.slow
@@ -205,14 +205,14 @@ def test_generation_and_sigterm(tmp_path):
         assert torch.equal(run.generate(**inputs, **sampled), modcache.load(path, KEY).generate(**inputs, **sampled))
         rules = {"max_length": 30, "repetition_penalty": 1.5, "bad_words_ids": [[7], [8, 9]], "eos_token_id": None}
         assert torch.equal(run.generate(**inputs, **rules), model.generate(**inputs, **rules))
-        for settings, message in [({"num_beams": 2}, "cannot follow num_beams"), ({"max_length": 306}, "0 to 300")]:
+        for settings, message in [({"num_beams": 2}, "cannot follow num_beams"), ({"max_length": 306}, "300 at most")]:
             with pytest.raises(modcache.InputMismatchError, match=message):
                 run.generate(**inputs, **settings)
         ids = {"name": "input_ids", "datatype": "INT64", "shape": [1, 5], "data": inputs["input_ids"].tolist()}
         _, reply = post(server.address, {"inputs": [ids], "parameters": rules}, {}, "/v2/models/llama/infer")
         assert reply["outputs"][0]["data"] == model.generate(**inputs, **rules)[0].tolist()
         assert post(server.address, {}, {"Origin": "null"}, "/v2/models/llama/infer")[0] == 403
-        with pytest.raises(modcache.InputMismatchError, match="from 0 to 300"):
+        with pytest.raises(modcache.InputMismatchError, match="300 at most"):
             run.generate(**inputs, max_new_tokens=301)
         next(tokens := run.stream(**inputs, max_new_tokens=300, min_new_tokens=300))
         server.process.terminate()
@@ -254,7 +254,7 @@ def test_a_licence_ends_and_is_renewed(tmp_path, monkeypatch):
 # The interpreter may lie where other users cannot read, so each process makes its imports before it changes user.
 AS_USER = """
 import ctypes, os, sys, torch_modcache as modcache, torch_modcache.cli, torch_modcache.serving.server, torch
-import encodings.idna, encodings.utf_8_sig, resource
+import torch_modcache.native.lowering.lower, torch_modcache.symbolic.known_layouts, encodings.idna, encodings.utf_8_sig, resource
 modcache.load(sys.argv.pop(1), sys.argv.pop(1))(torch.ones(1, 8))
 user = int(sys.argv.pop(1))
 os.setgroups([]), os.setgid(user), os.setuid(user)

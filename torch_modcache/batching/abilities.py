@@ -44,7 +44,8 @@ def _obstacle_to_both(generator: Generator, layout: CacheLayout) -> str | None:
         return "the model has no growing cache, or keeps other state too"
     # A trial on a few tokens would not show that rope scaling begins at some length.
     operators = {node.operator for plan in plans for graph in plan.graphs.values() for node in graph.nodes}
-    if generator.config.restart_length or "aten.max.default" in operators:
+    restart, limit = generator.config.restart_length, generator.config.position_limit
+    if (restart and restart != limit) or "aten.max.default" in operators:
         return "the model scales its positions by the length"
     return None
 

@@ -55,7 +55,7 @@ class Independence:
             raise Mixes("its batch size is fixed")
         self._batch_symbols = {first[0] for first in firsts}
         later = (symbols_in(size) for spec in plan.inputs for size in spec.shape[1:])
-        if plan.updates or plan.random or plan.numbers or not self._batch_symbols.isdisjoint(set().union(*later)):
+        if plan.updates or plan.random or not self._batch_symbols.isdisjoint(set().union(*later)):
             raise Mixes("it has state, draws random numbers, or uses the batch size for more than its rows")
         self._sizes = self._sizes_with_a_telling_batch()
         values: dict[int, Rows | None] = dict.fromkeys(batched, Rows(0))
@@ -124,8 +124,10 @@ class Independence:
         given = {key: _plain(fx.node.map_arg(value, operand_of), batch) for key, value in arguments.items()}
         found = rule(Step(given, operands, shape := _shape_of(node)))
         # The batch size is in one dimension, and nowhere else.
-        batched = [dim for dim, size in enumerate(shape) if size % ROWS == 0]
-        if batched != ([found.dim] if found else []) or (found and shape[found.dim] % (found.inner * ROWS)):
+        batched = [dim for dim, size in enumerate(shape) if size and size % ROWS == 0]
+        if not found and not (batched or takes_the_batch_size):
+            return None
+        if not found or batched != [found.dim] or shape[found.dim] % (found.inner * ROWS):
             raise Mixes
         return found
 

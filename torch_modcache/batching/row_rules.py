@@ -77,18 +77,14 @@ def _counted(step: Step) -> Rows:
 
 
 def _expanded(step: Step) -> Rows | None:
-    rank = len(step.shape)
-    own = (*[1] * (rank - len(step.first.shape)), *step.first.shape)
-    rows, filled = _broadcast(step.first, rank), _filled(step)
-    _require(filled and (rows.dim == filled.dim if rows else own[filled.dim] == 1))
-    return rows or filled
+    return _broadcast(step.first, len(step.shape)) or _filled(step)
 
 
 def _reshaped(step: Step) -> Rows:
     rows = _agreed([step.first.rows])
     stride = rows.inner * math.prod(step.first.shape[rows.dim + 1 :])
     for dim, size in enumerate(step.shape):
-        inner, rest = divmod(stride, math.prod(step.shape[dim + 1 :]))
+        inner, rest = divmod(stride, math.prod(step.shape[dim + 1 :]) or 1)
         if inner and not rest and size % (inner * ROWS) == 0:
             return rows._replace(dim=dim, inner=inner)
     raise Mixes

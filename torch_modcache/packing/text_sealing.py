@@ -120,7 +120,9 @@ class _Sealing:
             texts.append("one two " * min(config.most_tokens or 1, _LONGEST_TEXT_TRIED) + "three")
             expected = [self._encoder.features(text)[huggingface.TOKENS][0].tolist() for text in texts]
         else:
-            expected = [tokenizers.tokens_of_text(self._tokenizer, text) for text in texts]
+            whole = {text: tokenizers.tokens_of_text(self._tokenizer, text) for text in texts}
+            texts = [text for text, tokens in whole.items() if len(tokens) <= (config.most_tokens or len(tokens))]
+            expected = [whole[text] for text in texts]
         for strips, lowers_case in ((False, False), (True, False), (True, True)):
             embedder.config = config._replace(strips=strips, lowers_case=lowers_case)
             if embedder.tokens_of(texts) == expected:

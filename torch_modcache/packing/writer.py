@@ -82,6 +82,8 @@ def pack(
         raise ModcacheError(f"there is no plan to pack, because {'; and '.join(dict.fromkeys(left_out))}")
     _warn_of_gaps(dispatcher.session.journal, left_out, held, steps)
     if not held and not steps:
+        if cause := dispatcher.session.cause_of_division:
+            raise ModcacheError(f"there is no plan to pack, because forward is not one graph: {cause}")
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
         raise ModcacheError(f"there is no plan to pack: call warmup(fast, ...) under torch.no_grad() first.{last}")

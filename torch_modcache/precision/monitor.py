@@ -73,7 +73,7 @@ class PrecisionMonitor:
     def note_inputs(self, call: Call) -> None:
         """Of a call that has been measured."""
         tensors = [one for one in call.parts.tensors if one.numel()][:_MOST_INPUTS_SCANNED]
-        is_varied = (len(one.flatten()) == 1 or one.ne(one.flatten()[0]).any() for one in tensors)
+        is_varied = (_is_one_value_for_a_row(one) or one.ne(one.flatten()[0]).any() for one in tensors)
         self._has_seen_varied_inputs = self._has_seen_varied_inputs or not tensors or any(is_varied)
 
     def review(
@@ -209,6 +209,11 @@ class PrecisionMonitor:
         self.choice, self.distance = choice, simulation.distance(chosen)
         self._start_afresh()
         return Verdict.CHOSEN_AGAIN
+
+
+def _is_one_value_for_a_row(tensor: torch.Tensor) -> bool:
+    """Texts that are cut to one token all have the same one, whatever the user has passed."""
+    return tensor.numel() == 1 or (tensor.shape[1:] == (1,) and not tensor.is_floating_point())
 
 
 def _measured(
