@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from torch_modcache.encryption.atomic import appearing
+from torch_modcache.encryption.pickling import warn_of_pickling
 from torch_modcache.errors import OverwriteError, WrongKeyError
 
 KEY_VARIABLE = "TORCH_MODCACHE_KEY"
@@ -25,12 +26,29 @@ _TEXT = re.compile(r"modcache-([a-z]+)-([0-9a-f]{64})([0-9a-f]{8})")
 _LOOKS_LIKE_A_KEY = re.compile(r"modcache-(key|private|signing|public|verify)-[0-9a-f]{16}", re.IGNORECASE)
 
 
-class BaseKey:
+class _KeyBytes:
+    secret: ClassVar[bool] = True
+    __slots__ = ("raw",)
+    raw: bytes
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.secret:
+            warn_of_pickling(f"a {type(self).__name__}", "its secret")
+        return super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Self:
+        """A key never changes. Without these two methods, a copy would count as pickling."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class BaseKey(_KeyBytes):
     """32 bytes with a purpose. Its text carries a checksum, so that a slip in copying is not taken for another key."""
 
     label: ClassVar[str]
-    secret: ClassVar[bool] = True
-    __slots__ = ("raw",)
+    __slots__ = ()
 
     def __init__(self, raw: bytes) -> None:
         if not isinstance(raw, bytes) or len(raw) != KEY_BYTES:
@@ -110,8 +128,8 @@ class SigningKey(BaseKey):
         return VerifyKey(Ed25519PrivateKey.from_private_bytes(self.raw).public_key().public_bytes_raw())
 
 
-class Passphrase:
-    __slots__ = ("raw",)
+class Passphrase(_KeyBytes):
+    __slots__ = ()
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str) or not text:

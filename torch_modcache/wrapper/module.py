@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache import huggingface, internals
+from torch_modcache.encryption.pickling import warn_of_pickling
 from torch_modcache.generation import token_loop
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.guards.structure import slot_names
@@ -42,6 +43,8 @@ class Wrapper(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         dispatcher = self._modcache_dispatcher
+        if dispatcher.session.has_key:
+            warn_of_pickling("a wrapper that was given a key", "its weights")
         return restore_wrapper, (dispatcher.model, vars(dispatcher.session.options))
 
     def __copy__(self) -> Any:
