@@ -11,7 +11,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numpr
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build conformance models bench cpp-tools test-tools
+.PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build test-ray conformance models bench cpp-tools test-tools
 .PHONY: lint system-tools library-alone cpp-test-programs arm-test-programs
 
 demo: library
@@ -60,6 +60,14 @@ TRITON ?= 3.7.*
 test-cuda-build: $(READY) library
 	$(BIN)/pip install --quiet --upgrade --target build/cuda/site-packages 'triton==$(TRITON)' 'cuda-toolkit[cccl,crt,cudart]==13.0.*'
 	PYTHONPATH=build/cuda/site-packages $(BIN)/pytest tests/cuda_build/check_build.py
+
+# Only the cluster's processes see this folder. They keep the environment's own NumPy and cryptography.
+# tests/support/ray_cluster.py names the release too, since it turns off that release's requests to other hosts.
+test-ray: $(READY) library
+	rm -rf build/ray
+	$(BIN)/pip install --quiet --no-warn-conflicts --target build/ray/site-packages 'ray[data,serve]==2.61.*'
+	rm -rf build/ray/site-packages/numpy* build/ray/site-packages/cryptography*
+	$(BIN)/pytest --lengthy tests/integration/test_ray.py
 
 conformance: $(READY) library
 	$(BIN)/python conformance/run.py $(CONFORMANCE)

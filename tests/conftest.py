@@ -96,7 +96,9 @@ def pytest_collection():
 
 def pytest_addoption(parser):
     parser.addoption("--arm", action="store_true", help="run the kernels' tests on the Arm build, under qemu")
-    parser.addoption("--lengthy", action="store_true", help="also run the tests that an emulator takes long over")
+    parser.addoption(
+        "--lengthy", action="store_true", help="also run the tests that need Ray, or take long on an emulator"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
