@@ -12,9 +12,9 @@ PACKAGE = Path(torch_modcache.__file__).parent
 # Each may import those that come after it.
 LEVELS = """
     __main__ cli selftest demo __init__ api testing serving batching runtime packing text wrapper generation partial
-    dispatch planning session precision executor compiler backends capture guards cache checking reporting devices native
-    to_onnx passes symbolic plan operators encryption cpp options huggingface spans process plugins digests tensor_bytes
-    storages packages internals errors version
+    dispatch planning session precision executor compiler backends capture guards cache checking reporting devices
+    native to_onnx passes symbolic plan operators encryption cpp options huggingface spans process plugins digests
+    tensor_bytes storages packages internals errors version
 """.split()  # noqa: SIM905
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 

@@ -15,6 +15,7 @@ from torch_modcache.encryption import container
 from torch_modcache.encryption.files import Readable
 from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.keys import Key, Keys, keys_from
+from torch_modcache.encryption.pickling import note_as_decrypted
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
 from torch_modcache.errors import ModcacheWarning
@@ -100,6 +101,7 @@ def wrap(
         with container.opening(weights, key, trusted, WEIGHTS, license) as opened:
             load_into(model, views_of(*opened.decrypt()))
         secret = opened.file_key
+        note_as_decrypted(dispatcher_of(model).model if isinstance(model, Wrapper) else model)
     elif trusted is not None or license is not None:
         raise ValueError("trusted and license say who may have signed and who may open `weights`, and none were given")
     if isinstance(model, torch.nn.Module):

@@ -87,7 +87,7 @@ class InputMismatchError(ModcacheError, ValueError):
 
 
 class ModcacheWarning(UserWarning):
-    """Something costs speed, has been left out, or may give a secret away. The answer is still right."""
+    """Something costs speed, or has been left out. The answer is still right."""
 
 
 @contextmanager

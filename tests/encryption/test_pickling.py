@@ -1,6 +1,7 @@
 """A pickle is not encrypted, and a library may make one without being asked."""
 
 import copy
+import multiprocessing.context
 import pickle
 
 import pytest
@@ -13,33 +14,39 @@ import torch_modcache as modcache
 PRIVATE, SIGNING = modcache.PrivateKey.generate(), modcache.SigningKey.generate()
 
 
-def through_a_pickle(holder, warning):
-    with pytest.warns(modcache.ModcacheWarning, match=f"^pickling {warning} unencrypted"):
+def as_for_a_child(holder):
+    with pytest.raises(TypeError, match="cannot be pickled, since a pickle is not encrypted"):
+        pickle.dumps(holder)
+    multiprocessing.context.set_spawning_popen(object())
+    try:
         return pickle.loads(pickle.dumps(holder))
+    finally:
+        multiprocessing.context.set_spawning_popen(None)
 
 
 @pytest.mark.parametrize("key", [modcache.generate_key(), PRIVATE, SIGNING, modcache.Passphrase("words")], ids=repr)
-def test_a_secret_key_warns_when_it_is_pickled_but_not_when_it_is_copied(key):
-    twins = through_a_pickle(key, f"a {type(key).__name__} writes its secret"), copy.copy(key), copy.deepcopy(key)
+def test_a_secret_key_is_only_copied_or_given_to_a_child(key):
+    twins = as_for_a_child(key), copy.copy(key), copy.deepcopy(key)
     assert all(type(twin) is type(key) and twin.raw == key.raw for twin in twins)
 
 
-def test_public_keys_are_pickled_quietly():
+def test_what_holds_no_secret_is_pickled():
     keys = [PRIVATE.public_key(), SIGNING.public_key()]
     assert pickle.loads(pickle.dumps(keys)) == keys
+    fast = wrap(model := mlp(), key=modcache.generate_key())  # which only encrypts its cache
+    check(pickle.loads(pickle.dumps(fast)), model, torch.ones(2, 8))
 
 
-def test_a_wrapper_of_encrypted_weights_warns_when_it_is_pickled_but_not_when_it_is_copied(tmp_path):
+def test_a_wrapper_of_encrypted_weights_and_its_copies(tmp_path):
     key = modcache.save_encrypted(model := mlp(), tmp_path / "weights.enc", modcache.generate_key())
     fast = wrap(mlp(), weights=tmp_path / "weights.enc", key=key)
-    for twin in (through_a_pickle(fast, "a wrapper that was given a key writes its weights"), copy.deepcopy(fast)):
-        check(twin, model, torch.ones(2, 8))
+    for twin in (fast, copy.copy(fast), copy.deepcopy(fast), wrap(fast)):
+        check(as_for_a_child(twin), model, torch.ones(2, 8))
 
 
-def test_a_folder_warns_when_it_is_pickled(run, tmp_path):
+def test_a_folder(run, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text("{}")
     safetensors.torch.save_file(mlp().state_dict(), "model/model.safetensors")
     run("encrypt model folder.enc --key-file key")
-    twin = through_a_pickle(modcache.load_folder("folder.enc", "key"), "an encrypted folder writes its files")
-    assert twin.read("config.json") == b"{}"
+    assert as_for_a_child(modcache.load_folder("folder.enc", "key")).read("config.json") == b"{}"

@@ -155,22 +155,16 @@ def test_a_miss_in_a_worker_is_traced_and_compiled_in_the_background(cluster, ca
     assert not state["ignores_children"]
 
 
-def test_the_filter_of_the_page_stops_secrets_that_are_sent_by_mistake(cluster, shipment, tmp_path):
-    outcomes = cluster.run("send_by_mistake", files=str(tmp_path), is_refused=True)
+def test_secrets_that_are_sent_by_mistake_are_refused(cluster, shipment, tmp_path):
+    outcomes = cluster.run("send_by_mistake", files=str(tmp_path))
     assert all(one.startswith("refused") and "pickl" in one for both in outcomes.values() for one in both), outcomes
     assert shipment.found_in(cluster) == {}
-
-
-def test_without_the_filter_they_are_sent_with_a_warning(cluster, shipment, tmp_path):
-    outcomes = cluster.run("send_by_mistake", files=str(tmp_path), is_refused=False)
-    assert all("a packed model cannot be pickled" in one for one in outcomes.pop("packed"))
-    assert all(one.startswith("sent: pickling") for both in outcomes.values() for one in both), outcomes
-    assert {"weights.key", "acme.key", *shipment.model.state_dict()} <= shipment.found_in(cluster)["control store"]
 
 
 def test_the_search_finds_what_is_in_the_store_the_spilled_objects_and_the_logs(cluster, shipment, tmp_path):
     cluster.run("leak", files=str(tmp_path))
     found = shipment.found_in(cluster)
     assert found["object store"] == found["spilled objects"] == set(shipment.model.state_dict())
+    assert set(shipment.model.state_dict()) <= found["control store"]
     assert "text of acme.key" in found["session folder"] & found["output"]  # which a worker has printed
     assert "text of weights.key" in found["raylet"]  # from `env_vars`

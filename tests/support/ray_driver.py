@@ -191,7 +191,7 @@ def miss_in_a_worker(cache, backend):
     return ray.get(Worker.remote().run.remote())
 
 
-def send_by_mistake(files, is_refused):
+def send_by_mistake(files):
     """Sends each secret object to a task, in its closure and as its argument. Returns what the user is told."""
     run_block("class Model")
     os.chdir(files)
@@ -210,15 +210,12 @@ def send_by_mistake(files, is_refused):
         return ray.remote(lambda given: id(given)).remote(secret)
 
     def outcome(send, secret):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            if is_refused:
-                run_block("filterwarnings")
-            try:
-                ray.get(send(secret))
-            except Exception as error:
-                traceback.print_exc()  # into the output, which is searched too
-                return f"refused: {error.__cause__ or error}"
-        return "sent: " + " ".join(str(one.message) for one in caught if one.category is modcache.ModcacheWarning)
+        try:
+            ray.get(send(secret))
+        except Exception as error:
+            traceback.print_exc()  # into the output, which is searched too
+            return f"refused: {error.__cause__ or error}"
+        return "sent"
 
     return {name: [outcome(send, one) for send in (in_closure, as_argument)] for name, one in secrets.items()}
 
@@ -229,6 +226,7 @@ def leak(files):
     weights = {name: tensor.numpy() for name, tensor in state.items()}
     # Twice what the store holds, so that some are spilled.
     page["kept"] = [ray.put((weights, np.zeros(STORE_BYTES // 8, np.uint8))) for _ in range(16)]
+    ray.get(ray.remote(lambda: len(weights)).remote())  # a closure goes to the control store
     variables = {"TORCH_MODCACHE_KEY": Path(files, "weights.key").read_text().strip()}
     show_key = ray.remote(lambda: print(Path(files, "acme.key").read_text(), flush=True))
     ray.get(show_key.options(runtime_env={"env_vars": variables}).remote())

@@ -64,7 +64,8 @@ class Independence:
             if (key := (subgraph.graph, given, *subgraph.symbols)) not in self._known:
                 self._known[key] = self._follow_graph(plan.graphs[subgraph.graph], subgraph.symbols, given)
             values.update(zip(subgraph.writes, self._known[key], strict=True))
-        for value, view in plan.outputs:
+        passed_on = set(range(len(plan.inputs))) - set(batched)
+        for value, view in (output for output in plan.outputs if output.value not in passed_on):
             if values.get(value) != Rows(0) or (view and not self._keeps_rows(value, view)):
                 raise Mixes("one of its results does not have the batch first")
 

@@ -15,6 +15,7 @@ from torch_modcache.packing.reader import PackedModel
 from torch_modcache.serving.limits import MOST_PROMPT_TOKENS
 
 _SAFELY = {"use_safetensors": True}  # other files of weights are pickles
+_AFRESH: Any = {"cache": False}  # a cached choice of precision would not be measured again
 _TOKENS_COMPARED = 16  # of each reply
 
 
@@ -26,7 +27,10 @@ class Error(NamedTuple):
 class PublishedEmbedder:
     def __init__(self, name: str, precision: Any) -> None:
         self._model = _library("sentence_transformers").SentenceTransformer(name, device="cpu", model_kwargs=_SAFELY)
-        self.fast, self.tokenizer = wrap(self._model, dynamic=True, precision=precision), self._model.tokenizer
+        self.fast, self.tokenizer = (
+            wrap(self._model, dynamic=True, precision=precision, **_AFRESH),
+            self._model.tokenizer,
+        )
 
     def warm_up(self) -> None:
         for texts in (FOR_WARMING_UP[:1], FOR_WARMING_UP):
@@ -47,7 +51,7 @@ class PublishedGenerator:
         transformers = _library("transformers")
         kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
         self._model, self._has_encoder = kind.from_pretrained(name, **_SAFELY), has_encoder
-        self.fast = wrap(self._model, precision=precision)
+        self.fast = wrap(self._model, precision=precision, **_AFRESH)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def warm_up(self) -> None:

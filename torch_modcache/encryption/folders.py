@@ -19,7 +19,7 @@ from torch_modcache.encryption.files import Readable
 from torch_modcache.encryption.header import WEIGHTS
 from torch_modcache.encryption.keys import Keys
 from torch_modcache.encryption.names import without_prefixes
-from torch_modcache.encryption.pickling import warn_of_pickling
+from torch_modcache.encryption.pickling import refuse_pickling
 from torch_modcache.encryption.tensors import FILE, HEAD, Tensors, views_of
 from torch_modcache.errors import (
     DamagedFileError,
@@ -65,7 +65,7 @@ class Folder:
         return f"<encrypted folder of {len(self.names())} files>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        warn_of_pickling("an encrypted folder", "its files")
+        refuse_pickling("an encrypted folder")
         return super().__reduce_ex__(protocol)
 
     def names(self) -> list[str]:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from torch_modcache.encryption.atomic import appearing
-from torch_modcache.encryption.pickling import warn_of_pickling
+from torch_modcache.encryption.pickling import refuse_pickling
 from torch_modcache.errors import OverwriteError, WrongKeyError
 
 KEY_VARIABLE = "TORCH_MODCACHE_KEY"
@@ -33,7 +33,7 @@ class _KeyBytes:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.secret:
-            warn_of_pickling(f"a {type(self).__name__}", "its secret")
+            refuse_pickling(f"a {type(self).__name__}")
         return super().__reduce_ex__(protocol)
 
     def __copy__(self) -> Self:

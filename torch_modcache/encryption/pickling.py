@@ -1,17 +1,20 @@
-"""Ray, Dask and Spark pickle whatever a task refers to, so a secret can be pickled without its owner having asked."""
+"""Ray, Dask and Spark pickle whatever a task refers to, so a secret would travel without its owner having asked."""
 
-import warnings
+import multiprocessing.context
+import weakref
 
-from torch_modcache.errors import ModcacheWarning
+_decrypted: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # a module may have no hash
 
 
-def warn_of_pickling(holder: str, secret: str) -> None:
-    """Not an error, since a pickle for `multiprocessing` or `torch.save` may be meant.
+def refuse_pickling(holder: str, advice: str = "give another process the file's path, and open it there") -> None:
+    """Except for a child that `multiprocessing` is starting, which gets the pickle through a pipe."""
+    if multiprocessing.context.get_spawning_popen() is None:
+        raise TypeError(f"{holder} cannot be pickled, since a pickle is not encrypted; {advice}")
 
-    The filter that docs/ray.md gives matches the message's first word.
-    """
-    warnings.warn(
-        f"pickling {holder} writes {secret} unencrypted; give another process the file's path, and open it there",
-        ModcacheWarning,
-        stacklevel=3,
-    )
+
+def note_as_decrypted(model: object) -> None:
+    _decrypted[id(model)] = model
+
+
+def is_decrypted(model: object) -> bool:
+    return id(model) in _decrypted

@@ -1,7 +1,7 @@
 """The `generate` of a packed model."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -32,6 +32,9 @@ class Generator:
         self.config = config
         self._has_cache = all(step.stage != UNCACHED for step in self.steps)
         self.device = self.steps[0].plan.router.plan.subgraphs[0].home
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a packed model cannot be pickled or copied; load its file again")
 
     def generate(self, input_ids: Any = None, *, streamer: Any = None, **settings: Any) -> torch.Tensor:
         """Returns what the model's own `generate` does. A `streamer` gets `put` and `end`, as from transformers."""

@@ -18,11 +18,17 @@ class _Cut(NamedTuple):
     small: list[torch.Tensor]
 
 
+class _Made(NamedTuple):
+    weights: list[torch.Tensor]  # kept, since their ids are in the key
+    small: list[torch.Tensor]
+
+
 class SmallWeights:
     """Equal ones are stored once, whichever plans and layers use them."""
 
     def __init__(self) -> None:
         self._known: dict[str, torch.Tensor] = {}
+        self._made: dict[tuple[Any, ...], _Made] = {}
 
     def stored_in(self, plan: Plan, state: list[torch.Tensor]) -> tuple[Plan, list[torch.Tensor]]:
         if not any(graph.lowered for graph in plan.graphs.values()):
@@ -63,15 +69,22 @@ class SmallWeights:
         """`weights` has None for the graph's other inputs."""
         values = [value for mark in graph.lowered for value in (mark.numbers, mark.scales) if value is not None]
         rounding, read, _ = _part_of(graph, values, [])
-        with torch.no_grad():
-            made = Interpreter(rounding).run([weights[position] for position in read], {}, call_operator)
-        small = [self._known.setdefault(tensor_digest(tensor), tensor) for tensor in made]
+        small = self._rounded(rounding, [weights[position] for position in read])
         rest, kept, numbers = _part_of(graph, graph.outputs, list(zip(values, map(TensorSpec.of, small), strict=True)))
         marks = [
             Lowered(mark.precision, numbers[mark.numbers], *(numbers.get(value) for value in mark[2:]))
             for mark in graph.lowered
         ]
         return _Cut(dataclasses.replace(rest, lowered=tuple(marks)), kept, small)
+
+    def _rounded(self, rounding: Graph, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The plans of a generator round the same weights in the same way."""
+        key = repr([rounding.nodes, rounding.outputs]), *map(id, weights)
+        if key not in self._made:
+            with torch.no_grad():
+                made = Interpreter(rounding).run(weights, {}, call_operator)
+            self._made[key] = _Made(weights, [self._known.setdefault(tensor_digest(one), one) for one in made])
+        return self._made[key].small
 
 
 def _part_of(

@@ -61,7 +61,6 @@ class Session:
         self.rivals = Rivals(self.journal)
         self.learners: WeakSet[Learner] = WeakSet()
         self.may_fork = True
-        self.has_key = secret is not None
         self.divisions = 0  # how often a module has turned out not to be one graph, or has been divided another way
         self.cause_of_division = ""
         self.is_review_due = False  # whether the share of compiled arithmetic may have changed

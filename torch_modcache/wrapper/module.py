@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_modcache import huggingface, internals
-from torch_modcache.encryption.pickling import warn_of_pickling
+from torch_modcache.encryption.pickling import is_decrypted, note_as_decrypted, refuse_pickling
 from torch_modcache.generation import token_loop
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.guards.structure import slot_names
@@ -43,17 +43,23 @@ class Wrapper(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         dispatcher = self._modcache_dispatcher
-        if dispatcher.session.has_key:
-            warn_of_pickling("a wrapper that was given a key", "its weights")
+        if is_decrypted(dispatcher.model):
+            advice = "let another process open the file itself, and write the weights with save_encrypted"
+            refuse_pickling("a wrapper of encrypted weights", advice)
         return restore_wrapper, (dispatcher.model, vars(dispatcher.session.options))
 
     def __copy__(self) -> Any:
-        dispatcher = self._modcache_dispatcher
-        return make_wrapper(copy.copy(dispatcher.model), dispatcher.session.options)
+        return _wrapped_like(self, copy.copy(self._modcache_dispatcher.model))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        dispatcher = self._modcache_dispatcher
-        return make_wrapper(copy.deepcopy(dispatcher.model, memo), dispatcher.session.options)
+        return _wrapped_like(self, copy.deepcopy(self._modcache_dispatcher.model, memo))
+
+
+def _wrapped_like(wrapper: Wrapper, twin: Model) -> Model:
+    dispatcher = wrapper._modcache_dispatcher
+    if is_decrypted(dispatcher.model):
+        note_as_decrypted(twin)
+    return make_wrapper(twin, dispatcher.session.options)
 
 
 def make_wrapper(model: Model, options: Options, secret: bytes | None = None) -> Model:
