@@ -254,7 +254,6 @@ def test_a_licence_ends_and_is_renewed(tmp_path, monkeypatch):
 # The interpreter may lie where other users cannot read, so each process makes its imports before it changes user.
 AS_USER = """
 import ctypes, os, sys, torch_modcache as modcache, torch_modcache.cli, torch_modcache.serving.server, torch
-import torch_modcache.native.lowering.lower, torch_modcache.symbolic.known_layouts
 import encodings.idna, encodings.utf_8_sig, resource
 modcache.load(sys.argv.pop(1), sys.argv.pop(1))(torch.ones(1, 8))
 user = int(sys.argv.pop(1))

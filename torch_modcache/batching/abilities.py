@@ -7,14 +7,12 @@ import torch
 
 from torch_modcache.batching.agreement import agree
 from torch_modcache.batching.decoding import Batch, Reading, Row
-from torch_modcache.batching.independence import Independence
 from torch_modcache.batching.row_caches import CacheLayout
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.generation.generator import Generator
-from torch_modcache.generation.steps import TOKEN, UNUSED
+from torch_modcache.generation.steps import TOKEN
 
 _LONG, _SHORT = [3, 9, 4, 12, 7, 5, 11, 8, 6, 10, 13], [8, 5, 14]  # in any vocabulary
-_THE_SAME_FOR_EVERY_ROW = ("steps", "past", UNUSED)
 _TO_WARM_UP = "its plans are missing; call warmup(fast.generate, ...) before packing"
 
 
@@ -51,12 +49,9 @@ def _obstacle_to_both(generator: Generator, layout: CacheLayout) -> str | None:
 
 
 def _obstacle_in_the_graphs(generator: Generator) -> str | None:
-    for step in generator.steps:
-        if step.stage == TOKEN and "mask" in step.feeds and step.spec_of("tokens").shape[0] != 1:
-            batched = [position for position, feed in enumerate(step.feeds) if feed not in _THE_SAME_FOR_EVERY_ROW]
-            if obstacle := Independence(step.plan.router.plan, batched).obstacle:
-                return obstacle
-    return None
+    masked = (step for step in generator.steps if step.stage == TOKEN and "mask" in step.feeds)
+    obstacles = (step.plan.independence.obstacle for step in masked if step.spec_of("tokens").shape[0] != 1)
+    return next(filter(None, obstacles), None)
 
 
 def _pieces_agree(generator: Generator) -> bool:

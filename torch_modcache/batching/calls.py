@@ -8,7 +8,6 @@ from functools import cache
 import torch
 
 from torch_modcache.batching.agreement import agree
-from torch_modcache.batching.independence import Independence
 from torch_modcache.batching.jobs import DONE, Job
 from torch_modcache.batching.padding import joined, lengthwise_dimensions, mask_position, share_of
 from torch_modcache.errors import NoDeviceError
@@ -34,20 +33,14 @@ class Call(Job):
 class CallQueue:
     def __init__(self, plans: list[PackedPlan]) -> None:
         self._families, self._waiting = families_of(plans), list[Call]()
-        self._independence = {plan: _independence_of(plan) for plan in plans}
-        self._joinable = {self._families[plan] for plan, one in self._independence.items() if not one.obstacle}
-        self._masks = {self._families[plan]: mask_position(plan) for plan in plans if self._may_pad(plan)}
+        self._joinable = {self._families[plan] for plan in plans if not plan.independence.obstacle}
+        self._masks = {self._families[plan]: mask_position(plan) for plan in plans if _may_pad(plan)}
         self._agreeing: set[tuple[PackedPlan, PackedPlan, bool]] = set()  # alone, in a batch, and whether padded
         self._lengthwise = cache(lengthwise_dimensions)
         for family in dict.fromkeys(self._families.values()):
             if family not in self._joinable:
-                obstacles = [self._independence[plan].obstacle or "" for plan in family.plans]
+                obstacles = [plan.independence.obstacle or "" for plan in family.plans]
                 logger.info("some calls will run one by one, because %s", max(obstacles, key=len))
-
-    def _may_pad(self, plan: PackedPlan) -> bool:
-        shown = self._independence[plan]
-        is_shown = not (shown.obstacle or shown.measures_its_length)
-        return is_shown and mask_position(plan) is not None and lengthwise_dimensions(plan) is not None
 
     @property
     def is_busy(self) -> bool:
@@ -116,7 +109,7 @@ class CallQueue:
         with contextlib.suppress(ValueError, IndexError, RuntimeError, ArithmeticError, MemoryError, NoDeviceError):
             inputs = joined([call.inputs for call in group], max(lengths) if is_padded else None)
             plan, sizes = family.fit_for(inputs)
-            if self._independence[plan].obstacle or (is_padded and not self._ignores_padding(plan, group[0], inputs)):
+            if plan.independence.obstacle or (is_padded and not self._ignores_padding(plan, group[0], inputs)):
                 return None
             outputs, results, start = plan.outputs(inputs, sizes), [], 0
             dims = (is_padded and self._lengthwise(plan)) or [[]] * len(outputs)
@@ -146,7 +139,7 @@ class CallQueue:
             return True
         family, (rows, length) = self._families[plan], batch[0].shape
         kept, mask = min(_TOKENS_OF_A_TRIAL, length // 2, call.length or 0), self._masks[family]
-        if not self._may_pad(plan) or mask is None or kept < 2:
+        if not _may_pad(plan) or mask is None or kept < 2:
             return False
         short = [tensor[:1, :kept].repeat(rows, 1) for tensor in call.inputs]
         short[mask].fill_(1)
@@ -176,8 +169,9 @@ class CallQueue:
             self._classify(call)
 
 
-def _independence_of(plan: PackedPlan) -> Independence:
-    return Independence(plan.router.plan, list(range(len(plan.router.plan.inputs))))
+def _may_pad(plan: PackedPlan) -> bool:
+    is_shown = not (plan.independence.obstacle or plan.independence.measures_its_length)
+    return is_shown and mask_position(plan) is not None and lengthwise_dimensions(plan) is not None
 
 
 def _alone(call: Call) -> list[torch.Tensor]:

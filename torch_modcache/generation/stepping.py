@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from torch_modcache.checking.independence import Independence
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.router import Router
@@ -21,6 +22,9 @@ class StepPlan(Protocol):
 
     router: Router
     arguments: dict[str, Any]  # by the name of each feed
+
+    @property
+    def independence(self) -> Independence: ...
 
     @property
     def is_rounded(self) -> bool: ...

@@ -119,6 +119,11 @@ def options_among(kwargs: Mapping[str, Any], module: torch.nn.Module) -> dict[st
     }
 
 
+def batched_among(feeds: list[str]) -> list[int]:
+    """The positions of those that have a row for each prompt."""
+    return [position for position, feed in enumerate(feeds) if feed not in ("steps", "past", UNUSED)]
+
+
 def is_of_the_cache(feed: str | None) -> bool:
     return bool(feed and feed.startswith("cache."))
 

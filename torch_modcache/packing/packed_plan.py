@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_modcache import internals
+from torch_modcache.checking.independence import REVISION, Independence, independence_of
 from torch_modcache.dispatch.runner import PlanRunner
 from torch_modcache.errors import DamagedFileError
 from torch_modcache.executor.faults import InputRefused
@@ -15,6 +16,7 @@ from torch_modcache.executor.growing import GrowingCaches
 from torch_modcache.executor.run import Run
 from torch_modcache.executor.schedule import Schedule
 from torch_modcache.executor.sized_plan import SizedPlan
+from torch_modcache.generation.steps import batched_among
 from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
 from torch_modcache.packing.lean_calls import LeanCalls
@@ -54,6 +56,16 @@ class PackedPlan:
         self.router = session.router_for(plan.digest, fit_to_host(plan, self.state, session.options))
         self._sized_plans: dict[tuple[int, ...], SizedPlan] = {}
         self._has_run = False
+        self._stored_independence = dict(data.get("independence") or {})
+        self._feeds = [name for name, _ in data["arguments"]] if "stage" in data else []
+
+    @cached_property
+    def independence(self) -> Independence:
+        """As `pack` has found it, since finding it out imports torch's compiler."""
+        if self._stored_independence.get("revision") == REVISION:
+            return Independence(**self._stored_independence)
+        plan = self.router.plan
+        return independence_of(plan, batched_among(self._feeds) if self._feeds else range(len(plan.inputs)))
 
     @cached_property
     def is_rounded(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from torch_modcache import huggingface, internals
+from torch_modcache.checking.independence import independence_of
 from torch_modcache.compiler.packed_code import PackedCode
 from torch_modcache.encryption import container
 from torch_modcache.encryption.container import Member, Sealing
@@ -19,7 +20,7 @@ from torch_modcache.encryption.times import Duration, End
 from torch_modcache.errors import ModcacheError
 from torch_modcache.generation.check import require_the_models_tokens
 from torch_modcache.generation.held_steps import HeldStep, generation_of, is_for_generation
-from torch_modcache.generation.steps import TOKEN, UNCACHED, Step
+from torch_modcache.generation.steps import TOKEN, UNCACHED, Step, batched_among
 from torch_modcache.guards.packed_sequences import positions_of_batch_sizes
 from torch_modcache.guards.structure import describe
 from torch_modcache.huggingface.tokenizers import is_sentence_transformer
@@ -91,7 +92,7 @@ def pack(
     signature = inspect.signature(dispatcher.model.forward)
     weights: dict[int, tuple[str, torch.Tensor]] = {}
     entries = [_entry(signature, one, weights) for one in held]
-    step_entries = [_stored_plan(packable, weights) | step.to_json() for packable, step in steps]
+    step_entries = [_step_entry(packable, step, weights) for packable, step in steps]
     graphs = {key: one for entry in (*entries, *step_entries) for key, one in entry["plan"].pop("graphs").items()}
     collected = CodeMember(dispatcher.session, list(_needs([*held, *(packable for packable, _ in steps)])))
     code = collected.data
@@ -211,8 +212,16 @@ def _entry(
     return {
         "arguments": list(by_name(signature, args["items"], dict(kwargs["entries"]), leaf).items()),
         "result": packable.result or tree_of(binding.outline, binding.leaves, plan.numbers),
+        "independence": independence_of(plan, range(len(plan.inputs)))._asdict(),
         **_stored_plan(packable, weights),
     }
+
+
+def _step_entry(packable: _Packable, step: Step, weights: dict[int, tuple[str, torch.Tensor]]) -> dict[str, Any]:
+    entry = _stored_plan(packable, weights) | step.to_json()
+    if step.stage == TOKEN and "mask" in step.feeds:  # only those serve the rows of several callers
+        entry["independence"] = independence_of(packable.plan, batched_among(step.feeds))._asdict()
+    return entry
 
 
 def _stored_plan(packable: _Packable, weights: dict[int, tuple[str, torch.Tensor]]) -> dict[str, Any]:

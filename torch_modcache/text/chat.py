@@ -8,8 +8,8 @@ import torch
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.generation.generator import Generator, Request
 from torch_modcache.text.lengths import common_length
+from torch_modcache.text.messages import checked_messages
 from torch_modcache.text.replies import Reply, checked_stops
-from torch_modcache.text.template import ChatTemplate, checked_messages
 from torch_modcache.text.tokenizer import Tokenizer
 
 MOST_NEW_TOKENS = 4096  # by default
@@ -25,6 +25,8 @@ class Prompt(NamedTuple):
 class TextGenerator:
     def __init__(self, generator: Generator, definition: str, template: str | None, variables: Mapping[str, Any]):
         """`definition` is the tokenizer's, and the `variables` are the template's."""
+        from torch_modcache.text.template import ChatTemplate  # Jinja would add to every program's start
+
         self._generator, self._tokenizer = generator, Tokenizer(definition, template or "")
         self._template = ChatTemplate(template, variables) if template else None
 

@@ -1,7 +1,7 @@
 """A chat template in Jinja's sandbox, with the names and rules that transformers gives to templates."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,9 +10,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from torch_modcache.errors import InputMismatchError, ModcacheError
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-Message = dict[str, str]
+from torch_modcache.text.messages import Message
 
 
 class _Refusal(Exception):
@@ -59,26 +57,3 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def _refuse(message: str) -> NoReturn:
     raise _Refusal(message)
-
-
-def checked_messages(messages: Any) -> list[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InputMismatchError('messages: expected a list such as [{"role": "user", "content": "Hello"}]')
-    return [_checked(message, f"messages[{position}]") for position, message in enumerate(messages)]
-
-
-def _checked(message: Any, path: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise InputMismatchError(f"{path}: expected an object with a role and a content")
-    if not isinstance(role := message.get("role"), str) or role not in _ROLES:
-        raise InputMismatchError(f"{path}.role: expected one of {', '.join(_ROLES)}")
-    # Clients send an earlier reply back with all its empty fields.
-    if others := [name for name, value in message.items() if value and name not in ("role", "content")]:
-        raise InputMismatchError(f"{path}.{others[0]} is not supported")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        parts = [part.get("text") for part in content]
-        content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(content, str):
-        raise InputMismatchError(f"{path}.content: expected a string, or a list of parts of the type text")
-    return {"role": _ROLES[role], "content": content}

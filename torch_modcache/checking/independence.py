@@ -3,14 +3,14 @@
 No trial could show that: two callers may send the same row, and a maximum over the batch may matter only rarely.
 """
 
-import contextlib
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from torch_modcache.batching.row_rules import (
+from torch_modcache.checking.row_rules import (
     FILLING,
     ON_NUMBERS_OF_ROWS,
     ROWS,
@@ -32,23 +32,34 @@ from torch_modcache.symbolic.shapes import shapes_as_in_eager
 from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
 from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
 
+REVISION = 1  # raise it when a rule changes, since packed models store what the rules have shown
 _FOR_A_SHAPE = ("size", "shape", "sizes", "repeats", "start", "end", "N")
 
 
-class Independence:
-    """What holds of one plan."""
+class Independence(NamedTuple):
+    obstacle: str | None  # to running the rows of several callers together
+    measures_its_length: bool = False  # as dynamic rope scaling does, so that padding would change the result
+    revision: int = REVISION
 
-    def __init__(self, plan: Plan, batched: list[int]) -> None:
-        """The inputs at the positions `batched` have the batch first, and the others are the same for every row."""
-        self.obstacle: str | None = None  # to running the rows of several callers together
-        self.measures_its_length = False  # as dynamic rope scaling does, so that padding would change the result
+
+def independence_of(plan: Plan, batched: Sequence[int]) -> Independence:
+    """The inputs at the positions `batched` have the batch first, and the others are the same for every row."""
+    follower = _Follower(plan)
+    try:
+        follower.follow_plan(batched)
+    except Mixes as mixes:
+        return Independence(str(mixes))
+    except Exception as error:  # nothing has been shown, which costs only speed
+        return Independence(f"its graphs could not be followed ({type(error).__name__})")
+    return Independence(None, follower.measures_its_length)
+
+
+class _Follower:
+    def __init__(self, plan: Plan) -> None:
         self._plan, self._known = plan, dict[Any, list[Rows | None]]()
-        try:
-            self._follow_plan(batched)
-        except Mixes as mixes:
-            self.obstacle = str(mixes)
+        self.measures_its_length = False
 
-    def _follow_plan(self, batched: list[int]) -> None:
+    def follow_plan(self, batched: Sequence[int]) -> None:
         plan = self._plan
         firsts = [plan.inputs[position].shape[:1] for position in batched]
         if not firsts or not all(first and isinstance(first[0], str) for first in firsts):
@@ -134,11 +145,10 @@ class Independence:
 
 
 def _with_shapes(graph: Graph, sizes: dict[str, int]) -> fx.Graph:
-    with contextlib.suppress(Exception), tracing_lock, torch.no_grad(), shapes_as_in_eager():
+    with tracing_lock, torch.inference_mode(False), torch.no_grad(), shapes_as_in_eager():
         world = SymbolicWorld({})
         with world.mode:
             return typed_graph(graph, sizes, world)
-    raise Mixes("its graphs take only some batch sizes")
 
 
 def _shape_of(node: fx.Node) -> tuple[int, ...]:
