@@ -1,11 +1,12 @@
 """Versions of a few of Python's functions that take their place in the user's code during a trace.
 
 `len(x)`, `int(n)` and `math.sqrt(n)` would force a size into a Python number, `isinstance` would tell a symbolic
-size from an int, and `getattr` reads names that the code does not spell out. Otherwise they act as the originals do, so
-other threads notice nothing.
+size from an int, and `getattr` reads names that the code does not spell out. `isinstance` also tells transformers 4
+that a mask is being traced. Otherwise they act as the originals do, so other threads notice nothing.
 """
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.guards.code import instructions, is_library
 from torch_modcache.guards.guards import STAND_INS
 from torch_modcache.guards.watcher import Watcher, state
+from torch_modcache.huggingface import version_4
 from torch_modcache.plan.expressions import SYMBOLIC, example
 from torch_modcache.process.patches import attribute_replaced, entries_replaced
 
@@ -32,7 +34,11 @@ def _len(value: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    return isinstance(example(value) if state.tracing else value, kinds)
+    if not state.tracing:
+        return isinstance(value, kinds)
+    if kinds is torch.fx.Proxy and isinstance(value, internals.FakeTensor):
+        return version_4.asks_whether_traced(sys._getframe(1))
+    return isinstance(example(value), kinds)
 
 
 def _note_name(owner: Any, name: str) -> None:
@@ -83,8 +89,11 @@ def builtins_replaced(watched: Watcher, has_dynamic_sizes: bool) -> Iterator[Non
                 continue
             if has_dynamic_sizes and _may_ask_for_a_numbers_type(code):
                 raise CaptureError(f"{code.co_qualname} may ask for the exact type of a size")
-            if names := (stand_ins.keys() & code.co_names) - space.keys():
-                stack.enter_context(entries_replaced(space, {name: stand_ins[name] for name in names}))
+            names = stand_ins.keys() & code.co_names
+            if version_4.may_ask_for_a_proxy(space.get("__name__"), code.co_name):
+                names.add("isinstance")
+            if names := names - space.keys():
+                stack.enter_context(entries_replaced(space, {name: STAND_INS[name] for name in names}))
         if has_dynamic_sizes:
             for space in spaces_that_only_call(watched, "int"):
                 stack.enter_context(entries_replaced(space, {"int": _Int}))
