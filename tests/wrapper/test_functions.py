@@ -64,3 +64,21 @@ def test_a_bare_decorator():
 
     modcache.warmup(normalized, X)
     torch.testing.assert_close(compiled_call(normalized, X), nn.functional.normalize(X))
+
+
+class Scorer:
+    """It takes texts, and holds its model further down."""
+
+    def __init__(self):
+        self.models = {"scores": mlp()}
+
+    def __call__(self, text):
+        return self.models["scores"](torch.tensor([[float(ord(letter)) for letter in text.ljust(8)]])).tolist()
+
+
+def test_an_object_that_takes_texts_has_its_model_compiled():
+    fast = wrap(plain := Scorer(), strict=True)
+    for text in ("one", "two", "three", "four"):
+        torch.testing.assert_close(fast(text), plain(text), atol=1e-4, rtol=1e-4)
+    assert modcache.report(fast).compiled_calls == 2
+    assert_compiled(fast, 0.9)

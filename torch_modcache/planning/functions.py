@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from torch_modcache.guards.code import operands
+from torch_modcache.guards.code import is_library, operands
+from torch_modcache.guards.structure import instance_dict
+
+_HOLDERS_DEEP, _MOST_ITEMS = 2, 64  # how far the search for modules goes, since some calls repeat it
 
 
 class FunctionModule(torch.nn.Module):
@@ -25,8 +29,9 @@ class FunctionModule(torch.nn.Module):
     def find_modules(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For their names, hooks and buffers. The guards find the modules' state by themselves."""
         given = [*((f"argument{position}", value) for position, value in enumerate(args)), *kwargs.items()]
-        named = (*_named_by(self.forward), *given)
-        self._modcache_found = {name: one for name, one in named if isinstance(one, torch.nn.Module)}
+        named = list(_named_by(self.forward))
+        found = {name: one for name, one in (*named, *given) if isinstance(one, torch.nn.Module)}
+        self._modcache_found = found or dict(_modules_held_by(named, _HOLDERS_DEEP))
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
         return iter(self._modcache_found.items())
@@ -54,6 +59,27 @@ def module_for(function: Callable[..., Any]) -> FunctionModule:
 
 def is_training(model: torch.nn.Module) -> bool:
     return any(child.training for child in model.children()) if isinstance(model, FunctionModule) else model.training
+
+
+def _modules_held_by(named: Iterable[tuple[str, Any]], depth: int) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Such as the model of a pipeline, or those in a dict. A child's name cannot have dots."""
+    for name, value in named:
+        if isinstance(value, torch.nn.Module):
+            yield name.replace(".", "_"), value
+        elif depth:
+            members = list(itertools.islice(_members_of(value), _MOST_ITEMS))
+            inside = [(f"{name}_{key}", member) for key, member in members if type(key) in (str, int)]
+            yield from _modules_held_by(inside, depth - 1)
+
+
+def _members_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return enumerate(value)
+    if kind is dict:
+        return value.items()
+    is_holder = kind is types.SimpleNamespace or not (isinstance(value, type) or is_library(kind.__module__))
+    return (instance_dict(value) or {}).items() if is_holder else ()
 
 
 def _named_by(function: Any) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.capture.dynamo import DynamoGraph
-from torch_modcache.errors import CaptureError, Disturbed, NotCached, StateChanges, failures_contained, summarize
+from torch_modcache.errors import (
+    CaptureError,
+    Disturbed,
+    NeedsPython,
+    NotCached,
+    StateChanges,
+    failures_contained,
+    summarize,
+)
 from torch_modcache.executor.router import Router
 from torch_modcache.guards.call import Call
 from torch_modcache.guards.changes import changes_in, result_of
@@ -96,6 +104,7 @@ class Learner:
         self.watch = EagerWatch(session.journal, label)
         self._limit = PlanLimit(MOST_PLANS)
         self._last_miss = ""
+        self._why_texts_are_divided = ""
         self._is_awaited = False
         self._pending: list[_PendingTrace] = []
         self._new_plans: list[_NewPlan] = []
@@ -181,6 +190,9 @@ class Learner:
         if bindings and (reason := self._reason_to_postpone(bindings, call)):
             self._note_eager(reason)
             return bindings.refused if bindings.refused and bindings.refused.divided else Postponed()
+        # Each text would be a kind of call of its own, which runs eagerly only to be refused as the others were.
+        if not bindings and (reason := self._why_texts_are_divided) and _has_only_texts(call):
+            return Refused(reason, None, 0, self._divider.after(NeedsPython(reason), may_use_dynamo=False))
         if reason := self._limit.reason_to_pass_over(call, self.bindings.values()):
             return Refused(reason, None, 0, self._divider.after(CaptureError(reason), may_use_dynamo=False))
         return None
@@ -379,6 +391,8 @@ class Learner:
         if not isinstance(outcome, Rejected):
             return outcome
         self._refuse(self._bindings_for(observed.call), outcome.error, outcome.guards, outcome.may_use_dynamo)
+        if isinstance(outcome.error, NeedsPython) and _has_only_texts(observed.call):
+            self._why_texts_are_divided = str(outcome.error)
         return None
 
     def _refuse(
@@ -431,6 +445,10 @@ def _or_rejected(observed: Observed, step: Callable[[], NotFound | Rejected | No
         raise
     except CaptureError as error:
         return Rejected.of(observed, error)
+
+
+def _has_only_texts(call: Call) -> bool:
+    return not call.tensors and any(isinstance(leaf, str) for leaf in call.parts.leaves)
 
 
 def _first_change(guards: Guards | None) -> str:
