@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import ALL_BUT_DECODING, assert_compiled, counts, fail_after, forget_process_state, wrap
-from language_models import GREEDY, NAMES, language_model, prompt
+from language_models import GREEDY, IS_VERSION_4, NAMES, language_model, prompt, with_cache
 
 import torch_modcache as modcache
 from torch_modcache.executor import growing, sized_plan
@@ -90,7 +90,9 @@ def chat(fast, model, turns, new_cache=lambda config: transformers.DynamicCache(
     for turn in turns:
         ids = torch.cat([ids, prompt(1, turn)["input_ids"]], 1)
         options = {"attention_mask": torch.ones_like(ids), **GREEDY}  # or a pad token among the answers would be hidden
-        ours, ids = (one.generate(ids, cache=own, **options) for one, own in zip((fast, model), caches, strict=True))
+        ours, ids = (
+            one.generate(ids, **with_cache(own), **options) for one, own in zip((fast, model), caches, strict=True)
+        )
         assert torch.equal(ours, ids)
 
 
@@ -99,7 +101,7 @@ def test_a_warmup_leaves_the_cache_and_the_streamer_alone():
     fast, cache = wrap(model := language_model("llama"), strict=True), transformers.DynamicCache()
     streamer, processors = transformers.TextIteratorStreamer(None), transformers.LogitsProcessorList()
     modcache.warmup(
-        fast.generate, **prompt(1, 4), **GREEDY, cache=cache, streamer=streamer, logits_processor=processors
+        fast.generate, **prompt(1, 4), **GREEDY, **with_cache(cache), streamer=streamer, logits_processor=processors
     )
     assert not cache.get_seq_length() and streamer.text_queue.empty()
     work = counts(fast)
@@ -114,7 +116,7 @@ def test_a_chat_carries_its_cache_and_needs_three_plans():
     caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
     for turn in (4, 9, 2, 7):
         pairs = zip((fast, model), caches, strict=True)
-        ours, theirs = (one.generate(ids, cache=cache, **GREEDY) for one, cache in pairs)
+        ours, theirs = (one.generate(ids, **with_cache(cache), **GREEDY) for one, cache in pairs)
         assert torch.equal(ours, theirs)
         for our, their in zip(caches[0].layers, caches[1].layers, strict=True):
             torch.testing.assert_close(our.keys, their.keys, check_stride=True)
@@ -145,7 +147,7 @@ def test_earlier_states_of_the_cache_share_no_memory_with_it():
         results = []
         for one, keeper in zip((fast, model), keepers, strict=True):
             with one.register_forward_hook(keeper):
-                results.append(one.generate(**inputs, **GREEDY, cache=keeper.cache))
+                results.append(one.generate(**inputs, **GREEDY, **with_cache(keeper.cache)))
         assert torch.equal(*results)
         torch.testing.assert_close(keepers[0].kept, keepers[1].kept, rtol=1e-4, atol=1e-4)
         memory = [sum(one.untyped_storage().nbytes() for one in keeper.kept) for keeper in keepers]
@@ -161,7 +163,7 @@ def test_a_logits_processor_finds_the_cache_laid_out_as_in_eager():
             return scores
 
         cache = transformers.DynamicCache(config=model.config)
-        return one.generate(**inputs, **GREEDY, cache=cache, logits_processor=[weaken]), cache.layers[0].values
+        return one.generate(**inputs, **GREEDY, **with_cache(cache), logits_processor=[weaken]), cache.layers[0].values
 
     fast, inputs = wrap(model := language_model("llama", num_hidden_layers=1), strict=True), prompt(1, 5)
     torch.testing.assert_close(generate(fast), generate(model), rtol=1e-4, atol=1e-4)
@@ -178,7 +180,7 @@ def test_a_logits_processor_finds_the_cache_laid_out_as_in_eager():
         {"suppress_tokens": list(range(9, 30)), "begin_suppress_tokens": list(range(30, 48)), "min_new_tokens": 4},
         {"prompt_lookup_num_tokens": 3},
         {"guidance_scale": 1.5},
-        {"cache_implementation": "static", "max_cache_len": 600},
+        {"cache_implementation": "static", **({} if IS_VERSION_4 else {"max_cache_len": 600})},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -225,7 +227,7 @@ def test_a_change_between_two_tokens(change):
 
         cache = transformers.DynamicCache(config=model.config)
         with one.register_forward_hook(hook):
-            return one.generate(**inputs, **GREEDY, cache=cache), cache.layers[0].keys
+            return one.generate(**inputs, **GREEDY, **with_cache(cache)), cache.layers[0].keys
 
     fast, inputs = wrap(model := language_model("llama", num_hidden_layers=1), freeze=True, strict=True), prompt(1, 5)
     torch.testing.assert_close(generate(fast), generate(model), rtol=1e-4, atol=1e-4)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import wrap
-from language_models import NAMES, language_model, prompt
+from language_models import CACHE, NAMES, language_model, prompt
 
 from torch_modcache.dispatch.streak import Streak
 from torch_modcache.native.token_rules import best_tokens
@@ -52,7 +52,7 @@ def assert_same(fast, model, **settings):
     ours, theirs = (one.generate(**PLAIN | settings) for one in (fast, model))
     assert torch.equal(ours.sequences, theirs.sequences)
     for layers in zip(
-        *(getattr(one.cache, "self_attention_cache", one.cache).layers for one in (ours, theirs)), strict=True
+        *(getattr(one[CACHE], "self_attention_cache", one[CACHE]).layers for one in (ours, theirs)), strict=True
     ):
         torch.testing.assert_close(*([layer.keys, layer.values] for layer in layers), rtol=1e-3, atol=1e-3)
     return ours.sequences

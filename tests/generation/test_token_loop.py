@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import wrap
-from language_models import NAMES, language_model, prompt
+from language_models import CACHE, NAMES, language_model, prompt, with_cache
 
 import torch_modcache as modcache
 from torch_modcache.dispatch.streak import Streak
@@ -173,16 +173,16 @@ def test_a_streamer_calls_the_model(llama, in_streaks, use):
     fast, model, single, _ = llama
     other, outcomes = prompt(1, 5), []
     for one in (fast, model):
-        cache = model.generate(**other, **LONG, return_dict_in_generate=True).cache
+        cache = model.generate(**other, **LONG, return_dict_in_generate=True)[CACHE]
         step = {"input_ids": torch.tensor([[9]]), "position_ids": torch.tensor([[cache.get_seq_length()]])}
         action = {
-            "a step": partial(one, **step, cache=cache, logits_to_keep=1, use_cache=True, return_dict=True),
+            "a step": partial(one, **step, **with_cache(cache), logits_to_keep=1, use_cache=True, return_dict=True),
             "a prompt": partial(one, **other),
             "generate": partial(one.generate, **other, **LONG),
         }[use]
         outcomes.append(one.generate(**single, **LONG, streamer=Recorder(10, action), return_dict_in_generate=True))
     assert torch.equal(outcomes[0].sequences, outcomes[1].sequences) and in_streaks
-    torch.testing.assert_close(*(tensors_of(outcome.cache) for outcome in outcomes))
+    torch.testing.assert_close(*(tensors_of(outcome[CACHE]) for outcome in outcomes))
 
 
 def test_a_streamer_of_transformers_is_not_trusted_with_parts_of_the_users():
@@ -197,7 +197,7 @@ def test_a_token_fails_or_is_interrupted(llama, in_streaks, monkeypatch, error):
     fast, model, single, _ = llama
     caches, run = [transformers.DynamicCache(config=model.config) for _ in range(4)], Stretch.run
     for cache in caches[2:]:
-        fast.generate(**single, **LONG, cache=cache)
+        fast.generate(**single, **LONG, **with_cache(cache))
     in_streaks.clear()
 
     def fail_once(*args):
@@ -208,13 +208,13 @@ def test_a_token_fails_or_is_interrupted(llama, in_streaks, monkeypatch, error):
 
     monkeypatch.setattr(Stretch, "run", fail_once)
     if error is RuntimeError:
-        tokens = fast.generate(**single, **LONG, cache=caches[0])
+        tokens = fast.generate(**single, **LONG, **with_cache(caches[0]))
         assert torch.equal(tokens, model.generate(**single, **LONG)) and len(in_streaks) > 10
     else:
         with pytest.raises(KeyboardInterrupt):
-            fast.generate(**single, **LONG, cache=caches[0])
+            fast.generate(**single, **LONG, **with_cache(caches[0]))
     count = caches[0].get_seq_length() - single["input_ids"].shape[1] + 1
-    model.generate(**single, **LONG | {"max_new_tokens": count, "min_new_tokens": count}, cache=caches[1])
+    model.generate(**single, **LONG | {"max_new_tokens": count, "min_new_tokens": count}, **with_cache(caches[1]))
     assert count > 6
     torch.testing.assert_close(*map(tensors_of, caches[:2]), rtol=1e-4, atol=1e-4, check_stride=True)
 

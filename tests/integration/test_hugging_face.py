@@ -8,6 +8,7 @@ import sentence_transformers
 import torch
 import transformers
 from helpers import ALL_BUT_DECODING, ALL_BUT_DRAWS, assert_compiled, counts, forget_process_state, wrap
+from language_models import IS_VERSION_4
 
 import torch_modcache as modcache
 
@@ -60,7 +61,7 @@ def test_whisper_with_its_encoder():
         {"num_beams": 2},
         {"do_sample": True},
         {"use_cache": False},
-        {"cache_implementation": "static", "max_cache_len": 32},
+        *([] if IS_VERSION_4 else [{"cache_implementation": "static", "max_cache_len": 32}]),
     ],
 )
 def test_growing_lengths_cost_a_bounded_number_of_plans(options):

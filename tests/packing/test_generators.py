@@ -6,7 +6,7 @@ import pytest
 import torch
 from cpp_driver import CppError, Driver
 from helpers import TESTS, reasons, run_script, wrap
-from language_models import GREEDY, NAMES, language_model, prompt
+from language_models import GREEDY, IS_VERSION_4, NAMES, language_model, prompt
 
 import torch_modcache as modcache
 from tests.packing.test_formats import sources
@@ -94,12 +94,17 @@ def test_streaming_and_refusals(tmp_path):
     assert [token.tolist() for token in run.stream(**inputs, **GREEDY)] == streamers[0][1:-1]
     for call, message in [
         (lambda: run.generate(prompt(2, 5)["input_ids"]), r"no packed plan takes int64\[2, 5\]; call warmup"),
-        (lambda: run.generate(**prompt(1, 5, 1)), "no packed plan takes padded"),
         (lambda: run.generate(torch.tensor([1, 2])), "a row for each prompt"),
         (lambda: run(inputs["input_ids"]), "only for generate"),
     ]:
         with pytest.raises(modcache.InputMismatchError, match=message):
             call()
+    padded = {**prompt(1, 5, 1), **GREEDY}
+    if IS_VERSION_4:  # which hands forward a mask of ones too, so that the same plans serve
+        assert torch.equal(run.generate(**padded), model.generate(**padded))
+    else:
+        with pytest.raises(modcache.InputMismatchError, match="no packed plan takes padded"):
+            run.generate(**padded)
     with pytest.raises(ValueError, match="temperature"):
         run.generate(**inputs, do_sample=True, temperature=0)
     with pytest.raises(IndexError):

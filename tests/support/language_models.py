@@ -23,6 +23,8 @@ _MAKERS = {
     ),
     "t5": lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, **_T5)),
 }
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+CACHE = "past_key_values" if IS_VERSION_4 else "cache"  # among the arguments and the results of `generate`
 NAMES = list(_MAKERS)
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
@@ -35,3 +37,7 @@ def prompt(rows, length, padding=0):
     ids, mask = torch.randint(3, 50, (rows, length)), torch.ones(rows, length, dtype=torch.long)
     ids[0, :padding] = mask[0, :padding] = 0
     return {"input_ids": ids, "attention_mask": mask}
+
+
+def with_cache(cache):
+    return {CACHE: cache}

@@ -37,7 +37,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     if not state.tracing:
         return isinstance(value, kinds)
     if kinds is torch.fx.Proxy and isinstance(value, internals.FakeTensor):
-        return version_4.asks_whether_traced(sys._getframe(1))
+        return version_4.passes_for_a_proxy(sys._getframe(1))
     return isinstance(example(value), kinds)
 
 
@@ -90,7 +90,7 @@ def builtins_replaced(watched: Watcher, has_dynamic_sizes: bool) -> Iterator[Non
             if has_dynamic_sizes and _may_ask_for_a_numbers_type(code):
                 raise CaptureError(f"{code.co_qualname} may ask for the exact type of a size")
             names = stand_ins.keys() & code.co_names
-            if version_4.may_ask_for_a_proxy(space.get("__name__"), code.co_name):
+            if version_4.tests_for_a_proxy(space.get("__name__"), code.co_name):
                 names.add("isinstance")
             if names := names - space.keys():
                 stack.enter_context(entries_replaced(space, {name: STAND_INS[name] for name in names}))

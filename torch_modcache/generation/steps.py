@@ -24,6 +24,7 @@ from torch_modcache.planning.learner import HeldPlan
 # UNCACHED stands in for both PROMPT and TOKEN in a generation that keeps no cache.
 ENCODE, PROMPT, TOKEN, UNCACHED = "encode", "prompt", "token", "uncached"
 UNUSED = "unused"
+_OVERWRITES = "it overwrites its cache, as a static cache and the layers of a hybrid model do"
 
 
 class NoStep(Exception):
@@ -56,7 +57,7 @@ def step_of(held: HeldPlan, module: torch.nn.Module, model: torch.nn.Module) -> 
     plan, encoder = binding.router.plan, huggingface.encoder_of(model)
     is_encoder = module is encoder
     if any(target < len(plan.inputs) for target, _ in plan.updates):
-        raise NoStep("it overwrites its cache, as a static cache and the layers of a hybrid model do")
+        raise NoStep(_OVERWRITES)
     # The call is acted out on tensors that only stand for their positions.
     inputs, outputs = ([torch.empty(0, device="cpu") for _ in tensors] for tensors in (plan.inputs, plan.outputs))
     containers: list[Any] = []
@@ -80,6 +81,9 @@ def step_of(held: HeldPlan, module: torch.nn.Module, model: torch.nn.Module) -> 
         else:
             feeds[position] = feed
             prompt_name = path if feed in ("tokens", "source") else prompt_name
+    # Transformers 4 makes that cache's tensors only while it reads the prompt.
+    if any(value and huggingface.is_size_of_a_static_cache(feed) for feed, value in leaves):
+        raise NoStep(_OVERWRITES)
     if prompt_name is None:
         raise NoStep("forward is given no tokens")
     for position, leaf in enumerate(bindings.counters, len(inputs) - len(bindings.counters)):

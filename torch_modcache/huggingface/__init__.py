@@ -154,6 +154,10 @@ def is_window(feed: str | None) -> bool:
     return bool(feed and feed.rpartition(".")[2] == "sliding_window")
 
 
+def is_size_of_a_static_cache(feed: str | None) -> bool:
+    return bool(feed and feed.rpartition(".")[2] == "max_cache_len")
+
+
 def _from_config(model: Any, name: str) -> Any:
     return getattr(getattr(model, "config", None), name, None)
 

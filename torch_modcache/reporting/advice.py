@@ -2,6 +2,8 @@
 
 import re
 
+from torch_modcache.huggingface import version_4
+
 # The first whose pattern is found in the reason applies.
 _ADVICE = {
     "first call of its kind|still compiling|in the background": "Call warmup() first to have it compiled at once.",
@@ -41,4 +43,6 @@ _ADVICE = {
 
 
 def advice_for(reason: str) -> str | None:
+    if version_4.is_named_in(reason):
+        return "That line is in transformers 4. Upgrade to transformers 5, in which most models are one graph."
     return next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, reason)), None)
