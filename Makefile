@@ -12,7 +12,7 @@ CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build conformance models bench cpp-tools test-tools
-.PHONY: lint system-tools library-alone cpp-test-programs arm-test-programs
+.PHONY: test-transformers-4 lint system-tools library-alone cpp-test-programs arm-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -60,6 +60,16 @@ TRITON ?= 3.7.*
 test-cuda-build: $(READY) library
 	$(BIN)/pip install --quiet --upgrade --target build/cuda/site-packages 'triton==$(TRITON)' 'cuda-toolkit[cccl,crt,cudart]==13.0.*'
 	PYTHONPATH=build/cuda/site-packages $(BIN)/pytest tests/cuda_build/check_build.py
+
+# The last release of transformers 4, in a folder of its own with the libraries that must match it. The installed
+# huggingface_hub registers a plug-in of pytest's, which the older one lacks.
+TRANSFORMERS_4 := $(abspath build/transformers-4/site-packages)
+test-transformers-4: $(READY) library
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TRANSFORMERS_4) \
+		'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*' 'sentence-transformers==5.1.*'
+	PYTHONPATH=$(TRANSFORMERS_4) $(PYTEST) -p no:huggingface_hub -m "not (inductor or cpp)" tests/generation \
+		tests/packing/test_generators.py tests/packing/test_models.py tests/wrapper/test_pipelines.py \
+		tests/integration/test_masks.py tests/integration/test_hugging_face.py
 
 conformance: $(READY) library
 	$(BIN)/python conformance/run.py $(CONFORMANCE)

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from torch_modcache import huggingface
 from torch_modcache.compiler.targets import require_known_targets
 from torch_modcache.encryption import container
 from torch_modcache.encryption.files import Readable
@@ -18,6 +17,7 @@ from torch_modcache.encryption.keys import Key, Keys, keys_from
 from torch_modcache.encryption.tensors import views_of
 from torch_modcache.encryption.weights import load_into
 from torch_modcache.errors import ModcacheWarning
+from torch_modcache.huggingface.pipelines import is_pipeline, modules_of
 from torch_modcache.options import Cache, Devices, Options, Precision
 from torch_modcache.packing.reader import PackedModel
 from torch_modcache.planning.functions import FunctionModule, module_for
@@ -25,7 +25,7 @@ from torch_modcache.planning.placement import require_matching_patterns
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.report import Report
 from torch_modcache.session.session import Session
-from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, modules_of, wrap_pipeline
+from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, wrap_pipeline
 from torch_modcache.wrapper.explanation import explanation
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
 from torch_modcache.wrapper.torch_compile import latest_session
@@ -58,7 +58,7 @@ def wrap(
 ) -> Model:
     """Returns a module that shares all of `model`'s state and runs compiled. `model` itself stays eager.
 
-    It also takes a function, or a pipeline of diffusers. Without a `model`, it returns a decorator.
+    It also takes a function, or a pipeline of transformers or diffusers. Without a `model`, it returns a decorator.
 
     Args:
         devices: In order of preference. None: where the weights are now, then the CPU. "auto": the best present.
@@ -89,10 +89,11 @@ def wrap(
         )
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise TypeError(f"wrap takes a torch.nn.Module, a function or a pipeline of diffusers, not {given}")
+        raise TypeError(f"wrap takes a torch.nn.Module, a function or a pipeline, not {given}")
     if inspect.isgeneratorfunction(model) or inspect.iscoroutinefunction(model):
         raise TypeError("wrap cannot compile a generator or a coroutine; wrap the model that it calls")
-    require_matching_patterns(options, _as_module(model))
+    pipeline = _owner_of(model) if is_pipeline(_owner_of(model)) else None
+    require_matching_patterns(options, _as_module(model if pipeline is None else pipeline))
     secret = None if weights is not None or key is None else keys_from(key, Key)[0].raw
     if weights is not None:
         if not isinstance(model, torch.nn.Module):
@@ -104,7 +105,9 @@ def wrap(
         raise ValueError("trusted and license say who may have signed and who may open `weights`, and none were given")
     if isinstance(model, torch.nn.Module):
         return cast(Model, make_wrapper(model, options, secret))
-    return cast(Model, (wrap_pipeline if huggingface.is_pipeline(model) else WrappedFunction)(model, options, secret))
+    if pipeline is None:
+        return cast(Model, WrappedFunction(model, options, secret))
+    return cast(Model, _same_call_on(wrap_pipeline(pipeline, options, secret), model))
 
 
 @imports_uninterrupted()
@@ -159,10 +162,17 @@ def _owner_of(fast: Any) -> Any:
     return fast.__func__ if isinstance(fast.__func__, WrappedFunction) else fast.__self__
 
 
+def _same_call_on(wrapped: Any, called: Any) -> Any:
+    """`called` is a pipeline, or a method of one."""
+    if not isinstance(called, types.MethodType):
+        return wrapped
+    return wrapped if called.__name__ == "__call__" else types.MethodType(called.__func__, wrapped)
+
+
 def _as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.nn.Module):
         return model
-    return torch.nn.ModuleDict(modules_of(model)) if huggingface.is_pipeline(model) else module_for(model)
+    return torch.nn.ModuleDict(modules_of(model)) if is_pipeline(model) else module_for(model)
 
 
 def _modules_behind(fast: Any) -> list[torch.nn.Module]:

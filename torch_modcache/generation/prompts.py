@@ -17,7 +17,10 @@ _BATCH, _LENGTH, _NEW_TOKENS, _TURN = 3, 11, 3, 5  # no two are equal, or a plan
 _LONGEST_WINDOW = 1024  # to fill unasked, since that takes some thirty prompts of its length
 
 
-def other_calls(model: Any, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Callable[[], Any]]:
+def other_calls(
+    model: Any, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any], of_a_pipeline: bool
+) -> list[Callable[[], Any]]:
+    """A pipeline passes the same arguments each time, so it holds no chat by itself and never leaves its mask out."""
     prompt = huggingface.prompt_of(args, kwargs)
     if prompt is None:
         return []
@@ -28,14 +31,19 @@ def other_calls(model: Any, generate: Callable[..., Any], args: Any, kwargs: dic
         lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
         return generate(**{name: rows, **settings, **lengths, **copy.deepcopy(empty_cache), **others})
 
+    def repeated(batch: int) -> Any:
+        mask = kwargs.get(huggingface.MASK) if of_a_pipeline else None
+        masks = {} if mask is None else {huggingface.MASK: mask[:1].repeat_interleave(batch, 0)}
+        return short(tensor[:1].repeat_interleave(batch, 0), **masks)
+
     if tensor.ndim != 2 or tensor.is_floating_point():
-        return [partial(short, tensor[:1].repeat_interleave(batch, 0)) for batch in (1, _BATCH)]
+        return [partial(repeated, batch) for batch in (1, _BATCH)]
     token, window = tensor[:1, -1:], huggingface.window_of(model)
     if window and window > max(_LONGEST_WINDOW, tensor.shape[1] + (kwargs.get("max_new_tokens") or 0)):
         window = None
 
     def cache_for_a_chat() -> dict[str, Any]:
-        if empty_cache:
+        if empty_cache or of_a_pipeline:
             return copy.deepcopy(empty_cache)
         output = short(token, _NEW_TOKENS, **{huggingface.MASK: torch.ones_like(token)}, return_dict_in_generate=True)
         return huggingface.emptied(huggingface.cache_to_go_on_from(output), model)

@@ -50,11 +50,6 @@ def is_class_of_transformers(kind: type) -> bool:
     return any(base.__module__ in _TRANSFORMERS for base in kind.__mro__)
 
 
-def is_pipeline(value: Any) -> bool:
-    """One of diffusers', which holds several models and is no module itself."""
-    return not isinstance(value, torch.nn.Module) and isinstance(getattr(type(value), "components", None), property)
-
-
 def is_registry_by_model_class(namespace: dict[str, Any], name: str) -> bool:
     """This dict gains an entry for each class that is constructed. A model only looks up `str` of its own class."""
     return name == "_CAN_RECORD_REGISTRY" and _is_of_transformers(namespace) and isinstance(namespace[name], dict)

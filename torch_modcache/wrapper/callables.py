@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_modcache.huggingface.pipelines import modules_of
 from torch_modcache.options import Options
 from torch_modcache.partial.metering import Gauge
 from torch_modcache.planning.functions import module_for
@@ -49,27 +50,29 @@ class WrappedFunction:
         return WrappedFunction, (vars(self)["__wrapped__"], self._modcache_dispatcher.session.options)
 
 
-def modules_of(pipeline: Any) -> dict[str, torch.nn.Module]:
-    return {name: one for name, one in pipeline.components.items() if isinstance(one, torch.nn.Module)}
-
-
 class WrappedPipeline:
     __slots__ = ()
     _modcache_session: Session
     _modcache_gauge: Gauge
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Transformers saves a custom pipeline's code only if this is the class that was registered."""
+        return type(self).__bases__[-1]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain: Any = object.__new__(type(self).__bases__[-1])
+        plain: Any = object.__new__(self.__class__)
         vars(plain).update(vars(self))
         return wrap_pipeline, (plain, self._modcache_session.options)
 
 
 def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None) -> Any:
     """A shallow copy of the pipeline, whose modules are wrapped and share one report."""
-    base = type(pipeline).__bases__[-1] if isinstance(pipeline, WrappedPipeline) else type(pipeline)
-    session, wrapped = Session(options, secret), object.__new__(_pipeline_class(base))
+    session, wrapped = Session(options, secret), object.__new__(_pipeline_class(pipeline.__class__))
+    if not (modules := modules_of(pipeline)):  # as when its model belongs to another runtime
+        session.answer_eagerly(f"this {type(pipeline).__name__} holds no torch.nn.Module", "")
     vars(wrapped).update(copy.copy(vars(pipeline)))
-    vars(wrapped).update({name: wrapper_in_session(one, session, name) for name, one in modules_of(pipeline).items()})
+    vars(wrapped).update({name: wrapper_in_session(one, session, name) for name, one in modules.items()})
     object.__setattr__(wrapped, "_modcache_session", session)
     object.__setattr__(wrapped, "_modcache_gauge", Gauge())
     return wrapped

@@ -10,11 +10,17 @@ import torch
 from torch_modcache.guards import watcher
 from torch_modcache.reporting.report import Report
 from torch_modcache.session.session import Session
-from torch_modcache.wrapper.warmup import Rehearsal
+from torch_modcache.wrapper.warmup import Rehearsal, turns_gradients_off
 
 _SECONDS_OF_TIMING = 1.0
 _FEWEST_TURNS, _MOST_TURNS = 3, 50
-_ROUTINE_EVENTS = ("no plan is cached", "no code is cached", "first call of its kind", "still compiling")
+_ROUTINE_EVENTS = (
+    "no plan is cached",
+    "no code is cached",
+    "first call of its kind",
+    "still compiling",
+    "in the background",
+)
 _TOO_SHORT_SECONDS = 200e-6
 
 
@@ -35,7 +41,8 @@ def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, mod
         operators = ", ".join(report.torch_operators)
         lines.append(f"{report.share_in_torch:.0%} of the time goes to torch's own kernels, for {operators}.")
     lines += [f"Precision was lowered ({report.precision.summary()})."] if report.precision else []
-    for title, items in {"Reasons": _reasons(report), "Hints": list(_hints(session, modules, eager))}.items():
+    hints = _hints(session, modules, eager, torch.is_grad_enabled() and not turns_gradients_off(fast))
+    for title, items in {"Reasons": _reasons(report), "Hints": list(hints)}.items():
         lines += ["", f"{title}:", *(f"- {item}" for item in items)] if items else []
     return "\n".join(lines)
 
@@ -66,9 +73,11 @@ def _reasons(report: Report) -> list[str]:
     return [f"{event.subgraph or 'the model'}: {event.with_advice()}" for event in by_reason.values()]
 
 
-def _hints(session: Session, modules: Sequence[torch.nn.Module], eager_seconds: float) -> Iterator[str]:
+def _hints(
+    session: Session, modules: Sequence[torch.nn.Module], eager_seconds: float, has_gradients_on: bool
+) -> Iterator[str]:
     weights = [weight for module in modules for weight in module.parameters()]
-    has_gradients = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+    has_gradients = has_gradients_on and any(weight.requires_grad for weight in weights)
     if has_gradients:
         yield "Gradients are on. For inference, call the model inside torch.no_grad()."
     if any(module.training for module in modules):

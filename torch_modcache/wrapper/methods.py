@@ -17,6 +17,7 @@ import torch
 from torch_modcache import huggingface
 from torch_modcache.generation.auto_compile import without_auto_compile
 from torch_modcache.generation.caches import growing_caches
+from torch_modcache.generation.recording import note_generation
 from torch_modcache.guards import watcher
 from torch_modcache.partial import metering
 from torch_modcache.partial.children import CALLS_BETWEEN_LOOKS, ChildDispatch
@@ -81,6 +82,8 @@ class Methods:
             return _resumed_by(method.resume, function(wrapper, *args, **kwargs))
         if inspect.iscoroutinefunction(function):
             return _awaited_by(method.resume, function, (wrapper, *args), kwargs)
+        if name == huggingface.GENERATE:
+            note_generation(wrapper, args, kwargs)
         # A method that is given tensors answers for the methods that it calls. Lightning's `optimizer_step` does not.
         outer = _thread.computing
         _thread.computing = (*outer, self) if _holds_tensors([args, kwargs]) else outer

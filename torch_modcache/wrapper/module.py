@@ -69,6 +69,8 @@ def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
 
 def dispatcher_of(wrapper: Any) -> ModuleDispatcher:
     """That of a wrapped module or function."""
+    if hasattr(type(wrapper), "_modcache_session"):
+        raise TypeError("expected a wrapped module or function, not a pipeline; pass one of its models, such as .model")
     if not hasattr(type(wrapper), "_modcache_dispatcher"):
         raise TypeError(f"expected what torch_modcache.wrap returned, not a plain {type(wrapper).__name__}")
     dispatcher: ModuleDispatcher = wrapper._modcache_dispatcher

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from torch_modcache.errors import CaptureError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.generation.dynamic_rope import DynamicRope
 from torch_modcache.generation.prompts import other_calls
+from torch_modcache.generation.recording import generations_noted
 from torch_modcache.guards import watcher
 from torch_modcache.guards.structure import Flattened, Unread, builder
+from torch_modcache.huggingface import pipelines
+from torch_modcache.huggingface.logs import advice_dropped
 from torch_modcache.partial import inner_calls
 from torch_modcache.planning.divider import Serve
 from torch_modcache.session.session import Session
@@ -32,7 +36,7 @@ class Rehearsal:
     def __init__(self, modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> None:
         given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.nn.Module)]
         self.modules = [*modules, *given]
-        kept_whole = {id(one) for one in (*args, *kwargs.values()) if not _can_be_taken_apart(one)}
+        kept_whole = {whole for one in (*args, *kwargs.values()) for whole in _ids_kept_whole(one)}
         self._parts = Flattened((args, kwargs), kept_whole)
         self.tensors = self._parts.tensors
         self._saved: SavedState | None = None
@@ -44,7 +48,7 @@ class Rehearsal:
             yield
             return
         DynamicRope(self.modules).make_writable()  # now, or putting its state back would make the guards fail
-        is_forward = isinstance(fast, torch.nn.Module) or huggingface.is_pipeline(fast) or _generates(fast)
+        is_forward = isinstance(fast, torch.nn.Module) or turns_gradients_off(fast)
         roots = [fast, *self.modules, *self.tensors, *self._parts.leaves]
         self._saved = saved = SavedState(roots, may_train=torch.is_grad_enabled() and not is_forward)
         try:
@@ -68,16 +72,39 @@ class Rehearsal:
             function(*args, **kwargs)
 
 
-def _can_be_taken_apart(argument: Any) -> bool:
+def _ids_kept_whole(argument: Any, depth: int = 2) -> set[int]:
+    """A list or dict around such an object is still made afresh, since a speech pipeline empties the dict it gets."""
+    if _can_be_taken_apart(argument, set()):
+        return set()
+    if depth and type(argument) in (list, dict):
+        items = argument.values() if type(argument) is dict else argument
+        inner = {whole for item in items for whole in _ids_kept_whole(item, depth - 1)}
+        if _can_be_taken_apart(argument, inner):
+            return inner
+    return {id(argument)}
+
+
+def _can_be_taken_apart(argument: Any, kept_whole: set[int]) -> bool:
     try:
-        Flattened(((argument,),))  # at its depth among the arguments
+        Flattened(((argument,),), kept_whole)  # at its depth among the arguments
     except CaptureError:
         return False
     return True
 
 
 def rehearsal_of(fast: Callable[..., Any], modules: Sequence[torch.nn.Module], args: Any, kwargs: Any) -> Rehearsal:
-    return Rehearsal(modules, args, huggingface.without_a_streamer(kwargs) if _generates(fast) else kwargs)
+    if is_pipeline := pipelines.is_of_transformers(owner := _owner_of(fast)):
+        args, kwargs = pipelines.with_inputs_at_hand(owner, args, kwargs)
+    may_stream = is_pipeline or _generates(fast)
+    return Rehearsal(modules, args, huggingface.without_a_streamer(kwargs) if may_stream else kwargs)
+
+
+def turns_gradients_off(fast: Callable[..., Any]) -> bool:
+    return pipelines.is_pipeline(_owner_of(fast)) or _generates(fast)
+
+
+def _owner_of(fast: Callable[..., Any]) -> Any:
+    return fast.__self__ if isinstance(fast, types.MethodType) else fast
 
 
 def _generates(fast: Callable[..., Any]) -> bool:
@@ -90,9 +117,30 @@ def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None
     session.wait()
     try:
         with call.state_restored(fast, keeps_setup=True), session.warming_up():
-            (_rehearse_generation if _generates(fast) else _rehearse_every_size)(session, fast, call)
+            if pipelines.is_of_transformers(_owner_of(fast)):
+                _rehearse_pipeline(session, fast, call)
+            else:
+                (_rehearse_generation if _generates(fast) else _rehearse_every_size)(session, fast, call)
     finally:
         journal.compiled_calls, journal.eager_calls = counts
+
+
+def _rehearse_pipeline(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
+    def uncounted(*args: Any, **kwargs: Any) -> None:
+        """If every call changed something, what the first one has set up in the model would be put back too."""
+        with pipelines.call_count_kept(_owner_of(fast)):
+            fast(*args, **kwargs)
+
+    with generations_noted() as generations:
+        call.run(uncounted, call.tensors)
+    for wrapper, args, kwargs, in_inference_mode in generations:
+        generate = getattr(wrapper, huggingface.GENERATE)
+        with torch.inference_mode(in_inference_mode), torch.no_grad(), advice_dropped():
+            _rehearse_generation(session, generate, rehearsal_of(generate, [wrapper], args, kwargs), of_a_pipeline=True)
+    if generations:
+        _rehearse(session, uncounted, call, call.tensors)
+    else:
+        _rehearse_every_size(session, uncounted, call)
 
 
 def _rehearse_every_size(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
@@ -103,10 +151,12 @@ def _rehearse_every_size(session: Session, fast: Callable[..., Any], call: Rehea
 
 
 @rounded_weights_kept()
-def _rehearse_generation(session: Session, generate: Callable[..., Any], call: Rehearsal) -> None:
+def _rehearse_generation(
+    session: Session, generate: Callable[..., Any], call: Rehearsal, of_a_pipeline: bool = False
+) -> None:
     call.run(generate, call.tensors)  # first for its errors, and for the imports that the forked traces inherit
     with call.arguments(call.tensors) as (args, kwargs):
-        others = other_calls(next(iter(call.modules), None), generate, args, kwargs)
+        others = other_calls(next(iter(call.modules), None), generate, args, kwargs, of_a_pipeline)
 
     def make_other_calls(side_by_side: bool) -> bool:
         """Returns whether that left more to do. No plan is waited for before all are made, so that no core is idle."""
