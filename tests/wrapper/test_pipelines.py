@@ -93,6 +93,14 @@ def test_lists_batches_and_lazy_inputs():
     assert counts(fast) == work
 
 
+def test_one_plan_serves_inputs_in_any_order():
+    fast = wrap(plain := bert_pipeline(), strict=True)
+    inputs = list(plain.preprocess(TEXTS[0]).items())
+    for order in (inputs, inputs[::-1]):  # as batches have it in two processes
+        fast.forward(dict(order))
+    assert_compiled(fast)
+
+
 def test_a_warmup_does_not_use_up_a_generator():
     texts = (text for text in TEXTS)
     with pytest.raises(TypeError, match="pass a list"):

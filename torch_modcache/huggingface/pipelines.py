@@ -1,7 +1,9 @@
 """The pipelines of diffusers and of transformers, which hold models and are no modules themselves."""
 
+import functools
 import itertools
 import types
+from collections import UserDict
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 _BASE_IN_TRANSFORMERS = ("transformers.pipelines.base", "Pipeline")
+_CALL_OF_THE_MODEL = "_forward"
 
 
 def is_pipeline(value: Any) -> bool:
@@ -27,6 +30,21 @@ def modules_of(pipeline: Any) -> dict[str, torch.nn.Module]:
     """Beside its model, one of transformers' may have an assistant or a vocoder."""
     members = pipeline.components if _is_of_diffusers(pipeline) else vars(pipeline)
     return {name: one for name, one in members.items() if isinstance(one, torch.nn.Module)}
+
+
+def methods_for(base: type) -> dict[str, Any]:
+    """Transformers collates a batch in the order of a set, and each order of keywords would need plans of its own."""
+    theirs: Any = getattr(base, _CALL_OF_THE_MODEL, None)
+    if not str(getattr(theirs, "__module__", "")).startswith("transformers.pipelines."):  # others may rely on the order
+        return {}
+
+    @functools.wraps(theirs)
+    def with_sorted_inputs(self: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(inputs) in (dict, UserDict):
+            inputs = type(inputs)({name: inputs[name] for name in sorted(inputs)})
+        return getattr(base, _CALL_OF_THE_MODEL)(self, inputs, *args, **kwargs)
+
+    return {_CALL_OF_THE_MODEL: with_sorted_inputs}
 
 
 @contextmanager

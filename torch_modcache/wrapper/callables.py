@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_modcache.huggingface.pipelines import modules_of
+from torch_modcache.huggingface.pipelines import methods_for, modules_of
 from torch_modcache.options import Options
 from torch_modcache.partial.metering import Gauge
 from torch_modcache.planning.functions import module_for
@@ -92,4 +92,4 @@ def _pipeline_class(base: Any) -> Any:
         return base(*args, **kwargs)  # `from_pretrained` and the like should give a plain pipeline
 
     members = {"__slots__": ("_modcache_session", "_modcache_gauge"), "__call__": call, "__new__": new}
-    return type(base.__name__, (WrappedPipeline, base), {**members, "__module__": base.__module__})
+    return type(base.__name__, (WrappedPipeline, base), {**members, **methods_for(base), "__module__": base.__module__})
