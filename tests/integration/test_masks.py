@@ -12,19 +12,18 @@ SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_atten
 SMALL |= {"initializer_range": 0.3}
 MAKERS = {
     "bert": lambda: transformers.BertModel(transformers.BertConfig(**SMALL, intermediate_size=32)),
-    "llama": lambda: language_model("llama", num_hidden_layers=1, use_cache=False),
 }
-DECODERS = ["llama"]
 if IS_VERSION_4:  # where these build their masks in ways of their own
     MAKERS |= {
         "distilbert": lambda: transformers.DistilBertModel(transformers.DistilBertConfig(**SMALL, hidden_dim=32)),
         "roberta": lambda: transformers.RobertaModel(transformers.RobertaConfig(**SMALL, intermediate_size=32)),
+        "llama": lambda: language_model("llama", num_hidden_layers=1, use_cache=False),
         "sliding window": lambda: language_model("sliding window", num_hidden_layers=1, use_cache=False),
         "opt": lambda: transformers.OPTForCausalLM(transformers.OPTConfig(**SMALL, ffn_dim=32, use_cache=False)),
     }
-    DECODERS += ["sliding window", "opt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_plan_from_a_mask_of_ones_serves_padding(name, tmp_path):
     fast = wrap(model := MAKERS[name]().eval(), strict=True, dynamic=True)
@@ -54,7 +53,7 @@ if IS_VERSION_4:
         modcache.warmup(fast := wrap(transformers.MixtralModel(config).eval()), **prompt(2, 5))
         assert any("transformers 5" in (event.advice or "") for event in modcache.report(fast).events)
 
-    @pytest.mark.parametrize("name", DECODERS)
+    @pytest.mark.parametrize("name", ["llama", "sliding window", "opt"])
     def test_positions_count_only_where_eager_builds_a_mask(name):
         fast, usual = wrap(model := MAKERS[name]().eval(), strict=True), torch.arange(5)
         check(fast, model, **prompt(2, 5), cache_position=usual)

@@ -142,7 +142,7 @@ def test_a_warmup_covers_generation():
     model = language_model("llama", num_hidden_layers=1)
     plain = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer(padding_side="left"))
     streamer = transformers.TextIteratorStreamer(plain.tokenizer)
-    modcache.warmup(fast := modcache.wrap(plain), "a b c", **GREEDY, streamer=streamer)
+    modcache.warmup(fast := wrap(plain, strict=True), "a b c", **GREEDY, streamer=streamer)
     assert streamer.text_queue.empty()
     assert_served(fast, plain, "a", **GREEDY)
     assert_served(fast, plain, TEXTS, batch_size=4, **GREEDY)
