@@ -50,11 +50,6 @@ def is_class_of_transformers(kind: type) -> bool:
     return any(base.__module__ in _TRANSFORMERS for base in kind.__mro__)
 
 
-def is_pipeline(value: Any) -> bool:
-    """One of diffusers', which holds several models and is no module itself."""
-    return not isinstance(value, torch.nn.Module) and isinstance(getattr(type(value), "components", None), property)
-
-
 def is_registry_by_model_class(namespace: dict[str, Any], name: str) -> bool:
     """This dict gains an entry for each class that is constructed. A model only looks up `str` of its own class."""
     return name == "_CAN_RECORD_REGISTRY" and _is_of_transformers(namespace) and isinstance(namespace[name], dict)
@@ -152,6 +147,10 @@ def feed_for(path: str, model: Any, is_encoder: bool) -> str | None:
 
 def is_window(feed: str | None) -> bool:
     return bool(feed and feed.rpartition(".")[2] == "sliding_window")
+
+
+def is_size_of_a_static_cache(feed: str | None) -> bool:
+    return bool(feed and feed.rpartition(".")[2] == "max_cache_len")
 
 
 def _from_config(model: Any, name: str) -> Any:

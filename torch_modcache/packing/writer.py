@@ -40,6 +40,7 @@ from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.plan.plan import Plan
 from torch_modcache.planning.learner import MOST_PLANS, HeldPlan
 from torch_modcache.process.interrupts import imports_uninterrupted
+from torch_modcache.reporting.advice import advice_for
 from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.session.session import Session
 from torch_modcache.spans import span_of
@@ -84,7 +85,10 @@ def pack(
     _warn_of_gaps(dispatcher.session.journal, left_out, held, steps)
     if not held and not steps:
         if cause := dispatcher.session.cause_of_division:
-            raise ModcacheError(f"there is no plan to pack, because forward is not one graph: {cause}")
+            advice = advice_for(cause) or ""
+            raise ModcacheError(
+                f"there is no plan to pack, because forward is not one graph: {cause}. {advice}".strip()
+            )
         reasons = [event.reason for event in dispatcher.session.journal.events() if event.kind == EventKind.EAGER]
         last = f" The last call ran eagerly: {reasons[-1]}." if reasons else ""
         raise ModcacheError(f"there is no plan to pack: call warmup(fast, ...) under torch.no_grad() first.{last}")
