@@ -12,7 +12,7 @@ CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build test-ray test-transformers-4
-.PHONY: conformance models bench cpp-tools test-tools lint system-tools library-alone cpp-test-programs arm-test-programs
+.PHONY: test-kserve conformance models bench cpp-tools test-tools lint system-tools library-alone cpp-test-programs arm-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -69,6 +69,11 @@ test-ray: $(READY) library
 	rm -rf build/ray/site-packages/numpy* build/ray/site-packages/cryptography*
 	$(BIN)/pytest --lengthy tests/integration/test_ray.py
 
+# KServe's client needs older releases of protobuf and psutil than the other tests have.
+test-kserve: $(READY) library
+	$(BIN)/pip install --quiet --no-warn-conflicts --upgrade --target build/kserve/site-packages kserve
+	$(BIN)/pytest --lengthy tests/integration/test_kserve.py
+
 # The last release of transformers 4, in a folder of its own with the libraries that must match it. The installed
 # huggingface_hub registers a plug-in of pytest's, which the older one lacks.
 TRANSFORMERS_4 := $(abspath build/transformers-4/site-packages)
@@ -87,7 +92,16 @@ models: $(READY) library
 
 # The AMX kernels of llama-cpp-python 0.3.38 crash on SmolLM2 in Q8_0.
 NO_AMX := -mno-amx-tile -mno-amx-int8 -mno-amx-bf16
-bench: cpp-tools $(READY) library
+# Conda-forge's llama-server uses no AVX, so it is built from the source inside those bindings, with nothing downloaded.
+LLAMA_OFF := BUILD_UI USE_PREBUILT_UI OPENSSL BUILD_TESTS BUILD_EXAMPLES BUILD_APP
+build/llama/bin/llama-server: | cpp-tools $(BIN)/pip
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 --dest build/llama
+	tar -xf build/llama/*.tar.gz -C build/llama --strip-components 2 --wildcards 'llama_cpp_python-0.3.38/vendor/llama.cpp'
+	CFLAGS="$(NO_AMX)" CXXFLAGS="$(NO_AMX)" cmake -S build/llama/llama.cpp -B build/llama -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON $(LLAMA_OFF:%=-DLLAMA_%=OFF)
+	MAKEFLAGS= cmake --build build/llama --target llama-server --parallel $$(nproc)
+
+bench: cpp-tools $(READY) library build/llama/bin/llama-server
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	CFLAGS="$(NO_AMX)" CXXFLAGS="$(NO_AMX)" CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
 		$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python

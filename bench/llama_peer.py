@@ -1,18 +1,25 @@
 """llama.cpp as a peer, through the bindings of llama-cpp-python. `make bench` builds that for this processor."""
 
+import contextlib
 import ctypes
+import http.client
+import json
+import socket
+import subprocess
 import time
+from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy
 import torch
 
+SERVER = Path(__file__).parents[1] / "build/llama/bin/llama-server"
 FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 
 
-def write_gguf(model, path):
-    """In F16. The file has no vocabulary, since the benchmarks pass token numbers."""
+def write_gguf(model, path, tokenizer):
+    """In F16. Only a server needs a `tokenizer`, since the other benchmarks pass token numbers."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -23,7 +30,9 @@ def write_gguf(model, path):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
+    if tokenizer:
+        add_vocabulary(writer, tokenizer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers the two halves
@@ -36,11 +45,50 @@ def write_gguf(model, path):
     writer.close()
 
 
-def gguf_of(model, file_type, folder):
+def add_vocabulary(writer, tokenizer):
+    """SmolLM2's."""
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    special = {one["id"] for one in definition["added_tokens"]}
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if token in special else kinds.NORMAL for token in range(len(tokenizer))])
+    writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+@contextlib.contextmanager
+def llama_server(path, slots, flash_attention):
+    """Yields its address on loopback, once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = {"model": path, "host": "127.0.0.1", "port": port, "parallel": slots, "ctx-size": 1024 * slots}
+    options |= {"threads": torch.get_num_threads(), "flash-attn": flash_attention}
+    command = [SERVER, "--offline", *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
+    with path.with_suffix(".log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            while not is_ready(port):
+                assert process.poll() is None, path.with_suffix(".log").read_text()
+                time.sleep(0.1)
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def is_ready(port):
+    with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+
+
+def gguf_of(model, file_type, folder, tokenizer=None):
     """The folder is for this model alone."""
     plain, path = folder / "F16.gguf", folder / f"{file_type}.gguf"
     if not plain.exists():
-        write_gguf(model, plain)
+        write_gguf(model, plain, tokenizer)
     if not path.exists():
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = FILE_TYPES[file_type]

@@ -82,3 +82,12 @@ def test_cpp_runs_the_programs_of_version_4_and_the_graphs_of_earlier_ones():
             reply = driver.run(*inputs)
             torch.testing.assert_close(reply["outputs"][""], model(*inputs))
             assert {one for _, one, _ in reply["subgraphs"]} == {backend}
+
+
+def test_the_tokenizers_of_version_4():
+    """Each holds a small model with random weights. These are the plain models' answers."""
+    expected = json.loads((FORMATS / "4-text-answers.json").read_text())
+    chat, embedder = (modcache.load(FORMATS / f"4-{name}.enc", KEY) for name in ("chat", "embedder"))
+    assert chat.chat([{"role": "user", "content": "the fox"}], max_new_tokens=8) == expected["reply"]
+    vectors = embedder.encode(["the fox", "the lazy dog jumps"], prompt_name="query")
+    torch.testing.assert_close(vectors, torch.tensor(expected["vectors"]))
