@@ -57,7 +57,7 @@ def post(session, path, body):
 async def embedding(session, text):
     async with post(session, "/v1/embeddings", {"input": text, "encoding_format": "base64"}) as response:
         response.raise_for_status()
-        return numpy.frombuffer(base64.b64decode(orjson.loads(await response.read())["data"][0]["embedding"]), "f4")
+        return vector_in(await response.read())
 
 
 async def streamed_chat(session, body):
@@ -71,3 +71,32 @@ async def streamed_chat(session, body):
                 text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
     return text, tokens
+
+
+def embeddings_from_bare_clients(address, clients, texts):
+    """As `in_parallel` with `embedding`, but with no HTTP library, whose work would be taken from the server's cores."""
+
+    async def run():
+        answers, remaining = [None] * len(texts), iter(enumerate(texts))
+
+        async def client():
+            reader, writer = await asyncio.open_connection(*address.split(":"))
+            for position, text in remaining:
+                body = orjson.dumps({"input": text, "encoding_format": "base64"})
+                writer.write(
+                    b"POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+                )
+                length = re.search(rb"Content-Length: (\d+)", await reader.readuntil(b"\r\n\r\n"))[1]
+                answers[position] = await reader.readexactly(int(length))
+            writer.close()
+
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(clients)))
+        seconds = time.perf_counter() - start
+        return list(map(vector_in, answers)), seconds
+
+    return asyncio.run(run())
+
+
+def vector_in(answer):
+    return numpy.frombuffer(base64.b64decode(orjson.loads(answer)["data"][0]["embedding"]), numpy.float32)

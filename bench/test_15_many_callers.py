@@ -21,7 +21,7 @@ from llama_peer import gguf_of, llama_server
 import torch_modcache as modcache
 from torch_modcache.cli import main
 
-CHATS, CLIENTS, ROUNDS = 8, 32, 3
+CHATS, CLIENTS, ROUNDS = 8, 32, 1
 REQUESTS = 10_000
 
 

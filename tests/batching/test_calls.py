@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import torch_modcache as modcache
-from torch_modcache.batching.calls import Call, CallQueue
+from torch_modcache.batching.calls import CallQueue
 from torch_modcache.batching.jobs import DONE
+from torch_modcache.batching.joining import Call
 from torch_modcache.packing.families import families_of
 from torch_modcache.text.lengths import groups_by_length
 

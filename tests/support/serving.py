@@ -16,7 +16,7 @@ from helpers import WITH_TORCH
 from prometheus_client.parser import text_string_to_metric_families
 
 import torch_modcache as modcache
-from torch_modcache.batching.calls import Call
+from torch_modcache.batching.joining import Call
 from torch_modcache.serving.addresses import Address
 from torch_modcache.serving.limits import Limits
 from torch_modcache.serving.listener import Listener

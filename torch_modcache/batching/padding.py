@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy
 import torch
 
 from torch_modcache import huggingface
@@ -36,11 +37,12 @@ def joined(calls: Sequence[list[torch.Tensor]], length: int | None) -> list[torc
         return [torch.cat(tensors) for tensors in zip(*calls, strict=True)]
     batches = []
     for tensors in zip(*calls, strict=True):
-        batches.append(batch := tensors[0].new_zeros(sum(map(len, tensors)), length))
-        start = 0
-        for tensor in tensors:
-            batch[start : start + len(tensor), : tensor.shape[1]] = tensor
-            start += len(tensor)
+        arrays = [tensor.numpy(force=True) for tensor in tensors]  # many small copies take far longer in torch
+        batch, start = numpy.zeros((sum(map(len, arrays)), length), arrays[0].dtype), 0
+        for array in arrays:
+            batch[start : start + len(array), : array.shape[1]] = array
+            start += len(array)
+        batches.append(torch.from_numpy(batch))
     return batches
 
 

@@ -17,6 +17,13 @@ class Fit(NamedTuple):
     plan: PackedPlan
     sizes: dict[str, int]
 
+    def outputs(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Tokens are made on the CPU, wherever the plan takes them."""
+        pairs = zip(inputs, self.plan.router.plan.inputs, strict=True)
+        return self.plan.outputs(
+            [one if spec.device == "cpu" else one.to(spec.device) for one, spec in pairs], self.sizes
+        )
+
     def output_bytes(self) -> list[int]:
         return [self.count_of(spec) * getattr(torch, spec.dtype).itemsize for spec in self.plan.output_specs]
 
@@ -39,8 +46,7 @@ class PlanFamily:
         )
 
     def outputs(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        plan, sizes = self.fit_for(inputs)
-        return plan.outputs(inputs, sizes)
+        return self.fit_for(inputs).outputs(inputs)
 
 
 def families_of(plans: Iterable[PackedPlan]) -> dict[PackedPlan, PlanFamily]:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection, Iterator
 
+import numpy
 import orjson
 import torch
 
@@ -30,14 +31,14 @@ def encode_answer(message: Message, as_json: Collection[str]) -> protocol.Body:
 def _numbers_of(tensor: torch.Tensor) -> Iterator[bytes]:
     flat = tensor.detach().resolve_neg().reshape(-1)
     for start in range(0, len(flat), _NUMBERS_IN_A_PART):
-        yield b"," * bool(start) + list_of(flat[start : start + _NUMBERS_IN_A_PART])[1:-1]
+        part = flat[start : start + _NUMBERS_IN_A_PART]
+        is_narrow = part.is_floating_point() and part.itemsize < 4
+        yield b"," * bool(start) + list_of((part.float() if is_narrow else part).numpy(force=True))[1:-1]
 
 
-def list_of(vector: torch.Tensor) -> bytes:
+def list_of(numbers: numpy.ndarray) -> bytes:
     """JSON has no number that is not finite. Such a one becomes a string, which numpy and JavaScript read back."""
-    is_narrow = vector.is_floating_point() and vector.itemsize < 4
-    numbers = (vector.float() if is_narrow else vector).cpu().contiguous().numpy()
-    text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+    text = orjson.dumps(numpy.ascontiguousarray(numbers), option=orjson.OPT_SERIALIZE_NUMPY)
     if b"null" not in text:
         return text
     return orjson.dumps([number if math.isfinite(number) else json.dumps(number) for number in numbers.tolist()])

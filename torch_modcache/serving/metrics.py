@@ -48,8 +48,8 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
         self._prompt_tokens.inc(exchange.prompt_tokens)
-        self._new_tokens.inc(exchange.new_tokens)
         if exchange.seconds_to_first_token:
+            self._new_tokens.inc(exchange.new_tokens)
             self._first_token.observe(exchange.seconds_to_first_token)
         line = "route=%s status=%d ms=%.1f prompt_tokens=%d new_tokens=%d"
         logger.info(line, route, status, seconds * 1e3, exchange.prompt_tokens, exchange.new_tokens)

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any
 
+import numpy
 import orjson
-import torch
 from aiohttp import web
 
 from torch_modcache.serving import openai_parameters as parameters
@@ -138,10 +138,10 @@ def _are_tokens(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(one) is int and 0 <= one < 2**31 for one in value)
 
 
-def _embeddings_as_json(vectors: list[torch.Tensor], form: str) -> list[dict[str, Any]]:
-    def written(vector: torch.Tensor) -> Any:
+def _embeddings_as_json(vectors: list[numpy.ndarray], form: str) -> list[dict[str, Any]]:
+    def written(vector: numpy.ndarray) -> Any:
         if form == "float":
             return orjson.Fragment(list_of(vector))
-        return base64.b64encode(vector.numpy().tobytes()).decode()
+        return base64.b64encode(vector.tobytes()).decode()
 
     return [{"object": "embedding", "index": n, "embedding": written(vector)} for n, vector in enumerate(vectors)]

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from torch_modcache.batching.calls import Call, CallQueue
+from torch_modcache.batching.calls import CallQueue
 from torch_modcache.batching.generations import Generation, GenerationQueue
 from torch_modcache.batching.jobs import DONE, Job, JobQueue
+from torch_modcache.batching.joining import Call
 from torch_modcache.errors import InputMismatchError, NoDeviceError
 from torch_modcache.generation.generator import Request
 from torch_modcache.packing.reader import Contents

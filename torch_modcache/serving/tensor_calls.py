@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache import huggingface
-from torch_modcache.batching.calls import Call
 from torch_modcache.batching.generations import Generation
+from torch_modcache.batching.joining import Call
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.guards.structure import same_value
 from torch_modcache.packing.families import Fit

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import torch
+import numpy
 
-from torch_modcache.batching.calls import Call
 from torch_modcache.batching.generations import Generation
 from torch_modcache.batching.jobs import DONE
+from torch_modcache.batching.joining import Call
+from torch_modcache.packing.families import Fit
 from torch_modcache.serving.exchange import Exchange
 from torch_modcache.serving.protocol import BadMessage
 from torch_modcache.serving.service import Service, off_the_loop
@@ -32,6 +33,7 @@ class TextCalls:
         self._service, self._limits, self._text = service, service.limits, service.model.text
         self._embedder = self._text and self._text.embedder
         self._generator = self._text and self._text.generator
+        self._fits: dict[int, Fit] = {}  # by the length of a text
 
     @property
     def embedder(self) -> Embedder:
@@ -51,8 +53,8 @@ class TextCalls:
             raise BadMessage("this model was not packed as a generator of text, with a tokenizer")
         return self._generator
 
-    async def embed(self, exchange: Exchange, texts: list[str], prompt_name: Any) -> list[torch.Tensor]:
-        embedder, vectors = self.embedder, dict[int, torch.Tensor]()
+    async def embed(self, exchange: Exchange, texts: list[str], prompt_name: Any) -> list[numpy.ndarray]:
+        embedder, vectors = self.embedder, dict[int, numpy.ndarray]()
         self._limits.require_short_text("a text", max(map(len, texts)))
         for positions in _in_portions(texts):
             some = [texts[position] for position in positions]
@@ -66,7 +68,9 @@ class TextCalls:
     def _call_for(self, row: list[int]) -> Call:
         assert self._text
         inputs = self.embedder.inputs_for([row])
-        return Call(self._text.embedding_plans.fit_for(inputs), inputs, [self.embedder.config.output])
+        if len(row) not in self._fits:
+            self._fits[len(row)] = self._text.embedding_plans.fit_for(inputs)
+        return Call(self._fits[len(row)], inputs, [self.embedder.config.output])
 
     async def prompt_of_chat(self, messages: Any) -> Prompt:
         self._limits.require_short_text("the chat", length := len(str(messages)))

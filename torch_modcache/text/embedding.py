@@ -45,13 +45,13 @@ class Embedder:
         A text that is too long is cut, as by the model itself. `prompt_name` chooses one of the model's prompts.
         """
         rows = self.tokens_of(listed_texts(texts), prompt_name)
-        vectors: dict[int, torch.Tensor] = {}
+        vectors: dict[int, numpy.ndarray] = {}
         for group in self._groups(list(map(len, rows))):
             outputs = self._run(self.inputs_for([rows[position] for position in group]))
             vectors.update(zip(group, self.finished(outputs[self.config.output]), strict=True))
         if not rows:
             return torch.empty(0, 0, device="cpu")
-        stacked = torch.stack([vectors[position] for position in range(len(rows))])
+        stacked = torch.from_numpy(numpy.stack([vectors[position] for position in range(len(rows))]))
         return stacked[0] if isinstance(texts, str) else stacked
 
     def tokens_of(self, texts: list[str], prompt_name: Any = None) -> list[list[int]]:
@@ -68,16 +68,15 @@ class Embedder:
 
     def inputs_for(self, rows: list[list[int]]) -> list[torch.Tensor]:
         length = max(map(len, rows))
-        tokens = numpy.full((len(rows), length), self.config.pad_token, numpy.int64)
-        mask = numpy.zeros_like(tokens)
+        tokens, mask, _ = arrays = numpy.zeros((len(FEEDS), len(rows), length), numpy.int64)
+        tokens.fill(self.config.pad_token)
         for number, row in enumerate(rows):
             place = slice(length - len(row), None) if self.config.padding_side == "left" else slice(len(row))
             tokens[number, place], mask[number, place] = row, 1
-        by_feed = dict(zip(FEEDS, (tokens, mask, numpy.zeros_like(tokens)), strict=True))
-        return [torch.from_numpy(by_feed[feed]) for feed in self.config.feeds]
+        return [torch.from_numpy(arrays[FEEDS.index(feed)]) for feed in self.config.feeds]
 
-    def finished(self, vectors: torch.Tensor) -> torch.Tensor:
-        return vectors[:, : self.config.dimensions].to("cpu", torch.float32)
+    def finished(self, vectors: torch.Tensor) -> numpy.ndarray:
+        return vectors.float().numpy(force=True)[:, : self.config.dimensions]
 
     def _groups(self, lengths: list[int]) -> list[list[int]]:
         """A model that takes no mask would read the padding."""
