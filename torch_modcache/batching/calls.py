@@ -46,7 +46,7 @@ class CallQueue:
 
     def round(self) -> Iterator[int]:
         self._waiting = [call for call in self._waiting if not call.is_cancelled]
-        while self._waiting and len(self._running) < STREAMS:
+        while self._waiting and len(self._running) <= STREAMS:  # one more, so that no stream waits for this thread
             calls, compute = self._next_work()
             if not (self._streams and (self._waiting or self._running)):  # it may have all the cores
                 yield from self._finish(calls, compute)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import importlib.util
 import logging
 import os
@@ -88,7 +89,9 @@ def _serve(options: argparse.Namespace) -> None:
     limits.setdefault("prompt_tokens", min(model._contents.context or MOST_PROMPT_TOKENS, MOST_PROMPT_TOKENS))
     _log_to_standard_error()
     service = Service(model._contents, name, Limits(**limits), Permission(opened, keys, trusted, license_path).require)
-    if not asyncio.run(_until_a_signal(Server(service, token), Listener(address), name)):
+    server = Server(service, token)
+    gc.freeze()  # or each full collection would stop the server to visit all of torch's objects
+    if not asyncio.run(_until_a_signal(server, Listener(address), name)):
         os._exit(0)  # nothing can interrupt a kernel, and the interpreter must not be torn down beneath one
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from torch_modcache.errors import InputMismatchError
 from torch_modcache.packing.packed_plan import PackedPlan
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import TensorSpec
+from torch_modcache.plan.plan import Layouts
+
+_MOST_LAYOUTS = 4096
 
 
 class Fit(NamedTuple):
@@ -33,15 +37,17 @@ class Fit(NamedTuple):
 
 class PlanFamily:
     def __init__(self, plans: list[PackedPlan]) -> None:
-        self.plans = plans
+        self.plans, self._fit_for = plans, lru_cache(_MOST_LAYOUTS)(self._find_fit)
 
     def fit_for(self, inputs: list[torch.Tensor]) -> Fit:
-        layouts = [(tensor.shape, tensor.stride()) for tensor in inputs]
+        return self._fit_for(tuple((tensor.shape, tensor.stride()) for tensor in inputs))
+
+    def _find_fit(self, layouts: Layouts) -> Fit:
         for plan in self.plans:
             if (sizes := plan.router.plan.sizes_for(layouts)) is not None:
                 return Fit(plan, sizes)
         raise InputMismatchError(
-            f"no packed plan takes inputs of the shape {list(inputs[0].shape)}; "
+            f"no packed plan takes inputs of the shape {list(layouts[0][0])}; "
             "wrap the model with dynamic=True, and warm it up before packing"
         )
 

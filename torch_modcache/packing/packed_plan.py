@@ -114,15 +114,14 @@ class PackedPlan:
 
     def _on_their_own(self, results: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """A view leads to all of its base, which may be a weight or something made of one."""
-        callers = {tensor.untyped_storage() for tensor in inputs}
+        callers, storages = ([tensor.untyped_storage() for tensor in some] for some in (inputs, results))
         shown: Counter[Any] = Counter()
-        for tensor in results:
-            shown[tensor.untyped_storage()] = max(
-                shown[tensor.untyped_storage()], tensor.nbytes if is_dense(tensor) else 0
-            )
+        for tensor, storage in zip(results, storages, strict=True):
+            if storage not in callers:
+                shown[storage] = max(shown[storage], tensor.nbytes if tensor.is_contiguous() or is_dense(tensor) else 0)
         of_weights = self.state.weights.storages
-        exposing = {one for one, size in shown.items() if one in of_weights or one.nbytes() > size} - callers
-        return [tensor.clone() if tensor.untyped_storage() in exposing else tensor for tensor in results]
+        exposing = {one for one, size in shown.items() if one in of_weights or one.nbytes() > size}
+        return [one.clone() if storage in exposing else one for one, storage in zip(results, storages, strict=True)]
 
     def _at_sizes(self, sizes: dict[str, int]) -> SizedPlan:
         if (sized := self._sized_plans.get(tuple(sizes.values()))) is None:

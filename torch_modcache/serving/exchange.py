@@ -1,6 +1,7 @@
 """One request and its answer. A caller who stops sending or reading is dropped."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Awaitable, Mapping, Sequence
@@ -33,8 +34,9 @@ class Exchange:
         self.seconds_to_first_token = self.seconds_to_first_token or self.seconds
 
     async def body(self) -> bytes:
+        seconds = self._limits.client_seconds
         try:
-            async with asyncio.timeout(seconds := self._limits.client_seconds):
+            async with contextlib.nullcontext() if self.request.content.is_eof() else asyncio.timeout(seconds):
                 return await self.request.read()
         except TimeoutError:
             raise web.HTTPRequestTimeout(text=f"the body did not arrive within {seconds:g} s") from None

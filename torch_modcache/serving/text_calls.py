@@ -10,7 +10,6 @@ import numpy
 from torch_modcache.batching.generations import Generation
 from torch_modcache.batching.jobs import DONE
 from torch_modcache.batching.joining import Call
-from torch_modcache.packing.families import Fit
 from torch_modcache.serving.exchange import Exchange
 from torch_modcache.serving.protocol import BadMessage
 from torch_modcache.serving.service import Service, off_the_loop
@@ -33,7 +32,6 @@ class TextCalls:
         self._service, self._limits, self._text = service, service.limits, service.model.text
         self._embedder = self._text and self._text.embedder
         self._generator = self._text and self._text.generator
-        self._fits: dict[int, Fit] = {}  # by the length of a text
 
     @property
     def embedder(self) -> Embedder:
@@ -68,9 +66,7 @@ class TextCalls:
     def _call_for(self, row: list[int]) -> Call:
         assert self._text
         inputs = self.embedder.inputs_for([row])
-        if len(row) not in self._fits:
-            self._fits[len(row)] = self._text.embedding_plans.fit_for(inputs)
-        return Call(self._fits[len(row)], inputs, [self.embedder.config.output])
+        return Call(self._text.embedding_plans.fit_for(inputs), inputs, [self.embedder.config.output])
 
     async def prompt_of_chat(self, messages: Any) -> Prompt:
         self._limits.require_short_text("the chat", length := len(str(messages)))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 TOKENS_IN_A_BATCH = 2048  # a larger one is no faster on a CPU, and makes other callers wait longer
-_MOST_PADDING = 16  # about what one more call costs, in tokens
+_MOST_PADDING = 40  # about what one more call costs, in tokens
 
 
 def groups_by_length(lengths: Sequence[int], most_rows: int) -> list[list[int]]:
