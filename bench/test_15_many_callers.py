@@ -12,7 +12,15 @@ from pathlib import Path
 import numpy
 import pytest
 import transformers
-from callers import embedding, in_parallel, post, resident_megabytes, served, streamed_chat
+from callers import (
+    embedding,
+    embeddings_from_bare_clients,
+    in_parallel,
+    post,
+    resident_megabytes,
+    served,
+    streamed_chat,
+)
 from deployed import paragraphs
 from figures import FIGURES, MODELS
 from language_models import SMOL, language_model
@@ -21,8 +29,9 @@ from llama_peer import gguf_of, llama_server
 import torch_modcache as modcache
 from torch_modcache.cli import main
 
-CHATS, CLIENTS, ROUNDS = 8, 32, 1
+CHATS, CLIENTS, ROUNDS = 8, 32, 3
 REQUESTS = 10_000
+WORDS = {"mostly short": [6, 12, 25, 50, 100], "of any length": range(3, 181)}  # MiniLM reads about 180
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +49,10 @@ def packed(caches):
     return pack
 
 
-def mixed_texts(count, seed=0):
-    """Queries of a few words, sentences and paragraphs."""
-    draw = random.Random(seed)
-    sources = (draw.choice(paragraphs()).split() for _ in range(count))
-    return [" ".join(words[: draw.choice([6, 12, 25, 50, 100, 150])]) for words in sources]
+def mixed_texts(count, seed=0, words=WORDS["mostly short"]):
+    draw, source = random.Random(seed), " ".join(paragraphs()).split()
+    starts = (draw.randrange(len(source) - max(words)) for _ in range(count))
+    return [" ".join(source[start : start + draw.choice(words)]) for start in starts]
 
 
 def chats(count, seed):
@@ -88,20 +96,24 @@ def test_eight_chats(record, packed, caches, sampling):
     }
 
 
-def test_embedding_for_many_clients(record, packed):
-    local, texts, times = modcache.load(*packed("MiniLM-L6")), mixed_texts(2048), {"local": [], "served": []}
+@pytest.mark.parametrize("mix", WORDS)
+def test_embedding_for_many_clients(record, packed, mix):
+    local, texts, speeds = modcache.load(*packed("MiniLM-L6")), mixed_texts(1024, words=WORDS[mix]), []
     with served(*packed("MiniLM-L6")) as (_, address):
-        for _ in range(2 * ROUNDS):
+        for _ in range(3 * ROUNDS + 1):
             start, expected = time.perf_counter(), local.encode(texts).numpy()
-            times["local"].append(time.perf_counter() - start)
-            vectors, seconds = in_parallel(address, CLIENTS, embedding, texts)
-            times["served"].append(seconds)
+            seconds = {"local": time.perf_counter() - start}
+            vectors, seconds["served"] = embeddings_from_bare_clients(address, CLIENTS, texts)
+            seconds["served to aiohttp"] = in_parallel(address, CLIENTS, embedding, texts)[1]
+            speeds.append({name: len(texts) / taken for name, taken in seconds.items()})
             assert (numpy.stack(vectors) * expected).sum(1).min() > 0.99
-    seconds = {name: statistics.median(samples[1:]) for name, samples in times.items()}
-    record("texts for many clients", times["served"][1:])
-    FIGURES["32 clients, in texts a second"]["MiniLM-L6"] = {
-        **{name: len(texts) / taken for name, taken in seconds.items()},
-        "vs local": seconds["local"] / seconds["served"],
+    del speeds[0]  # in which both sides have checked their code
+    record("texts for many clients", [1 / one["served"] for one in speeds])
+    FIGURES["32 clients of MiniLM, in texts a second"][mix] = {
+        "tokens in a text": statistics.mean(map(len, local._contents.text.embedder.tokens_of(texts))),
+        **{name: statistics.median(one[name] for one in speeds) for name in seconds},
+        "vs local": statistics.median(one["served"] / one["local"] for one in speeds),
+        "vs local, with aiohttp": statistics.median(one["served to aiohttp"] / one["local"] for one in speeds),
     }
 
 

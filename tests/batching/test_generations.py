@@ -152,3 +152,12 @@ def test_earlier_turns_stay_within_their_budget():
     assert tried.queue.chats.size == 3 * 32 * 512
     tried.assert_right(tried.add(prompts[0], 3), tried.add(prompts[-1], 3))
     assert tried.queue.recalled == 29
+
+
+def test_without_a_seed_tokens_have_the_models_chances():
+    tried, inputs = chat(chat_bytes=0), prompt(1, 5)
+    jobs = [tried.add(inputs, 1, do_sample=True, top_k=4, temperature=0.7) for _ in range(400)]
+    drawn = torch.cat([tried.result(job)[:, -1] for job in jobs])
+    best = tried.model(**inputs).logits[0, -1].topk(4)
+    shares = (drawn == best.indices[:, None]).float().mean(1)
+    assert shares.sum() == pytest.approx(1) and (shares - (best.values / 0.7).softmax(0)).abs().max() < 0.07

@@ -205,7 +205,7 @@ class GenerationQueue:
             return
         filled = [logits[0] if row.logits is None else row.logits for row in running.rows]  # ended rows get a filler
         try:
-            tokens = running.continuation.extend(torch.stack(filled) if filled[1:] else filled[0][None]).tolist()
+            tokens = running.continuation.extend(torch.stack(filled), may_draw_otherwise=True).tolist()
         except Exception as error:
             self._end(job, error)
             return

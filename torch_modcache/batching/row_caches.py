@@ -36,7 +36,8 @@ class CacheLayout:
         for name, dim in self._dims.items():
             tensors = [cache[name] for cache in caches]
             shape = [len(tensors), *max(tensors, key=lambda tensor: tensor.shape[dim]).shape[1:]]
-            batch[name] = tensors[0].new_zeros(shape)  # a NaN would pass through the mask
+            # Zeros, since a NaN would pass through the mask. A growing cache has the tokens outermost too.
+            batch[name] = tensors[0].new_zeros(shape[dim], *shape[:dim], *shape[dim + 1 :]).movedim(0, dim)
             for place, tensor in zip(batch[name].split(1), tensors, strict=True):
                 place.narrow(dim, shape[dim] - tensor.shape[dim], tensor.shape[dim]).copy_(tensor)
         return batch

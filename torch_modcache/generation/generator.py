@@ -136,9 +136,9 @@ class Continuation:
     def is_over(self) -> bool:
         return all(self.have_ended) or self.sequence.shape[1] >= self._request.lengths.most
 
-    def extend(self, logits: torch.Tensor) -> torch.Tensor:
-        """Returns the next token of each row."""
-        settings, chosen = self._request.settings, self._choice.next(logits, self.sequence)
+    def extend(self, logits: torch.Tensor, may_draw_otherwise: bool = False) -> torch.Tensor:
+        """Returns the next token of each row, as `TokenChoice.next` chooses it."""
+        settings, chosen = self._request.settings, self._choice.next(logits, self.sequence, may_draw_otherwise)
         if any(self.have_ended):
             chosen = chosen.masked_fill(torch.tensor(self.have_ended, device=chosen.device), settings.filler)
         pairs = zip(self.have_ended, chosen.tolist(), strict=True)

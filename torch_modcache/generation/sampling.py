@@ -32,12 +32,17 @@ class TokenChoice:
         else:
             self._scores = partial(_scores_without_the_library, settings, lengths)
 
-    def next(self, logits: torch.Tensor, sequence: torch.Tensor) -> torch.Tensor:
+    def next(self, logits: torch.Tensor, sequence: torch.Tensor, may_draw_otherwise: bool = False) -> torch.Tensor:
+        """`may_draw_otherwise`: nobody can repeat the draws of the default generator, so only their chances matter."""
         if self._takes_the_best and sequence.shape[1] >= self._least_length:
             return torch.tensor(best_tokens(logits), device="cpu")
         scores = self._scores(logits, sequence).to(self._device)
         if not self._do_sample:
             return scores.argmax(1)
+        if may_draw_otherwise and self._generator is None and len(scores) == 1 and scores.is_cpu:
+            # Torch would draw a number for every token of the vocabulary, though top_k has left only a few.
+            left = torch.from_numpy((scores.numpy()[0] != -torch.inf).nonzero()[0])
+            return left[torch.multinomial(scores[0, left].softmax(0), 1)]
         return torch.multinomial(scores.softmax(1), 1, generator=self._generator)[:, 0]
 
 

@@ -143,8 +143,11 @@ def _warn_of_gaps(
         journal.warn_once(("pack", reason), f"a plan is left out, because {reason}")
     if steps and not any(step.stage in (TOKEN, UNCACHED) for _, step in steps):
         journal.warn_once("pack tokens", "there is no plan for further tokens; generate at least three before packing")
-    for one in (*held, *(packable for packable, _ in steps)):
-        if (monitor := one.held.binding.precision) and (doubt := monitor.doubt()):
+    bindings = [one.held.binding for one in (*held, *(packable for packable, _ in steps))]
+    # Two kinds of call may have one plan, which is then measured for only the first.
+    measured = {one.router for one in bindings if one.precision and not one.precision.doubt()}
+    for binding in bindings:
+        if binding.router not in measured and binding.precision and (doubt := binding.precision.doubt()):
             advice = f"a plan may be far less accurate than was asked, because {doubt}; warm up with real inputs"
             journal.warn_once("pack precision", advice)
     if _lacks_a_batch_of_one([one.plan for one in held]):
