@@ -74,7 +74,7 @@ async def streamed_chat(session, body):
 
 
 def embeddings_from_bare_clients(address, clients, texts):
-    """As `in_parallel` with `embedding`, but with no HTTP library, whose work would be taken from the server's cores."""
+    """As `in_parallel` with `embedding`, but with no HTTP library, which would take from the server's cores."""
 
     async def run():
         answers, remaining = [None] * len(texts), iter(enumerate(texts))

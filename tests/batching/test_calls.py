@@ -54,6 +54,9 @@ MIXED = {
     "the batch size": lambda self, x: x / x.shape[0],
     "the row's number": lambda self, x: x + torch.arange(x.shape[0])[:, None, None],
     "a size made of the batch size": lambda self, x: x * x.new_ones(x.shape[0] + 1).sum(),
+    "a table by the row's place": lambda self, x: self.table.gather(1, x[:, 0].argsort(1)),
+    "as many columns as rows": lambda self, x: x.repeat(1, 25, 1)[:, : x.shape[0]].sum(1),
+    "a column by the batch size": lambda self, x: x.repeat(1, 300, 1).narrow(1, x.shape[0], 2) * 2,
     "the first row": lambda self, x: x + x[:1],
     "a neighbour": lambda self, x: x.roll(1, 0),
     "a reshape across rows": lambda self, x: x.transpose(0, 1).reshape(x.shape),
@@ -66,10 +69,12 @@ MIXED = {
 def test_which_calls_share_a_batch(tmp_path, name):
     image = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.BatchNorm2d(2))
     forward = {**APART, **MIXED}.get(name, lambda self, x: x * 2 if x.shape[0] == 1 else x * 3)
-    model = Forward(forward, linear=nn.Linear(8, 8), norm=nn.LayerNorm(8), image=image)
+    model = Forward(
+        forward, linear=nn.Linear(8, 8), norm=nn.LayerNorm(8), image=image, table=nn.Parameter(torch.randn(2048, 8))
+    )
     calls = [{"x": torch.randn(rows, 4, 8)} for rows in (1, 3, 1, 3)]
     rows, reports = answers_of_a_queue(tmp_path, model, calls[:2], calls)
-    assert rows == ([8] if name in APART else [1, 3, 1, 3]) and all(report[-1] is DONE for report in reports)
+    assert sorted(rows) == ([8] if name in APART else [1, 1, 3, 3]) and all(report[-1] is DONE for report in reports)
 
 
 def masked_mean(self, input_ids, attention_mask):
@@ -98,7 +103,14 @@ def tokens(length, rows=1):
 def test_only_a_model_that_ignores_padding_gets_any(tmp_path, name):
     model, calls = Forward(PADDING[name], table=nn.Embedding(20, 8)), list(map(tokens, (5, 12, 9, 100, 100)))
     rows, _ = answers_of_a_queue(tmp_path, model, [tokens(5), tokens(5, 3)], calls)
-    assert rows == ([3, 2] if name in ("a masked mean", "each token") else [1, 1, 1, 2])
+    assert sorted(rows) == ([2, 3] if name in ("a masked mean", "each token") else [1, 1, 1, 2])
+
+
+def test_no_caller_can_make_a_model_pass_for_one_that_ignores_padding(tmp_path):
+    model, calls = Forward(PADDING["a plain mean"], table=nn.Embedding(20, 8)), list(map(tokens, (5, 12, 200, 190)))
+    for call in calls[:2]:
+        call["input_ids"].zero_()
+    assert answers_of_a_queue(tmp_path, model, [tokens(5), tokens(5, 3)], calls)[0] == [1] * 4
 
 
 def test_one_callers_bad_values_fail_only_that_call(tmp_path):

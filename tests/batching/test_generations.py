@@ -145,6 +145,13 @@ def test_only_a_prompt_that_repeats_an_earlier_one_goes_on_from_its_cache():
     assert tried.queue.recalled == 39 + 29
 
 
+def test_a_part_of_the_reply_counts_for_nothing():
+    tried = chat()
+    first = tried.result(tried.add(prompt(1, 30), 10))
+    tried.assert_right(tried.add(whole(first[:, :35]), 2))
+    assert tried.queue.recalled == 30
+
+
 def test_earlier_turns_stay_within_their_budget():
     tried, prompts = chat(chat_bytes=100 * 512), [prompt(1, 30) for _ in range(5)]
     for inputs in prompts:

@@ -95,7 +95,8 @@ def test_whatever_is_past_a_limit_is_refused_before_the_model_runs(scores):
         assert server.metric("batch_rows_count") == 0
     with InThisProcess(embedder().path, KEY, answer_bytes=1000) as server:
         assert "--max-answer-size" in str(server.ask("/v1/embeddings", {"input": ["a"] * 4}))
-        assert "characters" in str(server.ask("/v1/embeddings", {"input": "a" * 10**6}))
+        assert "characters" in str(server.ask("/v1/embeddings", {"input": "a" * 10**6}))  # one token
+        assert server.ask("/v1/embeddings", {"input": "fox " * 10**6})[1]["usage"]["prompt_tokens"] == 40
 
 
 @pytest.mark.parametrize("option", ["--max-batch=0", "--max-answer-size=much", "--client-timeout=nan"])

@@ -68,6 +68,8 @@ def test_the_next_turn_does_not_read_the_earlier_ones_again(chat):
     assert second.choices[0].message.content == expected_reply(chat_model(), plain, max_new_tokens=9)
     assert (recalled := server.metric("recalled_tokens_total")) >= first.usage.prompt_tokens
     client.chat.completions.create(model="model", messages=turn, max_tokens=1, user="another")
+    with modcache.connect(server.address, token=TOKEN) as run:
+        run.chat(plain, max_new_tokens=1, user="a third")
     assert server.metric("recalled_tokens_total") == recalled
 
 

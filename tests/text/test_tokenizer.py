@@ -137,3 +137,29 @@ def test_a_continuation_keeps_its_first_space():
     for earlier, expected in ((tokens, " a"), ([], "a")):
         reply = Reply(ours, earlier, [], [])
         assert "".join(map(reply.add, tokens)) + reply.finish() == expected
+
+
+def with_bytes_for_rare_characters():
+    pieces = ["<unk>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = models.BPE({piece: number for number, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    tokenizer = with_spaces_as_pieces(model)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [with_bytes_for_rare_characters, KINDS["bytes"]], ids=["fallback", "bytes"])
+def test_characters_of_several_tokens_around_the_start_of_a_continuation(make):
+    original = make()
+    ours = Tokenizer(original.to_str())
+
+    def text_of(tokens, earlier=()):
+        reply = Reply(ours, list(earlier), [], [])
+        return "".join(map(reply.add, tokens)) + reply.finish()
+
+    for start, rest in [("我喜欢吃", " a"), ("我喜欢吃", "饼干好"), ("a 🙂🙂\n", "a"), ("a \ufffd", "a")]:
+        earlier = original.encode(start).ids
+        assert text_of(original.encode(start + rest).ids[len(earlier) :], earlier) == rest
+    cut = original.encode("🙂🙂").ids[:-2]
+    assert text_of(cut) in ("🙂\ufffd", "🙂\ufffd\ufffd")
+    assert text_of(cut + original.encode(" a").ids).replace("\ufffd", "") == "🙂 a"

@@ -1,7 +1,7 @@
 """The caches of finished generations, so that a chat's next turn does not read the earlier ones again.
 
-A cache serves only a prompt that repeats all the text of the prompt that made it. If a common beginning were enough,
-a caller could find out another's text token by token, from how soon the answers come.
+A cache serves only a prompt that repeats all the text of the prompt that made it, and its reply counts only as a whole.
+If a common beginning were enough, a caller could find out another's text token by token, from how soon answers come.
 """
 
 from array import array
@@ -18,6 +18,7 @@ _MOST_CHATS = 1024
 
 class _Chat(NamedTuple):
     tokens: "array[int]"
+    prompt_length: int
     cache: Cache
     size: int
 
@@ -32,8 +33,8 @@ class ChatMemory:
         self._layout, self._most_bytes, self.size = layout, most_bytes, 0
         self._chats: dict[tuple[str, bytes], _Chat] = {}  # by owner and prompt, the oldest first
 
-    def keep(self, owner: str, tokens: Sequence[int], callers_tokens: int, cache: Cache) -> None:
-        """The `cache` is of all the `tokens`, of which the first `callers_tokens` are the caller's text."""
+    def keep(self, owner: str, tokens: Sequence[int], callers_tokens: int, prompt_length: int, cache: Cache) -> None:
+        """The `cache` is of all the `tokens`: the caller's text, what a template adds to the prompt, and the reply."""
         size = sum(tensor.nbytes for tensor in cache.values())
         if size > self._most_bytes or len(tokens) < callers_tokens:
             return
@@ -44,7 +45,7 @@ class ChatMemory:
         while self.size + size > self._most_bytes or len(self._chats) >= _MOST_CHATS:
             self._forget(next(iter(self._chats)))
         own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in cache.items()}
-        self._chats[key] = _Chat(numbers, own, size)
+        self._chats[key] = _Chat(numbers, prompt_length, own, size)
         self.size += size
 
     def recall(self, owner: str, prompt: Sequence[int]) -> Recalled | None:
@@ -53,6 +54,7 @@ class ChatMemory:
         for key in sorted(self._keys_for(owner, numbers), key=lambda key: -len(key[1])):
             chat = self._chats[key] = self._chats.pop(key)
             common = common_length(chat.tokens, numbers[:-1])
+            common = common if common == len(chat.tokens) else min(common, chat.prompt_length)
             if common and (cache := self._layout.beginning_of(chat.cache, len(chat.tokens), common)):
                 return Recalled(cache, common)
         return None

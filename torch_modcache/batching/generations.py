@@ -232,4 +232,4 @@ class GenerationQueue:
         if outcome is DONE and are_read == [True]:
             (row,) = rows
             cache = next((batch.cache_of(row) for batch in self._batches if row in batch.rows), row.cache)
-            self.chats.keep(job.owner, row.tokens[: row.read], job.callers_tokens, cache)
+            self.chats.keep(job.owner, row.tokens[: row.read], job.callers_tokens, job.request.lengths.prompt, cache)

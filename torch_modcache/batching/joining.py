@@ -2,20 +2,24 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.batching.agreement import agree
 from torch_modcache.batching.jobs import Job
-from torch_modcache.batching.padding import joined, lengthwise_dimensions, mask_position, share_of
+from torch_modcache.batching.padding import input_names, joined, lengthwise_dimensions, mask_position, share_of
+from torch_modcache.errors import InputMismatchError
 from torch_modcache.packing.families import Fit, PlanFamily, families_of
 from torch_modcache.packing.packed_plan import PackedPlan
 
 logger = logging.getLogger("torch_modcache.server")
-_TOKENS_OF_A_TRIAL = 8
+_TOKENS_OF_A_TRIAL, _SHORTEST_TRIAL = (4, 9, 5, 7, 3, 8, 6, 5), 4
 
 
 class Call(Job):
@@ -52,7 +56,7 @@ class Joining:
         self._families = families_of(plans)
         self._joinable = {self._families[plan] for plan in plans if not plan.independence.obstacle}
         self._masks = {self._families[plan]: mask_position(plan) for plan in plans if _may_pad(plan)}
-        self._agreeing: set[tuple[PackedPlan, PackedPlan]] = set()  # for a call alone, and for its batch
+        self._batches: Counter[tuple[PackedPlan, PackedPlan]] = Counter()  # by the plans of a call and of its batch
         self._ignoring_padding: set[PackedPlan] = set()
         self._lengthwise = cache(lengthwise_dimensions)
         for family in dict.fromkeys(self._families.values()):
@@ -77,51 +81,58 @@ class Joining:
         with contextlib.suppress(Exception):  # no plan takes the batch, or the model refuses some caller's values
             inputs = joined([call.inputs for call in calls], max(lengths) if is_padded else None)
             plan = (fit := family.fit_for(inputs)).plan
-            if plan.independence.obstacle or (is_padded and not self._ignores_padding(plan, calls[0], inputs)):
+            if plan.independence.obstacle or (is_padded and not self._ignores_padding(plan, inputs)):
                 return None
             dimensions = (is_padded and self._lengthwise(plan)) or [[]] * len(plan.output_specs)
             return batch if self._agrees(batch := Joined(calls, fit, inputs, dimensions)) else None
         return None
 
     def _agrees(self, batch: Joined) -> bool:
-        """Forward may go another way for another batch size, so the first call of each plan is compared."""
+        """Forward may go another way for another batch size. One call may not show it, so more are tried."""
         plan = batch.fit.plan
-        for position, call in enumerate(batch.calls):
-            if call.fit.plan is not plan and (call.fit.plan, plan) not in self._agreeing:
-                if not agree(batch.results(of_all_outputs=True)[position], call.outputs(), plan.is_rounded):
+        for own, position in {call.fit.plan: position for position, call in enumerate(batch.calls)}.items():
+            self._batches[own, plan] += 1
+            if own is not plan and self._batches[own, plan].bit_count() == 1:
+                together = batch.results(of_all_outputs=True)[position]
+                if not agree(together, batch.calls[position].outputs(), plan.is_rounded):
                     self._give_up(self._families[plan], "a call's answer was another in a batch")
                     return False
-                self._agreeing.add((call.fit.plan, plan))
         return True
 
-    def _ignores_padding(self, plan: PackedPlan, call: Call, batch: list[torch.Tensor]) -> bool:
-        """Tried once, on a few of the call's tokens in rows that are mostly padding."""
-        if plan in self._ignoring_padding:
-            return True
-        family, (rows, length) = self._families[plan], batch[0].shape
-        kept, mask = min(_TOKENS_OF_A_TRIAL, length // 2, call.length), self._masks[family]
-        if not _may_pad(plan) or mask is None or kept < 2:
-            return False
-        short = [tensor[:1, :kept].repeat(rows, 1) for tensor in call.inputs]
-        short[mask].fill_(1)
-        padded = joined([short], length)
-        refilled = [tensor.repeat(1, length)[:, :length].contiguous() for tensor in short]
-        refilled[mask] = padded[mask]
-        dims = self._lengthwise(plan) or []
-        with_zeros, with_tokens = (
-            [share_of(output, slice(None), own, kept) for output, own in zip(family.outputs(inputs), dims, strict=True)]
-            for inputs in (padded, refilled)
-        )
-        if agree(with_zeros, with_tokens) and agree(with_zeros, family.outputs(short), plan.is_rounded):
-            self._ignoring_padding.add(plan)
-            return True
-        logger.info("only calls of equal length will run together, because the model reads its padding")
-        del self._masks[family]
-        return False
+    def _ignores_padding(self, plan: PackedPlan, batch: list[torch.Tensor]) -> bool:
+        """Tried once for each plan, at the sizes of the `batch`."""
+        if plan not in self._ignoring_padding and _may_pad(plan) and batch[0].shape[1] >= _SHORTEST_TRIAL:
+            if _padding_changes_nothing(self._families[plan], plan, batch):
+                self._ignoring_padding.add(plan)
+            else:
+                logger.info("only calls of equal length will run together, because the model reads its padding")
+                del self._masks[self._families[plan]]
+        return plan in self._ignoring_padding
 
     def _give_up(self, family: PlanFamily, cause: str) -> None:
         logger.info("some calls will run one by one, because %s", cause)
         self._joinable.discard(family)
+
+
+def _padding_changes_nothing(family: PlanFamily, plan: PackedPlan, batch: list[torch.Tensor]) -> bool:
+    """On rows that are mostly padding. A caller's own tokens might be all alike, and so show nothing."""
+    (rows, length), names, mask = batch[0].shape, input_names(plan), mask_position(plan)
+    kept = min(len(_TOKENS_OF_A_TRIAL), length // 2)
+    values = {huggingface.MASK: [1], "token_type_ids": [0], "position_ids": range(length)}
+    filled = [
+        torch.from_numpy(numpy.resize(values.get(names[n], _TOKENS_OF_A_TRIAL), length)).to(one.dtype).repeat(rows, 1)
+        for n, one in enumerate(batch)
+    ]
+    short = [tensor[:, :kept].contiguous() for tensor in filled]
+    padded, dims = joined([short], length), lengthwise_dimensions(plan) or []
+    filled = [padded[position] if position == mask else tensor for position, tensor in enumerate(filled)]
+    with contextlib.suppress(IndexError, InputMismatchError):  # the model does not take such tokens, or so few
+        with_zeros, with_tokens = (
+            [share_of(output, slice(None), own, kept) for output, own in zip(family.outputs(inputs), dims, strict=True)]
+            for inputs in (padded, filled)
+        )
+        return agree(with_zeros, with_tokens) and agree(with_zeros, family.outputs(short), plan.is_rounded)
+    return False
 
 
 def _begins_with_tokens(call: Call, mask: int) -> bool:

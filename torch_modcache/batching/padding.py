@@ -11,12 +11,15 @@ from torch_modcache.packing.trees import leaves_of
 from torch_modcache.plan.expressions import symbols_in
 
 
+def input_names(plan: PackedPlan) -> dict[int, str]:
+    """By their positions, and without the object that holds them."""
+    leaves = (leaf for name, tree in plan.arguments.items() for leaf in leaves_of(tree, name))
+    return {leaf["tensor"]: path.rpartition(".")[2] for path, leaf in leaves if "tensor" in leaf}
+
+
 def mask_position(plan: PackedPlan) -> int | None:
     """Among the plan's inputs, if those are all rows of tokens."""
-    leaves = (leaf for name, tree in plan.arguments.items() for leaf in leaves_of(tree, name))
-    masks = [
-        leaf["tensor"] for path, leaf in leaves if path.rpartition(".")[2] == huggingface.MASK and "tensor" in leaf
-    ]
+    masks = [position for position, name in input_names(plan).items() if name == huggingface.MASK]
     are_tokens = all(len(spec.shape) == 2 and "float" not in spec.dtype for spec in plan.router.plan.inputs)
     return masks[0] if len(masks) == 1 and are_tokens else None
 

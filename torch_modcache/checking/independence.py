@@ -25,14 +25,14 @@ from torch_modcache.checking.row_rules import (
 from torch_modcache.native.lowering.typed_graph import symbol_names, typed_graph
 from torch_modcache.operators.families import aten_name
 from torch_modcache.passes.operators import named_arguments
-from torch_modcache.plan.expressions import SymbolicArgument, evaluate, symbols_in
+from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, symbols_in
 from torch_modcache.plan.graph import Graph
 from torch_modcache.plan.plan import Plan
 from torch_modcache.symbolic.shapes import shapes_as_in_eager
 from torch_modcache.symbolic.symbols import SymbolicWorld, tracing_lock
 from torch_modcache.symbolic.traced import IS_SIZED_BY_CALL, VALUE
 
-REVISION = 1  # raise it when a rule changes, since packed models store what the rules have shown
+REVISION = 2  # raise it when a rule changes, since packed models store what the rules have shown
 _FOR_A_SHAPE = ("size", "shape", "sizes", "repeats", "start", "end", "N")
 
 
@@ -115,17 +115,19 @@ class _Follower:
     def _follow_node(self, node: Any, rows: dict[fx.Node, Rows | None], batch: set[str]) -> Rows | None:
         name, sources = aten_name(node.target), node.all_input_nodes
         arguments = named_arguments(node.target, node.args, node.kwargs) if name else {"": [node.args, node.kwargs]}
-        sizes = {key: _symbols_among(value) for key, value in arguments.items()}
+        sizes = {key: set().union(*map(symbols_in, _sizes_among(value))) for key, value in arguments.items()}
         as_numbers = set().union(*(symbols for key, symbols in sizes.items() if key not in _FOR_A_SHAPE))
         self.measures_its_length |= bool(as_numbers) or _reduces_sizes_alone(node, rows)
-        takes_the_batch_size = any(symbols & batch for symbols in sizes.values())
+        of_the_batch = [size for size in _sizes_among(list(arguments.values())) if symbols_in(size) & batch]
+        takes_the_batch_size = bool(of_the_batch)
         if not (takes_the_batch_size or any(rows[source] for source in sources)):
             return None
         rule = pointwise if name and is_pointwise(node.target) else RULES.get(name)
         has_numbers = any(one and one.are_numbers for one in map(rows.get, sources))
-        if rule is None or as_numbers & batch or (has_numbers and name not in ON_NUMBERS_OF_ROWS | FILLING):
+        only_arranges = name in ON_NUMBERS_OF_ROWS | FILLING
+        if rule is None or as_numbers & batch or not all(_is_a_product(size, batch) for size in of_the_batch):
             raise Mixes
-        if name == "slice" and takes_the_batch_size and _shape_of(node) != _shape_of(sources[0]):
+        if (has_numbers or (takes_the_batch_size and name != "native_group_norm")) and not only_arranges:
             raise Mixes
         operands: list[Operand] = []
 
@@ -134,7 +136,7 @@ class _Follower:
             return operands[-1]
 
         given = {key: _plain(fx.node.map_arg(value, operand_of), batch) for key, value in arguments.items()}
-        found = rule(Step(given, operands, shape := _shape_of(node)))
+        found = rule(Step(given, operands, shape := _shape_of(node), takes_the_batch_size))
         # The batch size is in one dimension, and nowhere else.
         batched = [dim for dim, size in enumerate(shape) if size and size % ROWS == 0]
         if not found and not (batched or takes_the_batch_size):
@@ -156,10 +158,17 @@ def _shape_of(node: fx.Node) -> tuple[int, ...]:
     return tuple((value[0] if isinstance(value, list | tuple) else value).shape)
 
 
-def _symbols_among(argument: Any) -> set[str]:
+def _sizes_among(argument: Any) -> list[Expression]:
     items: list[Any] = []
     fx.node.map_aggregate(argument, items.append)
-    return set().union(*(symbols_in(item.number) for item in items if isinstance(item, SymbolicArgument)))
+    return [item.number for item in items if isinstance(item, SymbolicArgument)]
+
+
+def _is_a_product(size: Expression, batch: set[str]) -> bool:
+    """Any other use of the batch size might not show in a shape, as with `min(batch, 4)`."""
+    if not (isinstance(size, list) and symbols_in(size) & batch):
+        return True
+    return size[0] == "*" and all(_is_a_product(factor, batch) for factor in size[1:])
 
 
 def _plain(argument: Any, batch: set[str]) -> Any:

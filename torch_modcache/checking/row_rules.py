@@ -34,6 +34,7 @@ class Step(NamedTuple):
     arguments: dict[str, Any]  # by name, with an Operand for each tensor
     operands: list[Operand]
     shape: tuple[int, ...]  # of its first result
+    takes_the_batch_size: bool
 
     @property
     def first(self) -> Operand:
@@ -110,7 +111,18 @@ def _along_other_dimensions(step: Step) -> Rows:
 
 
 def _sliced(step: Step) -> Rows:
-    return step.only_the_firsts_rows if step.shape == step.first.shape else _along_other_dimensions(step)
+    rows = step.only_the_firsts_rows
+    if rows.dim != step.arguments["dim"] % len(step.shape):
+        _require(not step.takes_the_batch_size)
+        return _along_other_dimensions(step)
+    _require(step.shape == step.first.shape and not step.arguments["start"])
+    return rows
+
+
+def _gathered(step: Step) -> Rows:
+    """Each row reads its own place in the source, which must then be its own too."""
+    _require(all(operand.rows for operand in step.operands))
+    return _along_other_dimensions(step)
 
 
 def _stacked(step: Step) -> Rows:
@@ -184,7 +196,7 @@ def _each(names: str | frozenset[str], rule: Callable[[Step], Rows | None]) -> d
     return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
 
 
-# These use no values of their operands, or may be given the batch size.
+# The first use no values of their operands, and the second only move them. Both may be given the batch size.
 FILLING = _each("full ones zeros new_full new_ones new_zeros full_like ones_like zeros_like", _filled)
 ON_NUMBERS_OF_ROWS = {
     **_each("reshape view _unsafe_view squeeze unsqueeze flatten unflatten alias detach", _reshaped),
@@ -201,8 +213,9 @@ RULES: dict[str, Callable[[Step], Rows | None]] = {
     **_each("leaky_relu elu mish gelu silu floor_divide rsub __and__ __or__", pointwise),
     **_each(SOFTMAXES, _along_other_dimensions),
     **_each("sum mean prod amax amin max min argmax argmin any all var std var_mean", _along_other_dimensions),
-    **_each("linalg_vector_norm logsumexp cumsum cumprod sort topk flip roll glu gather", _along_other_dimensions),
+    **_each("linalg_vector_norm logsumexp cumsum cumprod sort topk flip roll glu", _along_other_dimensions),
     **_each("select narrow split split_with_sizes chunk unbind cat", _along_other_dimensions),
+    "gather": _gathered,
     "stack": _stacked,
     "index_select": _selected,
     "embedding": _looked_up,

@@ -7,6 +7,7 @@ from torch_modcache.batching.jobs import DONE
 from torch_modcache.serving import protocol
 from torch_modcache.serving.exchange import Exchange
 from torch_modcache.serving.json_answers import encode_answer
+from torch_modcache.serving.owners import take_owner
 from torch_modcache.serving.protocol import BadMessage, Message
 from torch_modcache.serving.service import Service, off_the_loop
 from torch_modcache.serving.tensor_calls import Asked, TensorCalls
@@ -97,8 +98,8 @@ class KServeRoutes:
         prompt = await (
             texts.prompt_of_text(text) if isinstance(text, str) else texts.prompt_of_chat(fields["messages"])
         )
-        stop = settings.pop("stop", None)
-        return texts.answering(exchange, [prompt], settings, stop)
+        stop, owner = settings.pop("stop", None), take_owner(settings)
+        return texts.answering(exchange, [prompt], settings, stop, owner)
 
     def _naming(self, fields: dict[str, Any]) -> dict[str, Any]:
         own = {"model_name": self._service.name, "model_version": "1"}

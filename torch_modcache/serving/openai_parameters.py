@@ -4,10 +4,9 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from torch_modcache.serving.owners import OWNERS
 from torch_modcache.serving.refusals import BadParameter
 
-# They tell callers apart, and here they keep their chats' caches apart.
-OWNERS = ("user", "safety_identifier", "prompt_cache_key")
 _LENGTHS = ("max_tokens", "max_completion_tokens")
 _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "min_p": (0, 1)}
 _SAME_IN_GENERATE = ("seed", "top_k", "repetition_penalty", "min_new_tokens", *_RANGES)
@@ -51,14 +50,6 @@ def settings_among(given: dict[str, Any]) -> dict[str, Any]:
             raise BadParameter(name, "must be a whole number above 0")
         settings["max_new_tokens"] = given[name]
     return settings
-
-
-def owner_among(given: dict[str, Any]) -> str:
-    owner = [given[name] for name in OWNERS if name in given]
-    for name in OWNERS:
-        if not isinstance(value := given.get(name, ""), str) or len(value) > 256:
-            raise BadParameter(name, "must be a string of at most 256 characters")
-    return json.dumps(owner) if owner else ""
 
 
 def flag_among(given: dict[str, Any], name: str) -> bool:

@@ -13,6 +13,7 @@ from aiohttp import web
 from torch_modcache.serving import openai_parameters as parameters
 from torch_modcache.serving.exchange import JSON, Exchange
 from torch_modcache.serving.json_answers import BYTES_FOR_A_NUMBER, list_of
+from torch_modcache.serving.owners import take_owner
 from torch_modcache.serving.refusals import BadParameter
 from torch_modcache.serving.service import Service, off_the_loop
 from torch_modcache.serving.text_calls import Piece, TextCalls
@@ -81,7 +82,7 @@ class OpenAIRoutes:
         self, exchange: Exchange, given: dict[str, Any], prompts: list[Prompt], form: "_TextForm"
     ) -> None:
         streams, wants_usage = parameters.flag_among(given, "stream"), parameters.wants_usage_in_the_stream(given)
-        settings, owner = parameters.settings_among(given), parameters.owner_among(given)
+        settings, owner = parameters.settings_among(given), take_owner(given)
         head = {"id": form.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": self._service.name}
         head["object"] = form.chunk_object if streams else form.object
         with self._texts.answering(exchange, prompts, settings, given.get("stop"), owner) as pieces:

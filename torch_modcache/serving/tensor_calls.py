@@ -19,6 +19,7 @@ from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.graph import TensorSpec
 from torch_modcache.serving import protocol
 from torch_modcache.serving.json_answers import BYTES_FOR_A_NUMBER
+from torch_modcache.serving.owners import take_owner
 from torch_modcache.serving.protocol import BadMessage, Message
 from torch_modcache.serving.service import Service
 
@@ -146,8 +147,9 @@ class TensorCalls:
             if tensor.ndim == 2 and not tensor.is_floating_point() and not self._generator.config.speech:
                 self._limits.require_few_tokens(name, *tensor.shape)
         settings = self._values(request)
+        owner = take_owner(settings)
         arguments: dict[str, Any] = {**settings, **request.tensors}
-        return Generation(self._service.checked_request(partial(self._generator.request, **arguments), settings))
+        return Generation(self._service.checked_request(partial(self._generator.request, **arguments), settings), owner)
 
     def sequences_of(self, job: Generation, columns: list[list[int]]) -> Message:
         head = job.request.head.cpu()

@@ -53,15 +53,24 @@ class TextCalls:
 
     async def embed(self, exchange: Exchange, texts: list[str], prompt_name: Any) -> list[numpy.ndarray]:
         embedder, vectors = self.embedder, dict[int, numpy.ndarray]()
-        self._limits.require_short_text("a text", max(map(len, texts)))
         for positions in _in_portions(texts):
             some = [texts[position] for position in positions]
-            rows = await off_the_loop(sum(map(len, some)), embedder.tokens_of, some, prompt_name)
+            rows = await off_the_loop(sum(map(len, some)), self._tokens_of, some, prompt_name)
             self._limits.require_few_tokens("a text", 1, max(map(len, rows)))
             exchange.prompt_tokens += sum(map(len, rows))
             results = await self._service.results_of(list(map(self._call_for, rows)))
             vectors.update(zip(positions, (embedder.finished(output)[0] for (output,) in results), strict=True))
         return [vectors[position] for position in range(len(texts))]
+
+    def _tokens_of(self, texts: list[str], prompt_name: Any) -> list[list[int]]:
+        """Of a text past the limit, only a part is tokenized. That must hold all that the model would read."""
+        config, most = self.embedder.config, self._limits.text_length
+        kept = slice(-most, None) if config.truncation_side == "left" else slice(most)
+        rows = self.embedder.tokens_of([text[kept] for text in texts], prompt_name)
+        for text, row in zip(texts, rows, strict=True):
+            if len(row) != config.most_tokens:
+                self._limits.require_short_text("a text", len(text))
+        return rows
 
     def _call_for(self, row: list[int]) -> Call:
         assert self._text

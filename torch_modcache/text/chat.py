@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_modcache import huggingface
 from torch_modcache.errors import InputMismatchError
 from torch_modcache.generation.generator import Generator, Request
 from torch_modcache.text.lengths import common_length
@@ -13,7 +14,6 @@ from torch_modcache.text.replies import Reply, checked_stops
 from torch_modcache.text.tokenizer import Tokenizer
 
 MOST_NEW_TOKENS = 4096  # by default
-_TOKENS_BEFORE_A_CONTINUATION = 8
 
 
 class Prompt(NamedTuple):
@@ -69,6 +69,8 @@ class TextGenerator:
     def request(self, prompt: Prompt, given: Mapping[str, Any], most_new_tokens: int = MOST_NEW_TOKENS) -> Request:
         """Unless the call or the model sets a length, the reply may fill the context, up to `most_new_tokens`."""
         config, settings, length = self._generator.config, dict(given), len(prompt.tokens)
+        if tensors := settings.keys() & {huggingface.MASK, *huggingface.PROMPTS}:
+            raise InputMismatchError(f"{tensors.pop()} is for generate, which takes tokens")
         if not length:
             raise InputMismatchError("the prompt is empty")
         context = config.position_limit or length + most_new_tokens
@@ -93,5 +95,4 @@ class TextGenerator:
 
     def reply(self, prompt: Prompt, request: Request, stop: Any) -> Reply:
         earlier = [] if prompt.is_chat or self._generator.config.has_encoder else prompt.tokens
-        ends = request.settings.eos_token_id
-        return Reply(self._tokenizer, earlier[-_TOKENS_BEFORE_A_CONTINUATION:], ends, checked_stops(stop))
+        return Reply(self._tokenizer, earlier, request.settings.eos_token_id, checked_stops(stop))

@@ -84,7 +84,7 @@ class Embedder:
 
 
 def listed_texts(texts: Any) -> list[str]:
-    listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | dict) else [texts]
+    listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str | bytes | dict) else [texts]
     if not all(isinstance(text, str) for text in listed):
         raise InputMismatchError("texts: expected a string or a list of strings")
     return listed

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torch_modcache.errors import InputMismatchError
+from torch_modcache.text.decoding import Decoding
 from torch_modcache.text.tokenizer import Tokenizer
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256
@@ -11,37 +12,24 @@ _MOST_STOPS, _LONGEST_STOP = 16, 256
 
 class Reply:
     def __init__(self, tokenizer: Tokenizer, earlier: list[int], ends: Collection[int], stops: list[str]) -> None:
-        """`earlier` has the last tokens of a text that the reply continues, since they decide on its first space."""
-        self._tokenizer, self._earlier, self._ends, self._stops = tokenizer, earlier, ends, stops
-        self._decode_next = tokenizer.decoding(earlier)
-        self._tokens: list[int] = []
-        self._decoded_length, self._held = 0, ""
+        """`earlier` is a text that the reply continues."""
+        self._decoding, self._ends, self._stops = Decoding(tokenizer.decode, earlier), ends, stops
+        self._held = ""
         self.has_stopped = False  # at an end token or a stop string
-
-    @property
-    def token_count(self) -> int:
-        return len(self._tokens)
 
     def add(self, token: int) -> str:
         """Returns the text that is now certain. A part of a character or of a stop string is held back."""
-        self._tokens.append(token)
         if token in self._ends:
-            self.has_stopped = True
-            return self._rest_after(self._tokens[:-1])
-        piece = self._decode_next(token) or ""
-        self._decoded_length += len(piece)
-        text = self._before_any_stop(self._held + piece)
+            rest, self.has_stopped = self.finish(), True
+            return rest
+        text = self._before_any_stop(self._held + self._decoding.add(token))
         certain = len(text) if self.has_stopped else _start_of_a_possible_stop(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
 
     def finish(self) -> str:
         """What is still held back when there are no more tokens."""
-        return "" if self.has_stopped else self._rest_after(self._tokens)
-
-    def _rest_after(self, tokens: list[int]) -> str:
-        start = len(self._tokenizer.decode(self._earlier)) + self._decoded_length
-        return self._before_any_stop(self._held + self._tokenizer.decode([*self._earlier, *tokens])[start:])
+        return "" if self.has_stopped else self._before_any_stop(self._held + self._decoding.rest())
 
     def _before_any_stop(self, text: str) -> str:
         starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]

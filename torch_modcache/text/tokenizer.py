@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_modcache.errors import InputMismatchError, ModcacheError
 
-_TAG = re.compile(r"<.+>|\[.+\]")
+_TAG, _TAG_OF_A_ROLE = re.compile(r"<.+>|\[.+\]"), re.compile(r"<\|.+\|>")  # a template may build the second from parts
 
 
 def _library() -> Any:
@@ -60,11 +60,6 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._decoder.decode(tokens))
 
-    def decoding(self, earlier: list[int]) -> Any:
-        """A function from the next token to the text that it completes, or None."""
-        stream = _library().decoders.DecodeStream(earlier or None, skip_special_tokens=True)
-        return functools.partial(stream.step, self._decoder)
-
     @functools.cached_property
     def _decoder(self) -> Any:
         return _library().Tokenizer.from_str(self._definition)
@@ -79,7 +74,8 @@ class Tokenizer:
 def _is_special(token: dict[str, Any], template: str) -> bool:
     """A single character, such as a "!" that serves for padding, is ordinary text too."""
     spelling = token["content"]
-    return len(spelling) > 1 and bool(token["special"] or (_TAG.fullmatch(spelling) and spelling in template))
+    is_a_tag = _TAG.fullmatch(spelling) if spelling in template else template and _TAG_OF_A_ROLE.fullmatch(spelling)
+    return len(spelling) > 1 and bool(token["special"] or is_a_tag)
 
 
 def _respell(model: dict[str, Any], spellings: dict[str, str]) -> None:
