@@ -96,9 +96,7 @@ def pytest_collection():
 
 def pytest_addoption(parser):
     parser.addoption("--arm", action="store_true", help="run the kernels' tests on the Arm build, under qemu")
-    parser.addoption(
-        "--lengthy", action="store_true", help="also run the tests that need Ray, or take long on an emulator"
-    )
+    parser.addoption("--lengthy", action="store_true", help="also run the tests that `make test` has no time for")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -49,7 +49,11 @@ class Awkward(nn.Module):
 
 @pytest.mark.parametrize(
     ("backend", "freeze"),
-    [("native", False), ("native", True), pytest.param("inductor", True, marks=pytest.mark.inductor)],
+    [
+        ("native", False),
+        ("native", True),
+        pytest.param("inductor", True, marks=[pytest.mark.inductor, pytest.mark.lengthy]),
+    ],
 )
 def test_layers_at_every_remainder(backend, freeze):
     model = randomized(Awkward())

@@ -51,6 +51,7 @@ def test_upsampling_by_a_fraction():
     assert not reasons(fast, "rebuilt")
 
 
+@pytest.mark.lengthy
 def test_pooling_and_resizing_with_their_gradients_at_every_size():
     def forward(self, x):
         x = x * self.gain

@@ -34,7 +34,7 @@ def running_on_openvino(fast):
 @pytest.mark.parametrize(
     ("name", "placement", "split"),
     [
-        ("google-bert/bert-base-uncased", None, [False, *[True] * 14]),
+        pytest.param("google-bert/bert-base-uncased", None, [False, *[True] * 14], marks=pytest.mark.lengthy),
         ("microsoft/resnet-50", {"resnet.encoder.stages.3": "cpu"}, [True, False, True]),
     ],
 )

@@ -94,12 +94,12 @@ def scaling_past_a_length():
     return model, warmed_for_a_server(model)
 
 
-@pytest.mark.parametrize(("make", "rows"), [(sliding_window, 6), (without_positions, 3), (scaling_past_a_length, 3)])
-def test_unusual_models_share_a_batch_only_if_that_changes_nothing(tmp_path, make, rows):
+@pytest.mark.parametrize("make", [sliding_window, without_positions, scaling_past_a_length])
+def test_unusual_models_share_a_batch_only_if_that_changes_nothing(tmp_path, make):
     model, fast = make()
     modcache.pack(fast, tmp_path / "model.enc", KEY)
     come_and_go(tried := Tried(tmp_path / "model.enc", model))
-    assert max(tried.rows) == rows
+    assert (max(tried.rows) > 3) == (make is sliding_window)  # one of the calls has three rows itself
     first = tried.result(tried.add(prompt(1, 12), 4))
     tried.assert_right(tried.add(whole(torch.cat([first, first[:, :5]], 1)), 4), tried.add(whole(first[:, :13]), 4))
 

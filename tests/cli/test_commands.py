@@ -49,6 +49,7 @@ def test_version():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_demo(run):
     lines = run("demo").splitlines()
     work = {line[:4]: line.split()[-2:] for line in lines if line.startswith(("cold start", "warm start"))}

@@ -327,6 +327,7 @@ def test_no_weight_reaches_disk_and_nothing_is_sent_or_said(tmp_path, cache):
 
 
 @each_device
+@pytest.mark.lengthy
 def test_the_self_test_passes_and_gives_no_times(device, run):
     findings = json.loads(run(f"selftest --device {device} --model convolutional --json").splitlines()[0])
     assert findings["passed"] and not findings["milliseconds"] and "emulated" in findings["system"]["device"]
@@ -338,10 +339,11 @@ def test_the_self_test_passes_and_gives_no_times(device, run):
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
-        pytest.param("microsoft/resnet-50", marks=pytest.mark.lengthy),
-        pytest.param("google/vit-base-patch16-224", marks=pytest.mark.lengthy),
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
     ],
 )
+@pytest.mark.lengthy
 def test_published_models_run_there(device, name):
     model, inputs = load_example(name, 16)
     if "attention_mask" in inputs:

@@ -50,7 +50,9 @@ def downloaded(name):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.lengthy) if "-base" in name else name for name in PUBLISHED]
+)
 def test_published_folders(encrypted, name):
     folder = encrypted(path := downloaded(name))
     assert (

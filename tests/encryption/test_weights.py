@@ -138,6 +138,7 @@ def test_tink_reads_our_body_and_we_read_its(path, tmp_path, length):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_no_tensors_and_over_two_gibibytes(path):
     assert modcache.load_encrypted(path, modcache.save_encrypted({}, path)) == {}
     row = torch.randint(256, (MIB + 1,), dtype=torch.uint8)

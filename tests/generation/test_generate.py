@@ -74,6 +74,7 @@ def test_one_warmup_covers_every_length_and_batch_size():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_one_warmup_covers_a_sliding_window_from_every_side():
     model = language_model("sliding window", sliding_window=24, num_hidden_layers=1)
     modcache.warmup((fast := wrap(model, strict=True)).generate, **prompt(1, 4), **GREEDY)

@@ -136,6 +136,7 @@ print(json.dumps(modcache.report(fast).to_dict()))
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_pretrained_model_starts_warm_under_another_hash_seed(tmp_path):
     """Its generation config keeps a hash of itself, which forward cannot reach."""
     from transformers import LlamaConfig, LlamaForCausalLM

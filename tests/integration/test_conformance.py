@@ -5,6 +5,7 @@ from helpers import TESTS, WITH_COMPILERS, run_python
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_few_of_torchs_own_samples():
     options = ["--pick", "12", "--samples", "3", "--extreme-samples", "1", "--processes", "1"]
     done = run_python(TESTS.parent / "conformance/run.py", *options, server=WITH_COMPILERS, text=True)

@@ -33,7 +33,9 @@ def llama():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.lengthy)]
+)
 def test_language_models_decode_compiled(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")

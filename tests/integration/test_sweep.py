@@ -9,6 +9,7 @@ def sweep(*options):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_few_architectures_compile_and_get_a_row_each(tmp_path):
     done = sweep("GPT-2", "ResNet", "--page", tmp_path / "models.md")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -18,6 +19,7 @@ def test_a_few_architectures_compile_and_get_a_row_each(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_that_passes_the_time_limit_fails_the_sweep():
     done = sweep("MobileNetV2", "--modes", "gradients", "--time-limit", "1")
     assert done.returncode == 1 and "no result after 1 s" in done.stdout, done.stdout + done.stderr

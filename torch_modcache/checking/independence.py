@@ -22,7 +22,6 @@ from torch_modcache.checking.row_rules import (
     is_pointwise,
     pointwise,
 )
-from torch_modcache.native.lowering.typed_graph import symbol_names, typed_graph
 from torch_modcache.operators.families import aten_name
 from torch_modcache.passes.operators import named_arguments
 from torch_modcache.plan.expressions import Expression, SymbolicArgument, evaluate, symbols_in
@@ -99,7 +98,7 @@ class _Follower:
     def _follow_graph(self, graph: Graph, symbols: list[str], given: tuple[Rows | None, ...]) -> list[Rows | None]:
         own = dict(zip(graph.symbols, symbols, strict=True))
         typed = _with_shapes(graph, {name: self._sizes[symbol] for name, symbol in own.items()})
-        batch = {symbol_names(graph)[name] for name, symbol in own.items() if symbol in self._batch_symbols}
+        batch = {f"s{position}" for position, symbol in enumerate(symbols) if symbol in self._batch_symbols}
         rows = dict(zip(typed.find_nodes(op="placeholder")[bool(symbols) :], given, strict=True))
         for node in typed.nodes:
             if node.target is operator.getitem:
@@ -147,6 +146,9 @@ class _Follower:
 
 
 def _with_shapes(graph: Graph, sizes: dict[str, int]) -> fx.Graph:
+    """Its symbols are named by position."""
+    from torch_modcache.native.lowering.typed_graph import typed_graph  # which a warm start does not need
+
     with tracing_lock, torch.inference_mode(False), torch.no_grad(), shapes_as_in_eager():
         world = SymbolicWorld({})
         with world.mode:
