@@ -12,7 +12,7 @@ CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: library wheel demo demo-cpp test test-quick test-arm test-devices test-cuda-build test-ray test-transformers-4
-.PHONY: test-kserve conformance models bench cpp-tools test-tools lint system-tools library-alone cpp-test-programs arm-test-programs
+.PHONY: test-lengthy test-kserve conformance models bench cpp-tools test-tools lint system-tools library-alone cpp-test-programs arm-test-programs
 
 demo: library
 	$(BIN)/torch-modcache demo
@@ -30,6 +30,10 @@ test: cpp-tools
 	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs arm-test-programs
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST)
+
+# What `test` has no time for, apart from the tests that have targets of their own.
+test-lengthy: cpp-tools test-tools $(READY) library
+	$(PYTEST) --lengthy -m lengthy $(patsubst %,--ignore tests/%,native devices integration/test_ray.py integration/test_kserve.py)
 
 lint: $(READY) test-tools
 	$(BIN)/ruff check .

@@ -77,12 +77,12 @@ def test_eight_chats(record, packed, caches, sampling):
             def whole(body):
                 return {"min_new_tokens": body["max_tokens"]} if address == ours else {"ignore_eos": True}
 
-            bodies = [{**body, **sampling, **whole(body)} for body in chats(max(3 * clients, 5), seed)]
+            bodies = [{**body, **sampling, **whole(body)} for body in chats(5 * clients, seed)]
             answers, seconds = in_parallel(address, clients, streamed_chat, bodies)
             assert [tokens for _, tokens in answers] == [body["max_tokens"] for body in bodies]
             return sum(tokens for _, tokens in answers) / seconds
 
-        for clients in (1, CHATS) * ROUNDS:
+        for clients in (1, CHATS) * (ROUNDS - 1):
             seed = next(seeds)
             for name, address in servers.items():
                 speeds.setdefault((name.partition(",")[0], clients), {}).setdefault(name, [])
@@ -100,7 +100,7 @@ def test_eight_chats(record, packed, caches, sampling):
 def test_embedding_for_many_clients(record, packed, mix):
     local, texts, speeds = modcache.load(*packed("MiniLM-L6")), mixed_texts(1024, words=WORDS[mix]), []
     with served(*packed("MiniLM-L6")) as (_, address):
-        for _ in range(3 * ROUNDS + 1):
+        for _ in range(2 * ROUNDS):
             start, expected = time.perf_counter(), local.encode(texts).numpy()
             seconds = {"local": time.perf_counter() - start}
             vectors, seconds["served"] = embeddings_from_bare_clients(address, CLIENTS, texts)

@@ -63,7 +63,7 @@ def _batches_agree(generator: Generator, layout: CacheLayout) -> bool:
         rows = [_read(generator, prompt) for prompt in prompts]
         for row in rows:
             row.tokens.append(row.tokens[0])
-        Batch(generator, layout, rows).step()
+        Batch(generator, layout, rows).step(rows)
         return list(map(_logits, rows))
 
     # A model that is not told its positions may count the padding, and rounding must not hide that.

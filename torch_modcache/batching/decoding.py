@@ -1,5 +1,7 @@
 """Rows of tokens that read their prompts in pieces, and then make their further tokens in one batch."""
 
+from collections.abc import Container
+
 import torch
 
 from torch_modcache.batching.row_caches import Cache, CacheLayout
@@ -40,6 +42,7 @@ class Batch:
 
     def __init__(self, generator: Generator, layout: CacheLayout, rows: list[Row]) -> None:
         self.rows, self._layout, self._device = rows, layout, generator.device
+        self.wasted_steps = 0  # on rows that have ended
         cache = layout.joined([row.cache for row in rows])
         self._steps = Steps(generator.steps, ["mask"] if len(rows) > 1 else [], cache)
         lengths = torch.tensor([row.read for row in rows], device=self._device)
@@ -48,13 +51,16 @@ class Batch:
         for row in rows:
             row.cache = {}
 
-    def step(self) -> None:
-        """Reads the last token of each row. If it raises, the rows are as they were."""
+    def step(self, live: Container[Row]) -> None:
+        """Reads the last token of each row that is `live`. If it raises, the rows are as they were."""
         tokens = torch.tensor([row.tokens[-1:] for row in self.rows], device=self._device)
-        positions = torch.tensor([[row.read] for row in self.rows], device=self._device)
+        positions = torch.tensor([[row.read if row in live else 0] for row in self.rows], device=self._device)
         mask = torch.constant_pad_nd(self._mask, (0, 1), 1)
         for row, logits in zip(self.rows, self._steps.logits(tokens, positions, mask).unbind(), strict=True):
-            row.read, row.logits = row.read + 1, logits
+            if row in live:
+                row.read, row.logits = row.read + 1, logits
+            else:
+                self.wasted_steps += 1
         self._mask = mask
 
     def cache_of(self, row: Row) -> Cache:

@@ -17,7 +17,7 @@ from torch_modcache.generation.generator import Continuation, Generator, Request
 
 logger = logging.getLogger("torch_modcache.server")
 TOKENS_IN_A_PIECE = 256  # of prompts, between two tokens of the running rows
-_MOST_ROWS = 32  # of a batch
+_MOST_ROWS, _MOST_WASTED_STEPS = 32, 16  # of a batch
 
 
 class Generation(Job):
@@ -155,13 +155,22 @@ class GenerationQueue:
 
     def _regroup(self) -> None:
         ready = [row for one in self._running.values() for row in one.live_rows if self._awaits_a_step(row, one)]
-        if set(ready) == {row for batch in self._batches for row in batch.rows}:
+        if self._may_stay_as_they_are(set(ready)):
             return
         groups = self._groups_of(ready)
         for batch in [batch for batch in self._batches if set(batch.rows) not in map(set, groups)]:
             self._take_apart(batch)
         kept = [set(batch.rows) for batch in self._batches]
         self._batches += [Batch(self._generator, self._layout, rows) for rows in groups if set(rows) not in kept]
+
+    def _may_stay_as_they_are(self, ready: set[Row]) -> bool:
+        """A new batch copies every cache. So rows that have ended stay a little, in case another is about to join."""
+        batched = {row for batch in self._batches for row in batch.rows}
+        is_worn = any(ready.isdisjoint(one.rows) or one.wasted_steps > _MOST_WASTED_STEPS for one in self._batches)
+        return ready == batched & self._live_rows() and not is_worn
+
+    def _live_rows(self) -> set[Row]:
+        return {row for running in self._running.values() for row in running.live_rows}
 
     def _awaits_a_step(self, row: Row, running: _Running) -> bool:
         has_begun = running.continuation.sequence.shape[1] > running.continuation.prompt_length
@@ -178,15 +187,15 @@ class GenerationQueue:
         return groups
 
     def _take_apart(self, batch: Batch) -> None:
-        live = {row for running in self._running.values() for row in running.live_rows}
-        for row in live.intersection(batch.rows):
+        for row in self._live_rows().intersection(batch.rows):
             row.cache = batch.cache_of(row)
         self._batches.remove(batch)
 
     def _step(self, batch: Batch) -> None:
-        jobs = [job for job, running in self._running.items() if not set(running.rows).isdisjoint(batch.rows)]
+        live = self._live_rows().intersection(batch.rows)
+        jobs = [job for job, running in self._running.items() if not live.isdisjoint(running.rows)]
         try:
-            batch.step()
+            batch.step(live)
         except Exception as error:
             self._take_apart(batch)
             for row in batch.rows:  # which shows whose fault it is

@@ -69,18 +69,21 @@ class Exchange:
             self.response = web.StreamResponse(headers=headers)
             await self.response.prepare(self.request)
         text = data if isinstance(data, str) else json.dumps(data)
-        await self._in_time(self.response.write(f"data: {text}\n\n".encode()))
+        await self._in_time(self.response.write(f"data: {text}\n\n".encode()), len(text) < _PART // 2)
 
     async def refuse(self, refusal: Refusal) -> None:
         """A stream that has begun ends with the error."""
         data = refusal.to_json(for_openai=self.request.path.startswith("/v1/"))
         await (self.send_json(data, refusal.status) if self.response is None else self.send_event(data))
 
-    async def _in_time(self, writing: Awaitable[None]) -> None:
+    async def _in_time(self, writing: Awaitable[None], is_short: bool = False) -> None:
+        transport = self.request.transport
+        if is_short and transport and not transport.get_write_buffer_size():  # it cannot have to wait
+            return await writing
         try:
             async with asyncio.timeout(self._limits.client_seconds):
                 await writing
         except TimeoutError:
-            if self.request.transport:
-                self.request.transport.abort()
+            if transport:
+                transport.abort()
             raise ConnectionAbortedError from None

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_modcache.batching.jobs import DONE, Job, JobQueue
+from torch_modcache.process.garbage import return_free_memory
+
+_SECONDS_BETWEEN_TRIMS = 5
 
 
 class Result(NamedTuple):
@@ -60,11 +63,15 @@ class Worker:
         self._outbox.append((results, Result(position, value)))
 
     def _work(self) -> None:
+        next_trim = 0.0
         with torch.no_grad():
             while self._take_jobs():
                 for kind, jobs in self._queues.items():
                     if jobs.is_busy:
                         self._run_a_round(kind, jobs)
+                if time.monotonic() > next_trim:  # caches of ever other sizes leave gaps in the heap
+                    return_free_memory()
+                    next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
 
     def _take_jobs(self) -> bool:
         while not (self._inbox.empty() and any(jobs.is_busy for jobs in self._queues.values())):
