@@ -78,6 +78,7 @@ def test_gradient_of_a_pooling_window_that_leaves_the_image():
     assert modcache.report(fast).compiled_calls == 1 and not reasons(fast, "rebuilt")
 
 
+@pytest.mark.lengthy
 def test_the_most_cautious_build_mends_an_operator_that_no_table_lists(monkeypatch):
     from torch_modcache.backends.inductor import torch_kernels
     from torch_modcache.compiler import process

@@ -119,8 +119,9 @@ def test_disable_and_enable(npu):
     check(fast := wrap(model := stack(), devices=["npu-a", "cpu"]), model, X)
     modcache.disable("npu-a")
     runs = npu.runs
+    torch.testing.assert_close(fast(X), model(X))
+    modcache.wait(fast)  # a move waits only briefly for its code
     check(fast, model, X)
-    modcache.wait(fast)
     assert npu.runs == runs and set(placed(fast)) == {"cpu"} and "npu-a to cpu: disabled" in reasons(fast, "move")
     modcache.enable("npu-a")
     compiled_call(fast, X)

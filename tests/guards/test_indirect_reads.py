@@ -96,6 +96,7 @@ finish(modcache.wrap(model, **DEFAULT_OPTIONS), model, torch.ones(4), order=list
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_loop_over_a_set_under_another_hash_seed(tmp_path):
     runs = [run_script(tmp_path / "loop.py", LOOPS_OVER_A_SET, {"PYTHONHASHSEED": seed}) for seed in "121"]
     assert runs[0]["order"] != runs[1]["order"]

@@ -25,7 +25,7 @@ def packed(model, path, inputs=None, **options):
 
 @pytest.mark.cpp
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.lengthy) if name == "gpt2" else name for name in NAMES]
+    "name", [pytest.param(name, marks=pytest.mark.lengthy) if name in ("gpt2", "t5") else name for name in NAMES]
 )
 def test_python_and_cpp_give_the_models_tokens(tmp_path, name):
     _, run = packed(model := language_model(name), path := tmp_path / "model.enc")

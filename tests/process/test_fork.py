@@ -129,7 +129,9 @@ AMID_IMPORTS = ("the imports of the first trace", "a forked trace")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", CASES)
+@pytest.mark.parametrize(
+    "moment", [pytest.param(one, marks=pytest.mark.lengthy) if "OpenVINO" in one else one for one in CASES]
+)
 def test_fork_during(moment, tmp_path):
     source = f"{TOOLS}{CASES[moment]}finish(fast, model, x)"
     server = WITH_TORCH if moment in AMID_IMPORTS else WITH_COMPILERS
