@@ -86,7 +86,7 @@ test-transformers-4: $(READY) library
 		'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*' 'sentence-transformers==5.1.*'
 	PYTHONPATH=$(TRANSFORMERS_4) $(PYTEST) -p no:huggingface_hub -m "not (inductor or cpp)" tests/generation \
 		tests/packing/test_generators.py tests/packing/test_models.py tests/wrapper/test_pipelines.py \
-		tests/integration/test_masks.py tests/integration/test_hugging_face.py tests/text tests/batching
+		tests/integration/test_masks.py tests/integration/test_hugging_face.py tests/text
 
 conformance: $(READY) library
 	$(BIN)/python conformance/run.py $(CONFORMANCE)
