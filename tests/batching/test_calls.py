@@ -30,7 +30,7 @@ def answers_of_a_queue(tmp_path, model, examples, calls):
         if report[-1] is DONE:
             torch.testing.assert_close(report[0][0], model(**call))
             assert report[0][0].untyped_storage().nbytes() == report[0][0].nbytes
-    assert modcache.report(run).compiled_calls > 0
+    assert modcache.report(run).compiled_calls > 0 == modcache.report(run).eager_calls
     return rows, reports
 
 
@@ -59,7 +59,7 @@ MIXED = {
     "a column by the batch size": lambda self, x: x.repeat(1, 300, 1).narrow(1, x.shape[0], 2) * 2,
     "the first row": lambda self, x: x + x[:1],
     "a neighbour": lambda self, x: x.roll(1, 0),
-    "a reshape across rows": lambda self, x: x.transpose(0, 1).reshape(x.shape),
+    "a reshape across rows": lambda self, x: x.transpose(0, 1).reshape(x.shape) * 2,
     "rows by value": lambda self, x: x[(x[:, 0, 0] > 1e6).long()],
     "the batch's own statistics": lambda self, x: functional.batch_norm(x, None, None, training=True),
 }

@@ -17,6 +17,7 @@ def test_a_folder_for_a_customers_public_key(run, tmp_path):
     assert "has an error of 0.000% and a cosine of 1.00000" in printed and "Warning" not in printed
     packed = modcache.load("model.enc", "acme", trusted="vendor.pub")
     torch.testing.assert_close(packed.encode(texts(5)), model.encode(texts(5), convert_to_tensor=True))
+    assert modcache.report(packed).compiled_calls > 0 == modcache.report(packed).eager_calls
     assert "expires" in (facts := run("inspect model.enc")).lower() and facts.count("public") == 1
     assert not list(tmp_path.glob("tmp*"))
 

@@ -143,6 +143,7 @@ def test_callers_of_an_embedder_share_batches(embedding):
     with modcache.connect((server := embedding[0]).address, token=TOKEN) as run:
         vectors = torch.stack(all_at_once(server, run.encode, texts(24)))
     torch.testing.assert_close(vectors, embedder().model.encode(texts(24), convert_to_tensor=True))
+    server.assert_compiled()
     assert server.metric("batch_rows_sum", kind="call") == 24 and server.metric("batch_rows_count") < 6
 
 
@@ -151,6 +152,7 @@ def test_chats_share_a_batch(chat):
         replies = all_at_once(server, lambda text: run.chat(said(text), max_new_tokens=20), texts(8))
         assert replies == [expected_reply(chat_model(), said(text), max_new_tokens=20) for text in texts(8)]
         assert server.metric("batch_rows_count") < 35
+        server.assert_compiled()
         assert "".join(run.chat(said(texts(1)[0]), max_new_tokens=20, stream=True)) == replies[0]
         with pytest.raises(modcache.InputMismatchError, match="num_beams"):
             run.chat(said("hello"), num_beams=2)

@@ -154,7 +154,8 @@ class GenerationQueue:
             self._readings[row] = reading
 
     def _regroup(self) -> None:
-        ready = [row for one in self._running.values() for row in one.live_rows if self._awaits_a_step(row, one)]
+        begun = (running for running in self._running.values() if running.continuation.has_begun)
+        ready = [row for running in begun for row in running.live_rows if row.logits is None]
         if self._may_stay_as_they_are(set(ready)):
             return
         groups = self._groups_of(ready)
@@ -171,10 +172,6 @@ class GenerationQueue:
 
     def _live_rows(self) -> set[Row]:
         return {row for running in self._running.values() for row in running.live_rows}
-
-    def _awaits_a_step(self, row: Row, running: _Running) -> bool:
-        has_begun = running.continuation.sequence.shape[1] > running.continuation.prompt_length
-        return has_begun and row.logits is None
 
     def _groups_of(self, rows: list[Row]) -> list[list[Row]]:
         groups = [[row] for row in rows if row.stays_alone or self._obstacles.to_batches]

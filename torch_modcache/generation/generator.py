@@ -129,8 +129,11 @@ class Continuation:
     def __init__(self, request: Request, sequence: torch.Tensor, mask: torch.Tensor) -> None:
         """`sequence` and `mask` are those of the decoder's prompt."""
         self.sequence, self.have_ended, self._request = sequence, [False] * len(sequence), request
-        self.prompt_length = sequence.shape[1]
         self._choice = TokenChoice(request.settings, request.lengths, request.given, mask, request.seed)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.sequence.shape[1] > self._request.lengths.prompt
 
     @property
     def is_over(self) -> bool:

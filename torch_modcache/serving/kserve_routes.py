@@ -70,8 +70,10 @@ class KServeRoutes:
 
     async def _generate_stream(self, exchange: Exchange) -> None:
         body, header_length = await exchange.body(), exchange.request.headers.get(protocol.HEADER_LENGTH)
-        if header_length is not None or "inputs" in (fields := protocol.parse_object(body)):
+        if header_length is not None:
             return await self._stream_tokens(exchange, protocol.decode(body, header_length, "inputs"))
+        if "inputs" in (fields := protocol.parse_object(body)):
+            return await self._stream_tokens(exchange, protocol.message_of(fields, "inputs"))
         with await self._answering(exchange, fields) as pieces:
             async for piece in pieces:
                 end = {"done": True} if piece.finish_reason else {}

@@ -9,7 +9,7 @@ _CHARACTERS_FOR_A_TOKEN = 64  # far more than any real text has
 
 
 class PastALimit(BadMessage):
-    def __init__(self, problem: str, limit: int | str, option: str) -> None:
+    def __init__(self, problem: str, limit: int, option: str) -> None:
         super().__init__(f"{problem}, and this server takes {limit} at most ({option})")
 
 

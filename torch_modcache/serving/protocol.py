@@ -93,7 +93,12 @@ def decode(body: bytes, header_length: str | None, role: str) -> Message:
     ):
         raise BadMessage(f"{HEADER_LENGTH} must be a number of bytes within the body")
     start = len(body) if header_length is None else int(header_length)
-    fields = parse_object(body[:start])
+    return message_of(parse_object(body[:start]), role, memoryview(body)[start:])
+
+
+def message_of(fields: dict[str, Any], role: str, binary: memoryview | bytes = b"") -> Message:
+    """`binary` is what follows the JSON."""
+    start = 0
     listed = fields.pop(role, None)
     if not isinstance(listed, list) or len(listed) > MOST_TENSORS:
         raise BadMessage(f"{role} must be a list of at most {MOST_TENSORS} tensors")
@@ -107,10 +112,10 @@ def decode(body: bytes, header_length: str | None, role: str) -> Message:
             tensors[name] = _from_text(name, item.get("data"), dtype, shape)
             continue
         needed = math.prod(shape) * dtype.itemsize
-        if size != needed or start + needed > len(body):
+        if size != needed or start + needed > len(binary):
             raise BadMessage(f"{name} needs {needed} bytes of binary data")
-        tensors[name], start = _from_bytes(memoryview(body)[start : start + needed], dtype, shape), start + needed
-    if start != len(body):
+        tensors[name], start = _from_bytes(memoryview(binary)[start : start + needed], dtype, shape), start + needed
+    if start != len(binary):
         raise BadMessage("the body has more binary data than its tensors take")
     return Message(fields, tensors)
 

@@ -133,18 +133,21 @@ class Server:
         if self._stopping.is_set():
             raise web.HTTPServiceUnavailable(text="the server is stopping")
 
+    def _require_ready(self) -> None:
+        self._require_running()
+        self._service.require_ready()
+
     def _is_ready(self) -> bool:
         with contextlib.suppress(ModcacheError, web.HTTPException):
-            self._service.require_ready()
-            return not self._stopping.is_set()
+            self._require_ready()
+            return True
         return False
 
     async def _live(self, exchange: Exchange) -> None:
         await exchange.send_json({"live": True})
 
     async def _ready(self, exchange: Exchange) -> None:
-        self._require_running()
-        self._service.require_ready()
+        self._require_ready()
         await exchange.send_json({"name": self._service.name, "ready": True})
 
     async def _metrics(self, exchange: Exchange) -> None:
