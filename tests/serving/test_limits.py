@@ -194,3 +194,10 @@ def test_a_timeout_is_for_the_whole_answer_and_for_each_piece_of_a_stream(slow_t
         eventually(lambda: server.metric("requests_total", status="499") == 2)
         assert server.metric("generated_tokens_total") < 100
         assert len(list(run.stream(**prompt(1, 4), **{**ENDLESS, "max_new_tokens": 30}))) == 30
+
+
+def test_an_embedder_refuses_to_continue_text_or_tokens():
+    with InThisProcess(embedder().path, KEY) as server:
+        for given in ("the fox", [5, 6]):
+            status, refusal = server.ask("/v1/completions", {"prompt": given})
+            assert status == 400 and "not packed as a generator" in refusal["error"]["message"]

@@ -89,13 +89,13 @@ class TextCalls:
     def answering(
         self, exchange: Exchange, prompts: list[Prompt], settings: dict[str, Any], stop: Any, owner: str = ""
     ) -> Iterator[AsyncIterator[Piece]]:
-        jobs, replies = [], []
+        generator, jobs, replies = self.generator, [], []
         for prompt in prompts:
             self._limits.require_few_tokens("the prompt", 1, len(prompt.tokens))
             most = self._service.most_new_tokens(1, len(prompt.tokens))
-            request = self._service.checked_request(partial(self.generator.request, prompt, settings, most), settings)
+            request = self._service.checked_request(partial(generator.request, prompt, settings, most), settings)
             jobs.append(Generation(request, owner, prompt.callers_tokens))
-            replies.append(self.generator.reply(prompt, request, stop))
+            replies.append(generator.reply(prompt, request, stop))
         exchange.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         with self._service.running(jobs) as results:
             yield _pieces(exchange, results, jobs, dict(enumerate(replies)))
