@@ -1,6 +1,7 @@
 """`torch-modcache selftest` on the CPU."""
 
 import json
+import threading
 
 import pytest
 from helpers import WITH_TORCH
@@ -19,8 +20,13 @@ def brief_timings(monkeypatch):
 @pytest.mark.slow
 def test_it_passes(capsys, monkeypatch):
     monkeypatch.setattr(checks, "subprocess", WITH_TORCH.as_subprocess_module())
+    earlier_threads = set(threading.enumerate())
     status = main(["selftest", "--device", "cpu", "--json", "--skip-torch-compile"])
-    findings = json.loads(capsys.readouterr().out)
+    # A trace that is still under way would write to the temporary cache while that is removed, or make it again.
+    assert "modcache tracing" not in {thread.name for thread in set(threading.enumerate()) - earlier_threads}
+    printed = capsys.readouterr()
+    assert printed.out, printed.err
+    findings = json.loads(printed.out)
     assert not [one for one in findings["checks"] if not one["passed"]] and not findings["warnings"]
     assert status == 0 and findings["passed"] and len(findings["checks"]) == 7 * 3
     assert all("native" in one["detail"] for one in findings["checks"] if one["detail"].startswith("error"))

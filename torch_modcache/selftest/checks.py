@@ -49,10 +49,16 @@ class Subject:
         return api.wrap(model, **{"devices": devices, "backend": self._backend, "cache": self._cache, **options})
 
     def start_compiling(self) -> list[Any]:
-        """So that the compiler has all of its work at once."""
+        """So that an accelerator's compiler has all of its work at once.
+
+        On the CPU these calls would trace in other processes, which no check waits for. Those would take cores from
+        the timings, and write to the cache after it has been removed.
+        """
+        if self._x.is_cpu:
+            return []
         wrappers = [self.wrap(self._model, precision=one) for one in (None, "bf16", "int8", "int4")]
         with torch.no_grad():
-            for fast in wrappers if self._device.runs_torch else wrappers[:1]:
+            for fast in wrappers:
                 fast(self._x)
         return wrappers
 

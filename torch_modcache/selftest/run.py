@@ -26,7 +26,8 @@ def run_selftest(device_name: str | None, backend: str, names: Sequence[str], wi
     checks: list[dict[str, Any]] = []
     speeds: dict[str, dict[str, float]] = {}
     with (
-        tempfile.TemporaryDirectory(prefix="modcache-selftest-") as cache,
+        # A check that fails may leave a build under way, and the findings matter more than the folder.
+        tempfile.TemporaryDirectory(prefix="modcache-selftest-", ignore_cleanup_errors=True) as cache,
         warnings.catch_warnings(record=True) as seen,
     ):
         warnings.simplefilter("always", ModcacheWarning)
