@@ -48,9 +48,13 @@ def test_a_pipeline():
 
 
 def test_a_wrapped_pipeline_saves_what_the_plain_one_loads(tmp_path):
-    wrap(plain := diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler())).save_pretrained(tmp_path / "saved")
-    loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved")
-    torch.testing.assert_close(loaded.unet.state_dict(), plain.unet.state_dict())
+    fast = wrap(plain := diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler()))
+    for name, model in {"saved": plain.unet, "replaced": unet()}.items():
+        if model is not plain.unet:
+            fast.unet = model
+        fast.save_pretrained(tmp_path / name)
+        loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(loaded.unet.state_dict(), model.state_dict())
 
 
 def test_an_int_as_the_timestep_of_a_unet():

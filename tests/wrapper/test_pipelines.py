@@ -121,6 +121,17 @@ def test_it_stands_in_for_the_pipeline_which_stays_eager(tmp_path):
     assert_alike(transformers.pipeline(plain.task, str(tmp_path / "saved"), device="cpu")(TEXTS), plain(TEXTS))
 
 
+def test_a_model_that_is_assigned_later_is_compiled():
+    fast, other = wrap(plain := bert_pipeline(), strict=True), bert_pipeline()
+    fast(TEXTS[0])
+    fast.model = other.model
+    fast(TEXTS[0])
+    assert_served(fast, other, TEXTS[0])
+    assert fast(TEXTS[0]) != plain(TEXTS[0]) and plain.model is not other.model
+    fast.model = own = wrap(plain.model, dynamic=True)
+    assert fast.model is own
+
+
 def test_its_model_can_be_packed(tmp_path):
     modcache.warmup(fast := wrap(plain := bert_pipeline(), strict=True), TEXTS[:2], batch_size=2)
     with pytest.raises(TypeError, match=r"such as \.model"):

@@ -7,14 +7,12 @@ import torch
 
 from torch_modcache import huggingface
 from torch_modcache.packing.packed_plan import PackedPlan
-from torch_modcache.packing.trees import leaves_of
 from torch_modcache.plan.expressions import symbols_in
 
 
 def input_names(plan: PackedPlan) -> dict[int, str]:
-    """By their positions, and without the object that holds them."""
-    leaves = (leaf for name, tree in plan.arguments.items() for leaf in leaves_of(tree, name))
-    return {leaf["tensor"]: path.rpartition(".")[2] for path, leaf in leaves if "tensor" in leaf}
+    """By their positions."""
+    return {leaf["tensor"]: name for name, leaf in plan.argument_leaves() if "tensor" in leaf}
 
 
 def mask_position(plan: PackedPlan) -> int | None:

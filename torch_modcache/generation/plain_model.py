@@ -1,7 +1,6 @@
 """Runs the plain model's own `generate` for `pack`, and watches its calls of forward."""
 
 import contextlib
-import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from torch_modcache import huggingface
 from torch_modcache.errors import ModcacheError
 from torch_modcache.executor.side_effects import rehearsal
 from torch_modcache.generation.steps import Step
+from torch_modcache.huggingface.logs import advice_dropped
 from torch_modcache.plan.expressions import evaluate
 from torch_modcache.plan.plan import Plan
 
@@ -45,7 +45,7 @@ class Prompt(NamedTuple):
 
 def generate(model: Any, modules: Iterable[torch.nn.Module], watch: Watch, arguments: dict[str, Any]) -> Any:
     """It leaves the model's buffers and the random state as they were."""
-    with rehearsal([model], []), _watching(modules, watch), _quietly():
+    with rehearsal([model], []), _watching(modules, watch), advice_dropped(), warnings.catch_warnings(action="ignore"):
         try:
             result = model.generate(**arguments)
         except ModcacheError:
@@ -54,19 +54,6 @@ def generate(model: Any, modules: Iterable[torch.nn.Module], watch: Watch, argum
             reason = f"the model's own generate raises {type(error).__name__}: {error}"
             raise ModcacheError(f"the packed generator cannot be compared, because {reason}") from error
     return getattr(result, "sequences", result)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Transformers would advise the user about calls that the user never made."""
-    logger = logging.getLogger(huggingface.LOGGER)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from torch_modcache.guards.call import current_autocast
 from torch_modcache.packing.devices import fit_to_host
 from torch_modcache.packing.lean_calls import LeanCalls
 from torch_modcache.packing.programs import require_operator
-from torch_modcache.packing.trees import builder_of
+from torch_modcache.packing.trees import Tree, builder_of, leaves_of
 from torch_modcache.packing.weights import PackedWeights, State
 from torch_modcache.passes.operators import is_dense
 from torch_modcache.plan.graph import TensorSpec
@@ -72,6 +72,11 @@ class PackedPlan:
         """Whether it computes with fewer than 32 bits anywhere."""
         graphs = self.router.plan.graphs.values()
         return any(graph.lowered or graph.dtypes() & {"bfloat16", "float16"} for graph in graphs)
+
+    def argument_leaves(self) -> list[tuple[str, Tree]]:
+        """Each under its own name, without that of the object that holds it."""
+        leaves = (leaf for name, tree in self.arguments.items() for leaf in leaves_of(tree, name))
+        return [(path.rpartition(".")[2], leaf) for path, leaf in leaves]
 
     def run(self, inputs: list[torch.Tensor], sizes: dict[str, int], caches: GrowingCaches | None = None) -> Any:
         return self._build(self.outputs(inputs, sizes, caches), self._at_sizes(sizes).numbers)

@@ -90,11 +90,7 @@ class _Sealing:
         facts, encoder = self.facts, self._encoder
         features = encoder.features(_TEXTS[0]) if encoder else None
         for position, plan in enumerate(entries):
-            leaves = {
-                path.rpartition(".")[2]: leaf
-                for name, tree in plan.arguments.items()
-                for path, leaf in leaves_of(tree, name)
-            }
+            leaves = dict(plan.argument_leaves())
             feeds = {leaf["tensor"]: name for name, leaf in leaves.items() if "tensor" in leaf}
             inputs, output = plan.router.plan.inputs, _output_with_vectors(plan)
             takes_tokens = huggingface.TOKENS in feeds.values() and set(feeds.values()) <= set(FEEDS)

@@ -15,7 +15,7 @@ from torch_modcache.partial.metering import Gauge
 from torch_modcache.planning.functions import module_for
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
-from torch_modcache.wrapper.module import wrapper_in_session
+from torch_modcache.wrapper.module import Wrapper, wrapper_in_session
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 
@@ -59,6 +59,12 @@ class WrappedPipeline:
     def __class__(self) -> Any:
         """Transformers saves a custom pipeline's code only if this is the class that was registered."""
         return type(self).__bases__[-1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A model that is put in later, as one with a merged adapter, would otherwise run eagerly."""
+        if isinstance(value, torch.nn.Module) and not isinstance(value, Wrapper):
+            value = wrapper_in_session(value, self._modcache_session, name)
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = object.__new__(self.__class__)
