@@ -6,8 +6,9 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.package-$(TORCH)
 READY := $(VENV)/.installed-$(TORCH)
 DOWNLOADED := $(VENV)/.dependencies-$(TORCH)
-# Without a cache of bytecode, each worker would rewrite the assertions of every test again.
-PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Libraries get their bytecode when they are first imported, and tests when their assertions are first rewritten.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
 CPP_FILES = $(shell find torch_modcache tests -name '*.h' -o -name '*.cpp')
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -27,7 +28,7 @@ demo-cpp: cpp-tools $(INSTALLED)
 # The tests start many processes, which find the package compiled, and whose idle threads must not spin.
 test: cpp-tools
 	$(MAKE) --no-print-directory --jobs 3 $(DOWNLOADED) library-alone test-tools
-	$(MAKE) --no-print-directory --jobs 2 --output-sync lint cpp-test-programs arm-test-programs
+	$(MAKE) --no-print-directory --jobs 3 --output-sync cpp-test-programs lint arm-test-programs
 	$(BIN)/python -m compileall -q torch_modcache
 	$(PYTEST)
 
@@ -45,8 +46,9 @@ lint: $(READY) test-tools
 cpp-test-programs: $(READY)
 	MAKEFLAGS= $(BIN)/python tests/support/cpp_driver.py
 
-arm-test-programs: $(READY) test-tools
-	$(BIN)/python tests/support/arm.py
+# It needs no installed package, so it can begin while pip works. It then yields to the C++ programs, which take longest.
+arm-test-programs: $(DOWNLOADED) test-tools
+	PYTHONPATH=. nice $(BIN)/python tests/support/arm.py
 
 test-quick: $(READY) library
 	$(BIN)/python -m compileall -q torch_modcache
@@ -146,10 +148,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # All that $(READY) installs but the package itself, for which pip would first build the library.
+# Compiling all of their modules would double the time, and few are ever imported.
 $(DOWNLOADED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; '\
 	'print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' >$@.txt
-	$(BIN)/pip install --quiet torch==$(TORCH) --requirement $@.txt
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --requirement $@.txt
 	touch $@
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip

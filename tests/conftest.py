@@ -105,7 +105,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "on_arm" in item.fixturenames]
     if not config.getoption("--lengthy"):
         items[:] = [item for item in items if not item.get_closest_marker("lengthy")]
-    items.sort(key=lambda item: not item.get_closest_marker("inductor"))
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("starts_first", "inductor")])
 
 
 def pytest_runtest_setup(item):

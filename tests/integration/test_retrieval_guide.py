@@ -20,6 +20,7 @@ def blocks(language):
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.starts_first
 def test_the_guide(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     packing, serving = ([shlex.split(line)[1:] for line in block.splitlines()] for block in blocks("sh"))
