@@ -1,6 +1,7 @@
 """The precision that each layer of a plan has, with all that it takes to choose again. It is cached with the plan."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -47,7 +48,8 @@ class Choice:
 
     @property
     def allowed_error(self) -> float:
-        return max((ALLOWED_ERRORS[precision] for precision in self.asked.values() if precision), default=0.0)
+        """There is no limit if no layer is lowered, since the code then only rounds as any other does."""
+        return max((ALLOWED_ERRORS[precision] for precision in self.asked.values() if precision), default=math.inf)
 
     def layers(self) -> dict[str, str]:
         return {self.names[path]: site.nearest(self.chosen[path]) or "unchanged" for path, site in self.site_of.items()}

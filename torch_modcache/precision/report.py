@@ -22,7 +22,7 @@ def warning_about(choices: list[Choice]) -> str | None:
     wanted, widened, unfit = Shares(*map(sum, zip(*(choice.shares() for choice in choices), strict=True)))
     if 2 * (widened + unfit) <= wanted:
         return None
-    limit = max(choice.allowed_error for choice in choices)
+    limit = max((choice.allowed_error for choice in choices if any(choice.asked.values())), default=0.0)
     cause = f"its error would be over {limit:.0%}" if widened >= unfit else "that precision does not fit those layers"
     return (
         f"{(widened + unfit) / wanted:.0%} of the layers' arithmetic is not at the precision that was asked for, "
