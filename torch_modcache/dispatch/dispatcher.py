@@ -95,7 +95,7 @@ class Dispatcher:
         if caches and caches.release():  # a trace should see what eager would
             return self.dispatch(call.args, call.kwargs, caches)
         self._find_modules(call.args, call.kwargs)
-        if divided := self._divider.around_hooks():
+        if divided := self._divider.before_tracing():
             return divided(call.args, call.kwargs)
         outcome = self.learner.resolve(call)
         if isinstance(outcome, BoundPlan):

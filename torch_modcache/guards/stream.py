@@ -39,6 +39,8 @@ class Stream(TorchFunctionMode):
         self._wires: list[int] = []  # for each tensor among the arguments: that number, or else its id
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # forward calls a function that the user has compiled
+            return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "__get__":
             result = func(*args)

@@ -14,6 +14,7 @@ from torch_modcache.guards.weight_hooks import is_weight_hook
 from torch_modcache.partial.diversion import diverted, has_any_hook
 from torch_modcache.partial.inner_calls import serve_inner
 from torch_modcache.partial.metering import DividedWork, Gauge
+from torch_modcache.partial.torch_compiled import is_torch_compiled, torch_compiled_below
 from torch_modcache.reporting.journal import Answer
 from torch_modcache.session.session import Session
 
@@ -60,7 +61,7 @@ class ChildDispatch:
         # makes their guards look closer, so that is only done in a few calls.
         self._calls += 1
         if is_due or self._session.is_warming_up or not self._calls % CALLS_BETWEEN_LOOKS:
-            parts = {part: name for name, part in self._model.named_modules() if name and _is_part(part)}
+            parts = _parts_at_any_depth(self._model)
         else:
             further_down = (_submodule(self._model, name) for name in servers.called.difference(parts.values()))
             parts |= {part: name for part, name in further_down if part is not None}
@@ -100,15 +101,22 @@ def _outermost_parts(module: torch.nn.Module, prefix: str) -> Iterator[tuple[tor
     for name, child in module.named_children():
         if _is_part(child):
             yield child, prefix + name
-        else:
+        elif not is_torch_compiled(child):
             yield from _outermost_parts(child, f"{prefix}{name}.")
+
+
+def _parts_at_any_depth(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    left_alone = tuple(f"{name}." for name in torch_compiled_below(model))
+    below = ((name, module) for name, module in model.named_modules() if name and not name.startswith(left_alone))
+    return {module: name for name, module in below if _is_part(module)}
 
 
 def _is_part(module: torch.nn.Module) -> bool:
     """A module that has hooks further down is a part too. Its own dispatcher divides it."""
     is_container = type(module).forward is torch.nn.Module.forward and "forward" not in vars(module)
     has_weights = next(module.parameters(), None) is not None  # a lone activation gains nothing
-    return has_weights and not (is_container or has_any_hook(module) or _communicates(module))
+    is_left_alone = has_any_hook(module) or _communicates(module) or is_torch_compiled(module)
+    return has_weights and not (is_container or is_left_alone)
 
 
 def _submodule(model: torch.nn.Module, name: str) -> tuple[torch.nn.Module | None, str]:

@@ -34,7 +34,8 @@ class _Redirect:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not has_any_hook(self.module):
-            if serve := _thread.served.get(id(self.module)):
+            # Dynamo gets here when the user has compiled a function that calls the module.
+            if not torch.compiler.is_dynamo_compiling() and (serve := _thread.served.get(id(self.module))):
                 return serve_part(serve, args, kwargs).result
             if (replacement := _thread.replacements.get(id(self.module))) and not _has_hooks_for_all():
                 return replacement(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_modcache.errors import CaptureError, NeedsInterpreter, NeedsPython
+from torch_modcache.partial import torch_compiled
 from torch_modcache.partial.children import ChildDispatch, MakeDispatcher, hooked_modules
 from torch_modcache.partial.dynamo import DynamoDispatch
 from torch_modcache.partial.metering import Gauge, counted_as_eager
@@ -43,18 +44,29 @@ class Division(Divider):
         self._dynamo_gauge = Gauge()
         self._prefers_dynamo: bool | None = None
         self._share_in_children: float | None = None
-        self._dynamo_has_lost = self._has_initialized = False
+        self._dynamo_has_lost = self._has_initialized = self._is_divided = False
 
-    def around_hooks(self) -> Serve | None:
-        if not (hooked := hooked_modules(self._model)):
-            return None
+    def before_tracing(self) -> Serve | None:
+        if torch_compiled.has_compiled_forward(self._model):
+            return self._leave_to_torch_compile
+        if hooked := hooked_modules(self._model):
+            return self._around_hooks(hooked)
+        # Each call of a divided forward comes here, and its division leaves such modules alone anyway.
+        if not self._is_divided and (name := next(torch_compiled.torch_compiled_below(self._model), None)):
+            return self._around(name, f"{name} is left to torch.compile")
+        return None
+
+    def _around_hooks(self, hooked: dict[str, Any]) -> Serve:
         tensors = chain(self._model.parameters(), self._model.buffers())
         if not self._has_initialized and any(map(torch.nn.parameter.is_lazy, tensors)):
             return self._initialize  # lazy modules remove their hooks in their first call
         name, hook = next(iter(hooked.items()))
         code = getattr(hook, "__code__", None)
         place = f" ({code.co_filename}:{code.co_firstlineno})" if code else ""
-        reason = f"a hook{place} runs on {name or 'it'}, so only the modules around it are compiled"
+        return self._around(name, f"a hook{place} runs on {name or 'it'}")
+
+    def _around(self, name: str, cause: str) -> Serve:
+        reason = f"{cause}, so only the modules around it are compiled"
         self._session.journal.note(EventKind.EAGER, reason, name)
         self._session.cause_of_division = reason
         return partial(self._run, None)
@@ -73,13 +85,20 @@ class Division(Divider):
         self._session.cause_of_division = reason
         if is_failure:
             journal.warn_eager(f"{self._label or 'the model'} runs eagerly, apart from the modules in it", str(error))
+        self._is_divided = True
         return partial(self._run, str(error) if may_use_dynamo else None)
 
     def forget(self) -> None:
+        self._is_divided = False
         self._children.forget()
 
     def counted_as_eager(self) -> AbstractContextManager[None]:
         return counted_as_eager()
+
+    def _leave_to_torch_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        self._session.answer_eagerly(torch_compiled.REASON, self._label)
+        with counted_as_eager():
+            return Answer(self._model.forward(*args, **kwargs), False, None)
 
     def _initialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         self._has_initialized = True

@@ -13,8 +13,8 @@ Serve = Callable[[tuple[Any, ...], dict[str, Any]], Answer]  # from a call's arg
 class Divider(Protocol):
     """That of one module."""
 
-    def around_hooks(self) -> Serve | None:
-        """Serves a call partly compiled. None: no module in it has a hook."""
+    def before_tracing(self) -> Serve | None:
+        """Serves a call partly compiled. None: no module in it has a hook, or has been given to `torch.compile`."""
 
     def after(self, error: CaptureError, may_use_dynamo: bool) -> Serve | None:
         """Serves a call that has no plan, partly compiled. None: the call must run eagerly."""

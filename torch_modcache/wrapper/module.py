@@ -13,6 +13,7 @@ from torch_modcache.generation import token_loop
 from torch_modcache.generation.token_bans import with_quicker_bans
 from torch_modcache.guards.structure import slot_names
 from torch_modcache.options import Options
+from torch_modcache.partial import torch_compiled
 from torch_modcache.partial.diversion import has_any_hook
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
@@ -68,6 +69,8 @@ def make_wrapper(model: Model, options: Options, secret: bytes | None = None) ->
 
 def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
     plain = model._modcache_dispatcher.model if isinstance(model, Wrapper) else model
+    if torch_compiled.has_compiled_call(plain):  # so no call would reach the dispatcher, which says why it is eager
+        session.answer_eagerly(torch_compiled.REASON, name)
     wrapper: Model = object.__new__(_wrapper_class(type(plain)))
     object.__setattr__(wrapper, "__dict__", vars(plain))
     object.__setattr__(wrapper, "_modcache_dispatcher", ModuleDispatcher(plain, session, name))
