@@ -1,7 +1,9 @@
 """Pipelines of transformers', with small random models."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy
 import PIL.Image
@@ -128,8 +130,34 @@ def test_a_model_that_is_assigned_later_is_compiled():
     fast(TEXTS[0])
     assert_served(fast, other, TEXTS[0])
     assert fast(TEXTS[0]) != plain(TEXTS[0]) and plain.model is not other.model
-    fast.model = own = wrap(plain.model, dynamic=True)
-    assert fast.model is own
+    fast.model = wrap(plain.model)
+    fast(TEXTS[0])
+    assert_served(fast, plain, TEXTS[0])
+
+
+def test_a_replaced_model_is_freed():
+    fast, weights = wrap(bert_pipeline(), strict=True, freeze=True), []
+    for _ in range(2):
+        modcache.warmup(fast, TEXTS[0])
+        weights.append(weakref.ref(fast.model.classifier.weight))
+        fast.model = bert_pipeline().model
+    gc.collect()
+    assert [weight() for weight in weights] == [None, None]
+
+
+def test_patterns_must_match_a_model_that_is_assigned():
+    fast = wrap(plain := bert_pipeline(), precision={"model.bert.*": "int8"})
+    with pytest.raises(ValueError, match="matches no module"):
+        fast.model = torch.nn.Sequential(plain.model)
+    assert fast.model.bert is plain.model.bert
+
+
+def test_a_precision_that_lowers_no_layer_leaves_the_model_compiled():
+    fast = wrap(plain := bert_pipeline(), precision={"model.bert.embeddings.LayerNorm": "int8"})
+    modcache.warmup(fast, TEXTS[0])
+    for _ in range(3):
+        assert_served(fast, plain, TEXTS[0])
+    assert set(modcache.report(fast).precision.layers.values()) == {"unchanged"}
 
 
 def test_its_model_can_be_packed(tmp_path):

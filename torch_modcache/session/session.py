@@ -104,6 +104,13 @@ class Session:
             self.uses.last_prepared.pop(earlier, None)
             self.journal.note(EventKind.MISS, "the layers' precisions were chosen again for new data", label or None)
 
+    def let_go_of(self, model: torch.nn.Module) -> None:
+        """Another has taken its place. The other models' plans become known again at their next calls."""
+        owners = set(map(id, model.modules()))
+        self._routers = {digest: one for digest, one in list(self._routers.items()) if one.owner not in owners}
+        self._latest_work = {}
+        self.uses.forget()
+
     @cached_property
     def _training_finder(self) -> CodeFinder:
         self._finders.append(finder := CodeFinder(CodeSources(for_training(self.options), self.store, self.journal)))

@@ -65,5 +65,8 @@ class Uses:
         self.methods_under_way -= 1
         self._is_outdated &= bool(self.methods_under_way)
 
+    def forget(self) -> None:
+        self.in_last_call, self.last_prepared = {}, {}
+
     def all(self) -> list[Use]:
         return [*self.last_prepared.values(), *self.in_last_call.values()]

@@ -13,9 +13,10 @@ from torch_modcache.huggingface.pipelines import methods_for, modules_of
 from torch_modcache.options import Options
 from torch_modcache.partial.metering import Gauge
 from torch_modcache.planning.functions import module_for
+from torch_modcache.planning.placement import require_matching_patterns
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
-from torch_modcache.wrapper.module import Wrapper, wrapper_in_session
+from torch_modcache.wrapper.module import Wrapper, dispatcher_of, wrapper_in_session
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 
@@ -62,9 +63,13 @@ class WrappedPipeline:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A model that is put in later, as one with a merged adapter, would otherwise run eagerly."""
-        if isinstance(value, torch.nn.Module) and not isinstance(value, Wrapper):
-            value = wrapper_in_session(value, self._modcache_session, name)
+        session, earlier = self._modcache_session, vars(self).get(name)
+        if isinstance(value, torch.nn.Module) and value is not earlier:
+            require_matching_patterns(session.options, torch.nn.ModuleDict({**modules_of(self), name: value}))
+            value = wrapper_in_session(value, session, name)
         super().__setattr__(name, value)
+        if isinstance(earlier, Wrapper) and value is not earlier:
+            session.let_go_of(dispatcher_of(earlier).model)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = object.__new__(self.__class__)
