@@ -26,11 +26,11 @@ from torch_modcache.planning.placement import require_matching_patterns
 from torch_modcache.process.interrupts import imports_uninterrupted
 from torch_modcache.reporting.report import Report
 from torch_modcache.session.session import Session
-from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, wrap_pipeline
+from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, sessions_in, wrap_pipeline
 from torch_modcache.wrapper.explanation import explanation
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
 from torch_modcache.wrapper.torch_compile import latest_session
-from torch_modcache.wrapper.warmup import rehearsal_of, warm_up
+from torch_modcache.wrapper.warmup import calls_uncounted, rehearsal_of, warm_up
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 _AS_DECORATOR: Any = object()
@@ -120,8 +120,8 @@ def warmup(fast: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     such as `torch.no_grad()`.
     """
     owner = _owner_of(fast)
-    session = owner._modcache_session if isinstance(owner, WrappedPipeline) else dispatcher_of(owner).session
-    warm_up(session, fast, rehearsal_of(fast, _modules_behind(fast), args, kwargs))
+    sessions = sessions_in(owner) if isinstance(owner, WrappedPipeline) else [dispatcher_of(owner).session]
+    warm_up(sessions, fast, rehearsal_of(fast, _modules_behind(fast), args, kwargs))
 
 
 @imports_uninterrupted()
@@ -134,22 +134,23 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if not isinstance(owner, Wrapper | WrappedFunction | WrappedPipeline):
         is_method = isinstance(model, types.MethodType) and isinstance(owner, torch.nn.Module)
         fast = getattr(wrap(owner), model.__name__) if is_method else wrap(model)
-    session, modules = _session_of(fast), _modules_behind(fast)
+    sessions, modules = _sessions_of(fast), _modules_behind(fast)
     call = rehearsal_of(fast, modules, args, kwargs)
     with (
         call.state_restored(fast, keeps_setup=False),
         warnings.catch_warnings(action="ignore", category=ModcacheWarning),  # the text has their reasons
+        calls_uncounted(sessions),
     ):
-        warm_up(session, fast, call)
-        print(explanation(session, fast, call, modules))
+        warm_up(sessions, fast, call)
+        print(explanation(_session_of(fast), fast, call, modules))
 
 
 @imports_uninterrupted()
 def wait(fast: Callable[..., Any]) -> None:
     """Returns once pending traces, compiles, timings and moves are done. Failed devices are probed first."""
-    session = _session_of(fast)
-    session.rivals.wait()
-    session.wait()
+    for session in _sessions_of(fast):
+        session.rivals.wait()
+        session.wait()
 
 
 def report(fast: Callable[..., Any]) -> Report:
@@ -187,6 +188,11 @@ def _modules_behind(fast: Any) -> list[torch.nn.Module]:
         return [model]
     model.find_modules((fast.__self__,) if isinstance(fast, types.MethodType) else (), {})
     return list(model.children())
+
+
+def _sessions_of(fast: Any) -> list[Session]:
+    owner = _owner_of(fast)
+    return sessions_in(owner) if isinstance(owner, WrappedPipeline) else [_session_of(fast)]
 
 
 def _session_of(fast: Any) -> Session:

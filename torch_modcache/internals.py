@@ -133,6 +133,7 @@ LIBRARIES_SWITCHED_OFF = "_ignore_backend_decomps"  # in export_tracing
 DETECT_CAUSAL_MASK, SELF_ATTENTION_BLOCK = "_detect_is_causal_mask", "_sa_block"
 REPLICATE = "_replicate_for_data_parallel"  # a method of nn.Module
 MARK_OF_COMPILED = "get_compiler_config"  # on a function from torch.compile, but not from torch.compiler.disable
+GLOBAL_OF_COMPILED_GRAPH = "__compiled_fn"  # how the globals start that Dynamo adds for the code that it rewrites
 COMPILED_CHILD = "_orig_mod"  # where the result of torch.compile keeps the plain module
 VERSION, BASE, IS_VIEW = "_version", "_base", "_is_view"  # of a tensor
 SET_DEFAULT_DTYPE = "_set_default_dtype"  # the C function behind the public one

@@ -130,7 +130,48 @@ def test_a_model_that_is_assigned_later_is_compiled():
     fast(TEXTS[0])
     assert_served(fast, other, TEXTS[0])
     assert fast(TEXTS[0]) != plain(TEXTS[0]) and plain.model is not other.model
-    fast.model = wrap(plain.model)
+
+
+def test_the_model_that_it_has_stays_warm_when_it_is_assigned_again():
+    modcache.warmup(fast := wrap(plain := bert_pipeline(), strict=True), TEXTS[0])
+    own = fast.model
+    fast.model = plain.model
+    assert_served(fast, plain, TEXTS[0])
+    fast.model = bert_pipeline().model
+    fast.model = own
+    assert_served(fast, plain, TEXTS[0])
+
+
+def test_wrappers_that_take_turns_keep_their_plans():
+    fast, plains = wrap(bert_pipeline()), [bert_pipeline(), bert_pipeline()]
+    wrappers = [wrap(plain.model, background=True) for plain in plains]
+    for fast.model in wrappers:
+        modcache.warmup(fast, TEXTS[0])
+    for fast.model, plain in zip(wrappers * 2, plains * 2, strict=True):
+        assert_alike(fast(TEXTS[0]), plain(TEXTS[0]))
+    assert [(report.compiled_calls, report.eager_calls) for report in map(modcache.report, wrappers)] == [(2, 0)] * 2
+
+
+def test_plain_models_that_take_turns_get_a_warning():
+    fast, models = wrap(bert_pipeline()), [bert_pipeline().model, bert_pipeline().model]
+    for model in models * 2:
+        fast.model = model
+    with pytest.warns(modcache.ModcacheWarning, match="wrap each model yourself"):
+        fast.model = models[0]
+
+
+def test_an_assigned_wrapper_keeps_the_forward_that_was_set_on_it():
+    fast, plain = wrap(bert_pipeline()), bert_pipeline()
+    forward = (own := wrap(plain.model)).forward
+    own.forward = lambda **inputs: {"logits": -forward(**inputs).logits}
+    fast.model = own
+    assert fast(TEXTS[0])[0]["label"] != plain(TEXTS[0])[0]["label"]
+
+
+def test_a_plain_model_takes_the_place_of_its_assigned_wrapper():
+    fast = wrap(plain := bert_pipeline())
+    fast.model = wrap(plain.model, precision="int8")
+    fast.model = plain.model
     fast(TEXTS[0])
     assert_served(fast, plain, TEXTS[0])
 
@@ -152,12 +193,14 @@ def test_patterns_must_match_a_model_that_is_assigned():
     assert fast.model.bert is plain.model.bert
 
 
-def test_a_precision_that_lowers_no_layer_leaves_the_model_compiled():
+def test_a_precision_that_lowers_no_layer_leaves_the_model_compiled(capsys):
     fast = wrap(plain := bert_pipeline(), precision={"model.bert.embeddings.LayerNorm": "int8"})
     modcache.warmup(fast, TEXTS[0])
     for _ in range(3):
         assert_served(fast, plain, TEXTS[0])
     assert set(modcache.report(fast).precision.layers.values()) == {"unchanged"}
+    modcache.explain(fast, TEXTS[0])
+    assert "No layer's precision was lowered" in capsys.readouterr().out
 
 
 def test_its_model_can_be_packed(tmp_path):

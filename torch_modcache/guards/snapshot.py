@@ -48,6 +48,7 @@ _SHOWN_BY_REPR = (
 )
 _OFTEN_PATCHED = (torch, torch.nn.functional, torch.Tensor)
 _OWN_SLOTS = "_modcache_"  # how those of wrappers start, and those of the modules that stand for functions
+_REPLACED_FORWARD = "_modcache_forward"  # the slot in which a wrapper keeps a forward that was set on it
 _AUTOCAST_QUESTIONS = (  # which Dynamo's guards ask too
     *("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype", "is_autocast_available"),
 )
@@ -226,6 +227,8 @@ class Snapshot:
         self.derived_weights += derived
         self._visit_attributes(path, module, attributes, _MODULE_BOOKKEEPING, [weight.name for weight in derived])
         self._probe_attributes(path, module, [name for name in slot_names(kind) if not name.startswith(_OWN_SLOTS)])
+        if hasattr(kind, _REPLACED_FORWARD):
+            self._probe(Probe(f"{path}.forward", functools.partial(getattr, module, _REPLACED_FORWARD)))
         for members in _MODULE_MEMBERS:
             for name, member in self._watch(path, attributes[members]).items():
                 self._visit(f"{path}.{name}", member)
@@ -355,6 +358,8 @@ class Snapshot:
             self._registries.append(functools.partial(self._visit_entries_of_modules, path, value))
         elif huggingface.is_registry_of_output_classes(live, name):
             self._registries.append(functools.partial(self._visit_members_met, path, value))
+        elif name.startswith(internals.GLOBAL_OF_COMPILED_GRAPH):
+            self.unwatchable.append("calls a function that has been given to torch.compile")
         else:
             self._visit(path, value)
 

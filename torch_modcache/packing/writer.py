@@ -44,7 +44,7 @@ from torch_modcache.reporting.advice import advice_for
 from torch_modcache.reporting.journal import EventKind, Journal
 from torch_modcache.session.session import Session
 from torch_modcache.spans import span_of
-from torch_modcache.wrapper.module import dispatcher_of, dispatchers_of_parts
+from torch_modcache.wrapper.module import dispatcher_of, dispatchers_of_parts, replaced_forward_of
 
 _NOT_PACKED = ("training", "arithmetic")
 
@@ -73,6 +73,8 @@ def pack(
         raise ValueError(f"isa is 'native' or 'avx2', not {isa!r}")
     if any(vars(dispatcher.model)[hooks] for hooks in internals.FORWARD_HOOKS) or hooked_modules(dispatcher.model):
         raise ModcacheError("forward hooks are Python, and cannot be packed; remove them first")
+    if replaced_forward_of(fast):
+        raise ModcacheError("a forward that was set on the wrapper cannot be packed; remove it with `del fast.forward`")
     dispatcher.session.wait_for_traces()
     small_weights = SmallWeights()
     left_out: list[str] = []  # why

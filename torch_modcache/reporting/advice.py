@@ -18,6 +18,7 @@ _ADVICE = {
     "sizes stay fixed": "Pad the inputs to a few fixed sizes, so that few plans are needed.",
     "input sizes": "Pass dynamic=True to wrap, or warm up with two sizes, so that one plan serves all sizes.",
     "^changed: ": "If this goes on changing, keep it constant or hold it in a tensor.",
+    r"given to torch\.compile": "Remove torch.compile from it, so that its code is cached with the rest.",
     "hook": "Remove the hook when you do not need it, or put it on a smaller module.",
     "branches on a tensor|reads a tensor's memory|depends on a tensor's values": (
         "Use torch.where or a mask in its place, or move that line out of forward."

@@ -6,6 +6,7 @@ import pkgutil
 import types
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,8 +17,14 @@ from torch_modcache.planning.functions import module_for
 from torch_modcache.planning.placement import require_matching_patterns
 from torch_modcache.session.session import Session
 from torch_modcache.wrapper.methods import one_call_of_many_parts, serve_user
-from torch_modcache.wrapper.module import Wrapper, dispatcher_of, wrapper_in_session
+from torch_modcache.wrapper.module import Wrapper, dispatcher_of, replaced_forward_of, wrapper_in_session
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
+
+_ASSIGNMENTS_WORTH_A_WARNING = 3
+_TAKING_TURNS = (
+    "a plain model that is assigned to a pipeline is wrapped anew each time, so its next call runs eagerly. "
+    "If models take turns, wrap each model yourself, and assign the wrappers."
+)
 
 
 class WrappedFunction:
@@ -55,6 +62,7 @@ class WrappedPipeline:
     __slots__ = ()
     _modcache_session: Session
     _modcache_gauge: Gauge
+    _modcache_assignments: WeakKeyDictionary[torch.nn.Module, int]  # how often each plain model has been wrapped
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -63,18 +71,40 @@ class WrappedPipeline:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A model that is put in later, as one with a merged adapter, would otherwise run eagerly."""
-        session, earlier = self._modcache_session, vars(self).get(name)
-        if isinstance(value, torch.nn.Module) and value is not earlier:
-            require_matching_patterns(session.options, torch.nn.ModuleDict({**modules_of(self), name: value}))
-            value = wrapper_in_session(value, session, name)
+        earlier = vars(self).get(name)
+        earlier_model = dispatcher_of(earlier).model if isinstance(earlier, Wrapper) else None
+        if isinstance(value, torch.nn.Module) and not isinstance(value, Wrapper):
+            is_ours = value is earlier_model and dispatcher_of(earlier).session is self._modcache_session
+            is_served_already = is_ours and not replaced_forward_of(earlier)
+            value = earlier if is_served_already else _wrapped_for(self, name, value)
         super().__setattr__(name, value)
-        if isinstance(earlier, Wrapper) and value is not earlier:
-            session.let_go_of(dispatcher_of(earlier).model)
+        if value is earlier:
+            return
+        if earlier_model is not None:
+            self._modcache_session.let_go_of(earlier_model)
+        if earlier_model is not None or isinstance(value, Wrapper):
+            object.__setattr__(self, "_modcache_gauge", Gauge())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = object.__new__(self.__class__)
         vars(plain).update(vars(self))
         return wrap_pipeline, (plain, self._modcache_session.options)
+
+
+def _wrapped_for(pipeline: WrappedPipeline, name: str, model: torch.nn.Module) -> torch.nn.Module:
+    """The pipeline keeps no wrapper of a replaced model, since that would keep its weights alive."""
+    session, assignments = pipeline._modcache_session, pipeline._modcache_assignments
+    require_matching_patterns(session.options, torch.nn.ModuleDict({**modules_of(pipeline), name: model}))
+    assignments[model] = assignments.get(model, 0) + 1
+    if assignments[model] >= _ASSIGNMENTS_WORTH_A_WARNING:
+        session.journal.warn_once("taking turns", _TAKING_TURNS)
+    return wrapper_in_session(model, session, name)
+
+
+def sessions_in(pipeline: WrappedPipeline) -> list[Session]:
+    """Its own, and those of the wrappers that have been assigned to it."""
+    wrappers = (one for one in modules_of(pipeline).values() if isinstance(one, Wrapper))
+    return list(dict.fromkeys([pipeline._modcache_session, *(dispatcher_of(one).session for one in wrappers)]))
 
 
 def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None) -> Any:
@@ -86,6 +116,7 @@ def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None) 
     vars(wrapped).update({name: wrapper_in_session(one, session, name) for name, one in modules.items()})
     object.__setattr__(wrapped, "_modcache_session", session)
     object.__setattr__(wrapped, "_modcache_gauge", Gauge())
+    object.__setattr__(wrapped, "_modcache_assignments", WeakKeyDictionary())
     return wrapped
 
 
@@ -102,5 +133,6 @@ def _pipeline_class(base: Any) -> Any:
     def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return base(*args, **kwargs)  # `from_pretrained` and the like should give a plain pipeline
 
-    members = {"__slots__": ("_modcache_session", "_modcache_gauge"), "__call__": call, "__new__": new}
+    slots = ("_modcache_session", "_modcache_gauge", "_modcache_assignments")
+    members = {"__slots__": slots, "__call__": call, "__new__": new}
     return type(base.__name__, (WrappedPipeline, base), {**members, **methods_for(base), "__module__": base.__module__})

@@ -26,10 +26,7 @@ _TOO_SHORT_SECONDS = 200e-6
 
 def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, modules: Sequence[torch.nn.Module]) -> str:
     """For a call that has been warmed up."""
-    journal = session.journal
-    counts = journal.compiled_calls, journal.eager_calls
     eager, compiled = _seconds_in_turns(fast, call)
-    journal.compiled_calls, journal.eager_calls = counts
     report = session.report()
     share = "An unknown share" if report.compiled_share is None else f"{report.compiled_share:.0%}"
     lines = [
@@ -40,7 +37,10 @@ def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, mod
     if report.torch_operators and report.share_in_torch is not None:
         operators = ", ".join(report.torch_operators)
         lines.append(f"{report.share_in_torch:.0%} of the time goes to torch's own kernels, for {operators}.")
-    lines += [f"Precision was lowered ({report.precision.summary()})."] if report.precision else []
+    if precision := report.precision:
+        is_lowered = any(one != "unchanged" for one in precision.layers.values())
+        outcome = "Precision was lowered" if is_lowered else "No layer's precision was lowered"
+        lines.append(f"{outcome} ({precision.summary()}).")
     hints = _hints(session, modules, eager, torch.is_grad_enabled() and not turns_gradients_off(fast))
     for title, items in {"Reasons": _reasons(report), "Hints": list(hints)}.items():
         lines += ["", f"{title}:", *(f"- {item}" for item in items)] if items else []

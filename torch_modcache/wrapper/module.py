@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -21,12 +21,20 @@ from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
+_set_true_class = vars(object)["__class__"].__set__
+_WRAPPED_AGAIN = (
+    "the forward that was set on the earlier wrapper is kept, and what it calls of that wrapper keeps the earlier "
+    "options and report. Replace forward after the last wrap."
+)
+
 
 class Wrapper(torch.nn.Module):
     # Slots, because everything in __dict__ is shared with the model.
     __slots__ = ("_modcache_dispatcher", "_modcache_forward", "_modcache_methods")
     _modcache_dispatcher: ModuleDispatcher
+    _modcache_forward: Any  # that has been set on the wrapper, or None
     _modcache_methods: Methods
+    _modcache_is_for_replaced_forward: ClassVar[bool]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Sequential's slices and from_pretrained call type(self)(...), and should get a plain module."""
@@ -34,26 +42,39 @@ class Wrapper(torch.nn.Module):
 
     @property
     def __class__(self) -> Any:
+        if type(self)._modcache_is_for_replaced_forward and torch.compiler.is_compiling():
+            return type(self)  # Dynamo looks for forward in this class, and would skip the one that has been set
         return type(self._modcache_dispatcher.model)
 
     @__class__.setter
     def __class__(self, kind: Any) -> None:
         """Lazy modules and parametrizations change their module's class."""
         self._modcache_dispatcher.model.__class__ = kind
-        vars(object)["__class__"].__set__(self, _wrapper_class(kind))
+        _set_true_class(self, _wrapper_class(kind, self._modcache_forward is not None))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         dispatcher = self._modcache_dispatcher
         if is_decrypted(dispatcher.model):
             advice = "let another process open the file itself, and write the weights with save_encrypted"
             refuse_pickling("a wrapper of encrypted weights", advice)
-        return restore_wrapper, (dispatcher.model, vars(dispatcher.session.options))
+        arguments = dispatcher.model, vars(dispatcher.session.options)
+        # The forward is the state, which comes last, since it may refer to the wrapper.
+        return restore_wrapper, arguments, self._modcache_forward, None, None, restore_forward
 
     def __copy__(self) -> Any:
-        return _wrapped_like(self, copy.copy(self._modcache_dispatcher.model))
+        twin = _wrapped_like(self, copy.copy(self._modcache_dispatcher.model))
+        restore_forward(twin, self._modcache_forward)
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _wrapped_like(self, copy.deepcopy(self._modcache_dispatcher.model, memo))
+        twin = memo[id(self)] = _wrapped_like(self, copy.deepcopy(self._modcache_dispatcher.model, memo))
+        restore_forward(twin, copy.deepcopy(self._modcache_forward, memo))
+        return twin
+
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        if self.__class__.compile is torch.nn.Module.compile:  # a model may mean something else by that name
+            self._modcache_dispatcher.session.answer_eagerly(torch_compiled.REASON, "")
+        return super().compile(*args, **kwargs)
 
 
 def _wrapped_like(wrapper: Wrapper, twin: Model) -> Model:
@@ -75,7 +96,9 @@ def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
     object.__setattr__(wrapper, "__dict__", vars(plain))
     object.__setattr__(wrapper, "_modcache_dispatcher", ModuleDispatcher(plain, session, name))
     object.__setattr__(wrapper, "_modcache_methods", Methods(plain, session, name))
-    object.__setattr__(wrapper, "_modcache_forward", None)
+    restore_forward(wrapper, forward := replaced_forward_of(model))
+    if forward:
+        session.journal.warn_once("replaced forward", _WRAPPED_AGAIN)
     return wrapper
 
 
@@ -94,12 +117,23 @@ def dispatchers_of_parts(wrapper: Any) -> list[ModuleDispatcher]:
     return wrapper._modcache_methods.dispatchers_of_parts() if isinstance(wrapper, Wrapper) else []
 
 
+def replaced_forward_of(model: Any) -> Any:
+    """The forward that has been set on it, if it is a wrapped module. Its plans know nothing of that."""
+    return model._modcache_forward if isinstance(model, Wrapper) else None
+
+
 def restore_wrapper(model: Model, options: dict[str, Any]) -> Model:
     """Users' pickles name this function, so it keeps its arguments and the module name below."""
     return make_wrapper(model, Options(**options))
 
 
-restore_wrapper.__module__ = "torch_modcache.runtime.wrapper"
+def restore_forward(wrapper: Any, forward: Any) -> None:
+    """Users' pickles name this function too."""
+    object.__setattr__(wrapper, "_modcache_forward", forward)
+    _set_true_class(wrapper, _wrapper_class(type(wrapper).__bases__[-1], forward is not None))
+
+
+restore_wrapper.__module__ = restore_forward.__module__ = "torch_modcache.runtime.wrapper"
 
 
 class _Forward:
@@ -108,6 +142,8 @@ class _Forward:
     def __init__(self, original: Any) -> None:
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             dispatcher = self._modcache_dispatcher
+            if torch.compiler.is_dynamo_compiling():  # it was bound before Dynamo began
+                return dispatcher.model.forward(*args, **kwargs)
             return serve_user(dispatcher.session, dispatcher.answer, args, kwargs)
 
         self._function = functools.update_wrapper(forward, original) if original else forward
@@ -115,13 +151,19 @@ class _Forward:
     def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
         if wrapper is None:
             return self._function
+        if wrapper._modcache_forward is not None:
+            return wrapper._modcache_forward
         if torch.compiler.is_dynamo_compiling():
             return wrapper._modcache_dispatcher.model.forward
-        return wrapper._modcache_forward or types.MethodType(self._function, wrapper)
+        return types.MethodType(self._function, wrapper)
 
     def __set__(self, wrapper: Any, forward: Any) -> None:
+        if hasattr(forward, internals.MARK_OF_COMPILED):
+            wrapper._modcache_dispatcher.session.answer_eagerly(torch_compiled.REASON, "")
+        is_bound_to_it = isinstance(forward, types.MethodType) and forward.__self__ is wrapper
+        is_put_back = is_bound_to_it and getattr(forward, "__code__", None) is self._function.__code__
         # Such a forward usually calls the one it replaces. In the shared __dict__ it would call itself.
-        object.__setattr__(wrapper, "_modcache_forward", forward)
+        restore_forward(wrapper, None if is_put_back else forward)
 
     def __delete__(self, wrapper: Any) -> None:
         self.__set__(wrapper, None)
@@ -144,6 +186,8 @@ class _Method:
 
             @functools.wraps(function)
             def served(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_dynamo_compiling():  # it was bound before Dynamo began
+                    return function(self, *args, **kwargs)
                 return self._modcache_methods.call(name, self, function, args, kwargs)
 
             self._served = served
@@ -151,7 +195,10 @@ class _Method:
 
 
 def _replica_of_plain_model(wrapper: Wrapper) -> Any:
-    return getattr(wrapper._modcache_dispatcher.model, internals.REPLICATE)()
+    replica = getattr(wrapper._modcache_dispatcher.model, internals.REPLICATE)()
+    if wrapper._modcache_forward:
+        replica.forward = wrapper._modcache_forward
+    return replica
 
 
 def _dispatcher_of_forward(wrapper: Any) -> ModuleDispatcher | None:
@@ -161,9 +208,11 @@ def _dispatcher_of_forward(wrapper: Any) -> ModuleDispatcher | None:
     return wrapper._modcache_dispatcher if is_direct else None
 
 
-def _wrapper_class(base: type[torch.nn.Module]) -> Any:
+def _wrapper_class(base: type[torch.nn.Module], is_for_replaced_forward: bool = False) -> Any:
+    """Wrappers on which a forward is set have a class of their own, since Dynamo's guards see a change of class."""
+    known: Any
     for known in type.__subclasses__(base):  # held weakly, so a class that a notebook has redefined can go
-        if known.__bases__ == (Wrapper, base):
+        if known.__bases__ == (Wrapper, base) and known._modcache_is_for_replaced_forward == is_for_replaced_forward:
             return known
     if slots := slot_names(base):  # type: ignore[arg-type]
         raise TypeError(
@@ -175,6 +224,7 @@ def _wrapper_class(base: type[torch.nn.Module]) -> Any:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
+        "_modcache_is_for_replaced_forward": is_for_replaced_forward,
         "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
         internals.REPLICATE: _replica_of_plain_model,
     }

@@ -111,18 +111,26 @@ def _generates(fast: Callable[..., Any]) -> bool:
     return getattr(fast, "__name__", "") == huggingface.GENERATE
 
 
-def warm_up(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
-    journal = session.journal
-    counts = journal.compiled_calls, journal.eager_calls
-    session.wait()
+def warm_up(sessions: Sequence[Session], fast: Callable[..., Any], call: Rehearsal) -> None:
+    """There are several sessions if wrappers have been assigned to a pipeline."""
+    with calls_uncounted(sessions):
+        for session in sessions:
+            session.wait()
+            with call.state_restored(fast, keeps_setup=True), session.warming_up():
+                if pipelines.is_of_transformers(_owner_of(fast)):
+                    _rehearse_pipeline(session, fast, call)
+                else:
+                    (_rehearse_generation if _generates(fast) else _rehearse_every_size)(session, fast, call)
+
+
+@contextlib.contextmanager
+def calls_uncounted(sessions: Sequence[Session]) -> Iterator[None]:
+    counts = {one.journal: (one.journal.compiled_calls, one.journal.eager_calls) for one in sessions}
     try:
-        with call.state_restored(fast, keeps_setup=True), session.warming_up():
-            if pipelines.is_of_transformers(_owner_of(fast)):
-                _rehearse_pipeline(session, fast, call)
-            else:
-                (_rehearse_generation if _generates(fast) else _rehearse_every_size)(session, fast, call)
+        yield
     finally:
-        journal.compiled_calls, journal.eager_calls = counts
+        for journal, earlier in counts.items():
+            journal.compiled_calls, journal.eager_calls = earlier
 
 
 def _rehearse_pipeline(session: Session, fast: Callable[..., Any], call: Rehearsal) -> None:
