@@ -43,6 +43,19 @@ def test_other_classes_cost_no_plan(name):
     assert counts(fast)[0] == 1
 
 
+def test_the_base_of_output_classes_costs_no_plan(monkeypatch, tmp_path):
+    """A pipeline makes the first instance of the base class itself, after its model's first call."""
+    registry = generic._registered_model_output_types
+    monkeypatch.setattr(generic, "_registered_model_output_types", without_base := registry - {generic.ModelOutput})
+    try:
+        fast, model, x = warm("bert")
+    finally:
+        registry |= without_base
+    without_base.add(generic.ModelOutput)
+    modcache.pack(fast, tmp_path / "model.enc", key := modcache.generate_key())
+    torch.testing.assert_close(modcache.load(tmp_path / "model.enc", key)(x)["pooler_output"], model(x).pooler_output)
+
+
 @pytest.mark.slow
 def test_other_classes_cost_no_plan_in_another_process(tmp_path):
     source = """

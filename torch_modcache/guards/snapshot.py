@@ -374,9 +374,11 @@ class Snapshot:
                 self._visit(f"{path}[{_name_of(kind)}]", watched.items[key])
 
     def _visit_members_met(self, path: str, registry: set[type]) -> None:
-        """Forward adds what it asks for, so after its first call only a removal can change an answer."""
+        """Forward adds what it asks for, so after its first call only a removal can change an answer.
+
+        The members stay out of the digest, since other code may add a class that forward meets and never asks for.
+        """
         members = [value for _, value in self.seen.values() if issubclass(type(value), type) and value in registry]
-        self._note(path, describe(tuple(members)))
         self.guards.probes.append(Probe(path, functools.partial(frozenset(members).issubset, registry)))
 
     def _visit_holder(self, path: str, holder: Any, held: tuple[Any, ...]) -> None:
