@@ -142,7 +142,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         calls_uncounted(sessions),
     ):
         warm_up(sessions, fast, call)
-        print(explanation(_session_of(fast), fast, call, modules))
+        print(explanation(sessions, fast, call, modules))
 
 
 @imports_uninterrupted()
@@ -155,7 +155,7 @@ def wait(fast: Callable[..., Any]) -> None:
 
 def report(fast: Callable[..., Any]) -> Report:
     """What the wrapper has traced, compiled and run, and why. It starts and changes nothing."""
-    return _session_of(fast).report()
+    return Report.of_all([session.report() for session in _sessions_of(fast)])
 
 
 def _owner_of(fast: Any) -> Any:

@@ -168,6 +168,18 @@ def test_an_assigned_wrapper_keeps_the_forward_that_was_set_on_it():
     assert fast(TEXTS[0])[0]["label"] != plain(TEXTS[0])[0]["label"]
 
 
+def test_its_report_and_copies_include_an_assigned_wrapper(capsys):
+    fast = wrap(plain := bert_pipeline())
+    fast.model = wrap(plain.model, precision="int8")
+    modcache.explain(fast, TEXTS[0])
+    assert "Precision was lowered" in capsys.readouterr().out
+    for one in (fast, copy.copy(fast), copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        modcache.warmup(one, TEXTS[0])
+        one(TEXTS[0])
+        report = modcache.report(one)
+        assert report.compiled_calls and report.subgraphs and report.precision
+
+
 def test_a_plain_model_takes_the_place_of_its_assigned_wrapper():
     fast = wrap(plain := bert_pipeline())
     fast.model = wrap(plain.model, precision="int8")

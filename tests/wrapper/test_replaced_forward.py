@@ -6,12 +6,15 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import check, mlp, wrap
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from helpers import check, compiled_call, mlp, wrap
 from torch import nn
 
 import torch_modcache as modcache
 
-X = torch.linspace(-1, 1, 32).view(4, 8)
+X, IDS = torch.linspace(-1, 1, 32).view(4, 8), torch.arange(10).view(2, 5)
 
 
 def doubled(forward, x):
@@ -79,3 +82,40 @@ def test_it_cannot_be_packed_until_the_earlier_one_is_put_back(tmp_path):
     fast.forward = earlier
     modcache.pack(fast, tmp_path / "model.enc", key)
     torch.testing.assert_close(modcache.load(tmp_path / "model.enc", key)(X), model(X))
+
+
+@pytest.fixture
+def accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield Accelerator(mixed_precision="bf16", cpu=True)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def bert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).eval()
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))])
+def test_a_copy_of_what_accelerate_has_prepared(accelerator, again):
+    twin, plain = again(accelerator.prepare(wrap(bert()))), again(accelerator.prepare(bert()))
+    modcache.warmup(twin, IDS)
+    torch.testing.assert_close(compiled_call(twin, IDS)[0], plain(IDS)[0], atol=0.03, rtol=0)
+
+
+def test_wrapping_again_what_accelerate_has_prepared(accelerator):
+    fast, plain = wrap(accelerator.prepare(wrap(mlp()))), accelerator.prepare(mlp())
+    plain.load_state_dict(fast.state_dict())
+    modcache.warmup(fast, X)
+    result = compiled_call(fast, X)
+    torch.testing.assert_close(result, plain(X), atol=0.01, rtol=0)
+    assert torch.equal(result, result.bfloat16().float())
+
+
+def test_accelerate_puts_the_compiled_forward_back(accelerator):
+    fast, plain = (
+        accelerator.unwrap_model(accelerator.prepare(one), keep_fp32_wrapper=False) for one in (wrap(bert()), bert())
+    )
+    modcache.warmup(fast, IDS)
+    torch.testing.assert_close(compiled_call(fast, IDS)[0], plain(IDS)[0])

@@ -1,21 +1,13 @@
 """What the user is told about a lowered precision. A model that is not one graph has a choice for each part."""
 
-import math
-
 from torch_modcache.checking.choice import Choice, Shares
-from torch_modcache.checking.distance import UNMEASURED
 from torch_modcache.precision.monitor import PrecisionMonitor
 from torch_modcache.reporting.report import PrecisionReport
 
 
 def report_on(monitors: list[PrecisionMonitor]) -> PrecisionReport | None:
-    if not monitors:
-        return None
-    layers = {name: precision for monitor in monitors for name, precision in monitor.choice.layers().items()}
-    distances = [monitor.distance for monitor in monitors]
-    if any(math.isnan(one.error) for one in distances):
-        return PrecisionReport(*UNMEASURED, layers)
-    return PrecisionReport(max(one.error for one in distances), min(one.cosine for one in distances), layers)
+    parts = [PrecisionReport(one.distance.error, one.distance.cosine, one.choice.layers()) for one in monitors]
+    return PrecisionReport.of_all(parts)
 
 
 def warning_about(choices: list[Choice]) -> str | None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,15 @@ class PrecisionReport:
     error: float  # the norm of the difference over that of the result, for the worst of the results. NaN: none yet.
     cosine: float
     layers: dict[str, str]  # the precision of each
+
+    @classmethod
+    def of_all(cls, parts: Sequence["PrecisionReport"]) -> "PrecisionReport | None":
+        if not parts:
+            return None
+        layers = {name: precision for part in parts for name, precision in part.layers.items()}
+        if any(math.isnan(part.error) for part in parts):
+            return cls(math.nan, math.nan, layers)
+        return cls(max(part.error for part in parts), min(part.cosine for part in parts), layers)
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {precision}" for precision, count in Counter(self.layers.values()).most_common())
@@ -39,6 +49,23 @@ class Report:
     compiled_share: float | None = None  # of the latest call's arithmetic, from 0 to 1. None: not known yet.
     trace_seconds: float = 0.0
     precision: PrecisionReport | None = None
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Report"]) -> "Report":
+        """The first is that of a pipeline, whose share already counts the wrappers in it that the others are of."""
+        return cls(
+            traces=sum(part.traces for part in parts),
+            compiles=sum(part.compiles for part in parts),
+            compiled_calls=sum(part.compiled_calls for part in parts),
+            eager_calls=sum(part.eager_calls for part in parts),
+            subgraphs=[row for part in parts for row in part.subgraphs],
+            events=[event for part in parts for event in part.events],
+            moves=[move for part in parts for move in part.moves],
+            timings=dict(sum((Counter(part.timings) for part in parts[1:]), Counter(parts[0].timings))),
+            compiled_share=parts[0].compiled_share,
+            trace_seconds=sum(part.trace_seconds for part in parts),
+            precision=PrecisionReport.of_all([part.precision for part in parts if part.precision]),
+        )
 
     @property
     def share_in_torch(self) -> float | None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -88,7 +88,13 @@ class WrappedPipeline:
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain: Any = object.__new__(self.__class__)
         vars(plain).update(vars(self))
-        return wrap_pipeline, (plain, self._modcache_session.options)
+        return wrap_pipeline, (plain, self._modcache_session.options, None, list(_assigned_wrappers(self)))
+
+
+def _assigned_wrappers(pipeline: WrappedPipeline) -> dict[str, Wrapper]:
+    """Those that it has not made itself, which have options of their own."""
+    wrappers = {name: one for name, one in modules_of(pipeline).items() if isinstance(one, Wrapper)}
+    return {name: one for name, one in wrappers.items() if dispatcher_of(one).session is not pipeline._modcache_session}
 
 
 def _wrapped_for(pipeline: WrappedPipeline, name: str, model: torch.nn.Module) -> torch.nn.Module:
@@ -103,17 +109,18 @@ def _wrapped_for(pipeline: WrappedPipeline, name: str, model: torch.nn.Module) -
 
 def sessions_in(pipeline: WrappedPipeline) -> list[Session]:
     """Its own, and those of the wrappers that have been assigned to it."""
-    wrappers = (one for one in modules_of(pipeline).values() if isinstance(one, Wrapper))
-    return list(dict.fromkeys([pipeline._modcache_session, *(dispatcher_of(one).session for one in wrappers)]))
+    others = (dispatcher_of(one).session for one in _assigned_wrappers(pipeline).values())
+    return [pipeline._modcache_session, *dict.fromkeys(others)]
 
 
-def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None) -> Any:
-    """A shallow copy of the pipeline, whose modules are wrapped and share one report."""
+def wrap_pipeline(pipeline: Any, options: Options, secret: bytes | None = None, kept: Collection[str] = ()) -> Any:
+    """A shallow copy of the pipeline, whose modules are wrapped and share one report. `kept` ones stay as they are."""
     session, wrapped = Session(options, secret), object.__new__(_pipeline_class(pipeline.__class__))
     if not (modules := modules_of(pipeline)):  # as when its model belongs to another runtime
         session.answer_eagerly(f"this {type(pipeline).__name__} holds no torch.nn.Module", "")
     vars(wrapped).update(copy.copy(vars(pipeline)))
-    vars(wrapped).update({name: wrapper_in_session(one, session, name) for name, one in modules.items()})
+    wrappers = {name: wrapper_in_session(one, session, name) for name, one in modules.items() if name not in kept}
+    vars(wrapped).update(wrappers)
     object.__setattr__(wrapped, "_modcache_session", session)
     object.__setattr__(wrapped, "_modcache_gauge", Gauge())
     object.__setattr__(wrapped, "_modcache_assignments", WeakKeyDictionary())

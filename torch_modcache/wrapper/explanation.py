@@ -24,10 +24,12 @@ _ROUTINE_EVENTS = (
 _TOO_SHORT_SECONDS = 200e-6
 
 
-def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, modules: Sequence[torch.nn.Module]) -> str:
+def explanation(
+    sessions: Sequence[Session], fast: Callable[..., Any], call: Rehearsal, modules: Sequence[torch.nn.Module]
+) -> str:
     """For a call that has been warmed up."""
     eager, compiled = _seconds_in_turns(fast, call)
-    report = session.report()
+    report = Report.of_all([session.report() for session in sessions])
     share = "An unknown share" if report.compiled_share is None else f"{report.compiled_share:.0%}"
     lines = [
         f"{share} of the arithmetic runs compiled. Subgraphs: {len(report.subgraphs)}.",
@@ -41,7 +43,7 @@ def explanation(session: Session, fast: Callable[..., Any], call: Rehearsal, mod
         is_lowered = any(one != "unchanged" for one in precision.layers.values())
         outcome = "Precision was lowered" if is_lowered else "No layer's precision was lowered"
         lines.append(f"{outcome} ({precision.summary()}).")
-    hints = _hints(session, modules, eager, torch.is_grad_enabled() and not turns_gradients_off(fast))
+    hints = _hints(sessions, modules, eager, torch.is_grad_enabled() and not turns_gradients_off(fast))
     for title, items in {"Reasons": _reasons(report), "Hints": list(hints)}.items():
         lines += ["", f"{title}:", *(f"- {item}" for item in items)] if items else []
     return "\n".join(lines)
@@ -74,7 +76,7 @@ def _reasons(report: Report) -> list[str]:
 
 
 def _hints(
-    session: Session, modules: Sequence[torch.nn.Module], eager_seconds: float, has_gradients_on: bool
+    sessions: Sequence[Session], modules: Sequence[torch.nn.Module], eager_seconds: float, has_gradients_on: bool
 ) -> Iterator[str]:
     weights = [weight for module in modules for weight in module.parameters()]
     has_gradients = has_gradients_on and any(weight.requires_grad for weight in weights)
@@ -82,7 +84,7 @@ def _hints(
         yield "Gradients are on. For inference, call the model inside torch.no_grad()."
     if any(module.training for module in modules):
         yield "The model is in training mode, where dropout and batch norm cost more. For inference, call model.eval()."
-    if weights and not has_gradients and not session.options.freeze:
+    if weights and not has_gradients and not any(session.options.freeze for session in sessions):
         yield "If the weights do not change, wrap(model, freeze=True) is usually faster still."
     if eager_seconds < _TOO_SHORT_SECONDS:
         yield "The call is so short that checking its plan takes much of its time. Wrap more, or use larger batches."

@@ -16,16 +16,13 @@ from torch_modcache.options import Options
 from torch_modcache.partial import torch_compiled
 from torch_modcache.partial.diversion import has_any_hook
 from torch_modcache.session.session import Session
-from torch_modcache.wrapper.methods import Methods, serve_user, served_methods
+from torch_modcache.wrapper.forward import Forward, carried_over
+from torch_modcache.wrapper.methods import Methods, served_methods
 from torch_modcache.wrapper.module_dispatcher import ModuleDispatcher
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _set_true_class = vars(object)["__class__"].__set__
-_WRAPPED_AGAIN = (
-    "the forward that was set on the earlier wrapper is kept, and what it calls of that wrapper keeps the earlier "
-    "options and report. Replace forward after the last wrap."
-)
 
 
 class Wrapper(torch.nn.Module):
@@ -67,9 +64,11 @@ class Wrapper(torch.nn.Module):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = _wrapped_like(self, copy.deepcopy(self._modcache_dispatcher.model, memo))
-        restore_forward(twin, copy.deepcopy(self._modcache_forward, memo))
-        return twin
+        model = copy.deepcopy(self._modcache_dispatcher.model, memo)
+        if id(self) not in memo:  # else the model refers to its wrapper, which has been copied with it
+            twin = memo[id(self)] = _wrapped_like(self, model)
+            restore_forward(twin, copy.deepcopy(self._modcache_forward, memo))
+        return memo[id(self)]
 
     def compile(self, *args: Any, **kwargs: Any) -> Any:
         if self.__class__.compile is torch.nn.Module.compile:  # a model may mean something else by that name
@@ -96,9 +95,7 @@ def wrapper_in_session(model: Model, session: Session, name: str) -> Model:
     object.__setattr__(wrapper, "__dict__", vars(plain))
     object.__setattr__(wrapper, "_modcache_dispatcher", ModuleDispatcher(plain, session, name))
     object.__setattr__(wrapper, "_modcache_methods", Methods(plain, session, name))
-    restore_forward(wrapper, forward := replaced_forward_of(model))
-    if forward:
-        session.journal.warn_once("replaced forward", _WRAPPED_AGAIN)
+    restore_forward(wrapper, carried_over(replaced_forward_of(model), model, wrapper))
     return wrapper
 
 
@@ -134,39 +131,6 @@ def restore_forward(wrapper: Any, forward: Any) -> None:
 
 
 restore_wrapper.__module__ = restore_forward.__module__ = "torch_modcache.runtime.wrapper"
-
-
-class _Forward:
-    """A data descriptor, so that it wins over a `forward` that a library has put in the shared `__dict__`."""
-
-    def __init__(self, original: Any) -> None:
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            dispatcher = self._modcache_dispatcher
-            if torch.compiler.is_dynamo_compiling():  # it was bound before Dynamo began
-                return dispatcher.model.forward(*args, **kwargs)
-            return serve_user(dispatcher.session, dispatcher.answer, args, kwargs)
-
-        self._function = functools.update_wrapper(forward, original) if original else forward
-
-    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
-        if wrapper is None:
-            return self._function
-        if wrapper._modcache_forward is not None:
-            return wrapper._modcache_forward
-        if torch.compiler.is_dynamo_compiling():
-            return wrapper._modcache_dispatcher.model.forward
-        return types.MethodType(self._function, wrapper)
-
-    def __set__(self, wrapper: Any, forward: Any) -> None:
-        if hasattr(forward, internals.MARK_OF_COMPILED):
-            wrapper._modcache_dispatcher.session.answer_eagerly(torch_compiled.REASON, "")
-        is_bound_to_it = isinstance(forward, types.MethodType) and forward.__self__ is wrapper
-        is_put_back = is_bound_to_it and getattr(forward, "__code__", None) is self._function.__code__
-        # Such a forward usually calls the one it replaces. In the shared __dict__ it would call itself.
-        restore_forward(wrapper, None if is_put_back else forward)
-
-    def __delete__(self, wrapper: Any) -> None:
-        self.__set__(wrapper, None)
 
 
 class _Method:
@@ -225,7 +189,7 @@ def _wrapper_class(base: type[torch.nn.Module], is_for_replaced_forward: bool = 
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "_modcache_is_for_replaced_forward": is_for_replaced_forward,
-        "forward": _Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward),
+        "forward": Forward(None if issubclass(base, torch.jit.ScriptModule) else base.forward, restore_forward),
         internals.REPLICATE: _replica_of_plain_model,
     }
     members |= {name: _Method(base, name) for name in served_methods(base)}

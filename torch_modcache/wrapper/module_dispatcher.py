@@ -1,6 +1,7 @@
 """Joins a module's dispatcher with what lies above it: division into parts, and generation."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,7 +34,11 @@ class ModuleDispatcher(Dispatcher):
         division = Division(model, session, name, label, _dispatcher_of_part, can_divide=not dynamo_graph)
         super().__init__(model, session, division, name, label, dynamo_graph)
         self._is_mid_forward = is_mid_forward
-        self._rope = rope if (rope := DynamicRope([model])).exists else None
+
+    @cached_property
+    def _rope(self) -> DynamicRope | None:
+        """Not looked for sooner, since a model that refers to its wrapper is still empty when a copy is wrapped."""
+        return rope if (rope := DynamicRope([self.model])).exists else None
 
     def answer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         caches = generating.caches
