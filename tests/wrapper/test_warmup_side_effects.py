@@ -2,6 +2,8 @@
 
 import copy
 import random
+import sys
+import types
 
 import pytest
 import torch
@@ -125,3 +127,20 @@ def test_a_change_that_cannot_be_undone_is_reported(monkeypatch):
     model = Forward(lambda self, x: x + self.weight.add_(1), weight=nn.Parameter(torch.zeros(8)))
     with pytest.warns(modcache.ModcacheWarning, match="too large"):
         modcache.warmup(wrap(model), X)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "is_put_back"),
+    [
+        ("base/site-packages", "registry", False),
+        ("checkout", "transformers.registry", False),
+        ("app", "registry", True),
+    ],
+)
+def test_only_the_programs_own_globals_are_put_back(monkeypatch, tmp_path, folder, name, is_put_back):
+    """A library's registry must go on agreeing with what it has registered elsewhere, wherever it is installed."""
+    monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+    module.__file__ = str(tmp_path / folder / "registry.py")
+    exec("KNOWN = set()\ndef register(x):\n    KNOWN.add(1)\n    return x", vars(module))
+    modcache.explain(Forward(lambda m, x: m.net(m.register(x)), net=mlp(), register=module.register), X)
+    assert (not module.KNOWN) == is_put_back

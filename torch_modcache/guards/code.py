@@ -1,6 +1,7 @@
 """Facts about Python code: who wrote it, what it names, and a digest that ignores where it stands."""
 
 import dis
+import os
 import site
 import sys
 import sysconfig
@@ -14,6 +15,9 @@ from torch_modcache.digests import digest
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", "typing_extensions", "torch_modcache"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+# An environment may be layered on others, whose folders `site` does not list.
+_FOLDERS_OF_PACKAGES = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_OFTEN_RUN_FROM_A_CHECKOUT = frozenset({"transformers", "diffusers"})
 
 
 @cache
@@ -29,8 +33,10 @@ def is_library(module_name: str | None) -> bool:
 
 def is_the_programs(module_name: str | None) -> bool:
     """Whether a module belongs to no installed package."""
-    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return not (is_library(module_name) or str(file).startswith(_INSTALLED))
+    if is_library(module_name) or (module_name or "").partition(".")[0] in _OFTEN_RUN_FROM_A_CHECKOUT:
+        return False
+    file = str(getattr(sys.modules.get(module_name or ""), "__file__", None))
+    return not (file.startswith(_INSTALLED) or any(folder in file for folder in _FOLDERS_OF_PACKAGES))
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
