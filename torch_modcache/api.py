@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from torch_modcache import internals
 from torch_modcache.compiler.targets import require_known_targets
 from torch_modcache.encryption import container
 from torch_modcache.encryption.files import Readable
@@ -30,7 +31,7 @@ from torch_modcache.wrapper.callables import WrappedFunction, WrappedPipeline, s
 from torch_modcache.wrapper.explanation import explanation
 from torch_modcache.wrapper.module import Wrapper, dispatcher_of, make_wrapper
 from torch_modcache.wrapper.torch_compile import latest_session
-from torch_modcache.wrapper.warmup import calls_uncounted, rehearsal_of, warm_up
+from torch_modcache.wrapper.warmup import rehearsal_of, warm_up
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 _AS_DECORATOR: Any = object()
@@ -139,7 +140,6 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     with (
         call.state_restored(fast, keeps_setup=False),
         warnings.catch_warnings(action="ignore", category=ModcacheWarning),  # the text has their reasons
-        calls_uncounted(sessions),
     ):
         warm_up(sessions, fast, call)
         print(explanation(sessions, fast, call, modules))
@@ -192,14 +192,9 @@ def _modules_behind(fast: Any) -> list[torch.nn.Module]:
 
 def _sessions_of(fast: Any) -> list[Session]:
     owner = _owner_of(fast)
-    return sessions_in(owner) if isinstance(owner, WrappedPipeline) else [_session_of(fast)]
-
-
-def _session_of(fast: Any) -> Session:
-    owner = _owner_of(fast)
-    is_from_torch_compile = hasattr(owner, "get_compiler_config") and not isinstance(owner, Wrapper)
+    is_from_torch_compile = hasattr(owner, internals.MARK_OF_COMPILED) and not isinstance(owner, Wrapper)
     if is_from_torch_compile and (session := latest_session()):
-        return session
+        return [session]
     if isinstance(owner, WrappedPipeline):
-        return owner._modcache_session
-    return owner._contents.session if isinstance(owner, PackedModel) else dispatcher_of(owner).session
+        return sessions_in(owner)
+    return [owner._contents.session if isinstance(owner, PackedModel) else dispatcher_of(owner).session]

@@ -12,7 +12,7 @@ from fork_server import ForkServer
 from torch import nn
 
 import torch_modcache as modcache
-from torch_modcache.api import _session_of
+from torch_modcache.api import _sessions_of
 from torch_modcache.cache import memory
 from torch_modcache.compiler.targets import backends_for
 from torch_modcache.devices import find_device
@@ -77,7 +77,7 @@ def assert_compiled(fast, share=1, backend=None):
     if backend:
         assert {part.backend for part in compiled} == {backend}, report
         return
-    options = _session_of(fast).options
+    options = _sessions_of(fast)[0].options
     for part in compiled:
         if backends_for(options, find_device(part.device))[0].name == "native":
             assert part.backend == "native" or part.backend in report.timings, report

@@ -165,7 +165,9 @@ def test_an_assigned_wrapper_keeps_the_forward_that_was_set_on_it():
     forward = (own := wrap(plain.model)).forward
     own.forward = lambda **inputs: {"logits": -forward(**inputs).logits}
     fast.model = own
+    modcache.warmup(fast, TEXTS[0])
     assert fast(TEXTS[0])[0]["label"] != plain(TEXTS[0])[0]["label"]
+    assert modcache.report(fast).compiled_calls == 1
 
 
 def test_its_report_and_copies_include_an_assigned_wrapper(capsys):

@@ -41,13 +41,17 @@ def test_pickles_name_a_function_that_does_not_move():
 
 @pytest.mark.parametrize("copied", [copy.copy, lambda fast: fast._replicate_for_data_parallel()])
 def test_a_shallow_copy_has_it(copied):
-    torch.testing.assert_close(copied(doubling(model := mlp()))(X), model(X) * 2)
+    modcache.warmup(original := doubling(model := mlp()), X)
+    torch.testing.assert_close(copied(original)(X), model(X) * 2)
+    assert modcache.report(original).compiled_calls == 1  # whose forward it calls
 
 
 def test_wrapping_again_keeps_it_with_a_warning():
+    modcache.warmup(earlier := doubling(model := mlp()), X)
     with pytest.warns(modcache.ModcacheWarning, match="earlier options"):
-        fast = wrap(doubling(model := mlp()))
+        fast = wrap(earlier)
     torch.testing.assert_close(fast(X), model(X) * 2)
+    assert modcache.report(earlier).compiled_calls == 1
 
 
 def test_torch_compile_sees_it_come_change_and_go():

@@ -52,7 +52,8 @@ class Report:
 
     @classmethod
     def of_all(cls, parts: Sequence["Report"]) -> "Report":
-        """The first is that of a pipeline, whose share already counts the wrappers in it that the others are of."""
+        """Any after the first are of wrappers in a pipeline. The pipeline's own share already counts their work."""
+        backends = dict.fromkeys(backend for part in parts for backend in part.timings)
         return cls(
             traces=sum(part.traces for part in parts),
             compiles=sum(part.compiles for part in parts),
@@ -61,7 +62,7 @@ class Report:
             subgraphs=[row for part in parts for row in part.subgraphs],
             events=[event for part in parts for event in part.events],
             moves=[move for part in parts for move in part.moves],
-            timings=dict(sum((Counter(part.timings) for part in parts[1:]), Counter(parts[0].timings))),
+            timings={backend: sum(part.timings.get(backend, 0) for part in parts) for backend in backends},
             compiled_share=parts[0].compiled_share,
             trace_seconds=sum(part.trace_seconds for part in parts),
             precision=PrecisionReport.of_all([part.precision for part in parts if part.precision]),

@@ -72,17 +72,15 @@ class WrappedPipeline:
     def __setattr__(self, name: str, value: Any) -> None:
         """A model that is put in later, as one with a merged adapter, would otherwise run eagerly."""
         earlier = vars(self).get(name)
-        earlier_model = dispatcher_of(earlier).model if isinstance(earlier, Wrapper) else None
         if isinstance(value, torch.nn.Module) and not isinstance(value, Wrapper):
-            is_ours = value is earlier_model and dispatcher_of(earlier).session is self._modcache_session
-            is_served_already = is_ours and not replaced_forward_of(earlier)
+            is_served_already = _is_own_wrapper(self, earlier) and _stands_for(earlier, value)
             value = earlier if is_served_already else _wrapped_for(self, name, value)
         super().__setattr__(name, value)
         if value is earlier:
             return
-        if earlier_model is not None:
-            self._modcache_session.let_go_of(earlier_model)
-        if earlier_model is not None or isinstance(value, Wrapper):
+        if isinstance(earlier, Wrapper):
+            self._modcache_session.let_go_of(dispatcher_of(earlier).model)
+        if isinstance(earlier, Wrapper) or isinstance(value, Wrapper):
             object.__setattr__(self, "_modcache_gauge", Gauge())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -91,10 +89,18 @@ class WrappedPipeline:
         return wrap_pipeline, (plain, self._modcache_session.options, None, list(_assigned_wrappers(self)))
 
 
+def _is_own_wrapper(pipeline: WrappedPipeline, value: Any) -> bool:
+    return isinstance(value, Wrapper) and dispatcher_of(value).session is pipeline._modcache_session
+
+
+def _stands_for(wrapper: Any, model: torch.nn.Module) -> bool:
+    return dispatcher_of(wrapper).model is model and not replaced_forward_of(wrapper)
+
+
 def _assigned_wrappers(pipeline: WrappedPipeline) -> dict[str, Wrapper]:
     """Those that it has not made itself, which have options of their own."""
     wrappers = {name: one for name, one in modules_of(pipeline).items() if isinstance(one, Wrapper)}
-    return {name: one for name, one in wrappers.items() if dispatcher_of(one).session is not pipeline._modcache_session}
+    return {name: one for name, one in wrappers.items() if not _is_own_wrapper(pipeline, one)}
 
 
 def _wrapped_for(pipeline: WrappedPipeline, name: str, model: torch.nn.Module) -> torch.nn.Module:

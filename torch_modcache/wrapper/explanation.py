@@ -10,7 +10,7 @@ import torch
 from torch_modcache.guards import watcher
 from torch_modcache.reporting.report import Report
 from torch_modcache.session.session import Session
-from torch_modcache.wrapper.warmup import Rehearsal, turns_gradients_off
+from torch_modcache.wrapper.warmup import Rehearsal, calls_uncounted, turns_gradients_off
 
 _SECONDS_OF_TIMING = 1.0
 _FEWEST_TURNS, _MOST_TURNS = 3, 50
@@ -28,7 +28,8 @@ def explanation(
     sessions: Sequence[Session], fast: Callable[..., Any], call: Rehearsal, modules: Sequence[torch.nn.Module]
 ) -> str:
     """For a call that has been warmed up."""
-    eager, compiled = _seconds_in_turns(fast, call)
+    with calls_uncounted(sessions):
+        eager, compiled = _seconds_in_turns(fast, call)
     report = Report.of_all([session.report() for session in sessions])
     share = "An unknown share" if report.compiled_share is None else f"{report.compiled_share:.0%}"
     lines = [

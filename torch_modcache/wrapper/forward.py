@@ -67,8 +67,11 @@ def _new_forward() -> Any:
     return forward
 
 
+_OUR_CODE = _new_forward().__code__  # which every wrapper class's forward has
+
+
 def _is_ours(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and function.__code__ is _new_forward().__code__
+    return isinstance(function, types.FunctionType) and function.__code__ is _OUR_CODE
 
 
 def _function_bound_to(wrapper: Any, forward: Any) -> Any:
